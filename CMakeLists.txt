@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.22)
+
+file(STRINGS "${CMAKE_CURRENT_SOURCE_DIR}/Cargo.toml" gpurdma_version REGEX "^version = " LIMIT_COUNT 1)
+string(REGEX MATCH "[0-9.]+" gpurdma_version "${gpurdma_version}")
+project(gpurdma VERSION ${gpurdma_version} LANGUAGES C)
+
+option(GPURDMA_BUILD_TOOLS "Build gpurdma-info and gpurdma-perf" ${PROJECT_IS_TOP_LEVEL})
+option(GPURDMA_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(GPURDMA_BUILD_TESTS "Build the C tests" ${PROJECT_IS_TOP_LEVEL})
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(cmake/Library.cmake)
+include(cmake/Programs.cmake)
+
+if(GPURDMA_BUILD_TOOLS)
+  add_subdirectory(tools)
+endif()
+if(GPURDMA_BUILD_EXAMPLES)
+  add_subdirectory(examples-c)
+endif()
+if(GPURDMA_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(c-tests)
+endif()

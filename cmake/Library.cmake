@@ -1,0 +1,25 @@
+# Builds libgpurdma.so with cargo, as the target gpurdma::gpurdma.
+
+find_program(GPURDMA_CARGO cargo HINTS "$ENV{HOME}/.cargo/bin" REQUIRED)
+set(GPURDMA_CARGO_PROFILE release CACHE STRING "Cargo profile: release or dev")
+set(GPURDMA_CARGO_TARGET_DIR "${PROJECT_BINARY_DIR}/cargo" CACHE PATH "Where cargo builds")
+
+string(REGEX REPLACE "^dev$" "debug" profile_dir "${GPURDMA_CARGO_PROFILE}")
+set(gpurdma_soname "libgpurdma.so.${PROJECT_VERSION_MAJOR}")
+set(gpurdma_library "${PROJECT_BINARY_DIR}/lib/${gpurdma_soname}")
+
+add_custom_target(gpurdma_cargo ALL
+  COMMAND "${GPURDMA_CARGO}" build --locked --lib --profile ${GPURDMA_CARGO_PROFILE}
+          --target-dir "${GPURDMA_CARGO_TARGET_DIR}"
+  COMMAND "${CMAKE_COMMAND}" -E copy_if_different
+          "${GPURDMA_CARGO_TARGET_DIR}/${profile_dir}/libgpurdma.so" "${gpurdma_library}"
+  BYPRODUCTS "${gpurdma_library}"
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+  USES_TERMINAL VERBATIM)
+
+add_library(gpurdma::gpurdma SHARED IMPORTED GLOBAL)
+set_target_properties(gpurdma::gpurdma PROPERTIES
+  IMPORTED_LOCATION "${gpurdma_library}"
+  IMPORTED_SONAME "${gpurdma_soname}"
+  INTERFACE_INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/include")
+add_dependencies(gpurdma::gpurdma gpurdma_cargo)

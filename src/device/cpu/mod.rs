@@ -1,0 +1,8 @@
+//! The CPU as a device: host memory, and streams that really run in the background.
+
+mod memory;
+mod queue;
+
+pub use memory::{SHAREABLE_FROM, memory_size, shared_file};
+pub(super) use memory::{allocate, free};
+pub use queue::JobQueue;

@@ -1,0 +1,130 @@
+//! A CPU stream's jobs, run in order by a thread that exists only while there is work.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::error::{Error, Result, catch_panic};
+use crate::wait::{self, Deadline};
+
+type Job = Box<dyn FnOnce() -> Result<()> + Send>;
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<Job>,
+    has_worker: bool,
+    running: bool,
+}
+
+#[derive(Default)]
+pub struct JobQueue {
+    state: Mutex<State>,
+    changed: Condvar,
+    submitted: AtomicU64,
+    completed: AtomicU64,
+    /// Sticky, like a CUDA error: what follows a failed job would compute on garbage.
+    failure: OnceLock<Error>,
+}
+
+impl JobQueue {
+    /// How far a producer may run ahead, which bounds the memory that queued jobs hold.
+    const DEPTH: u64 = 1024;
+    const WORKER_LINGER: Duration = Duration::from_millis(100);
+    /// A sleep and a wake-up cost more than this much spinning.
+    const SPIN: Duration = Duration::from_micros(10);
+
+    /// Enqueues `job` for the worker thread.
+    pub fn push(self: &Arc<Self>, job: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+        let mut state = self.state.lock();
+        if !state.has_worker {
+            let queue = Arc::clone(self);
+            wait::spawn("gpurdma-stream", move || queue.work())?;
+            state.has_worker = true;
+        }
+        state.jobs.push_back(Box::new(job));
+        self.submitted.fetch_add(1, Ordering::AcqRel);
+        drop(state);
+        self.changed.notify_all();
+        Ok(())
+    }
+
+    /// For a job that is shorter than a hand-over: runs it here if the stream is idle.
+    pub fn run_or_push(self: &Arc<Self>, job: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.running || !state.jobs.is_empty() {
+            drop(state);
+            return self.push(job);
+        }
+        self.submitted.fetch_add(1, Ordering::AcqRel);
+        self.run(&mut state, job);
+        self.check_health()
+    }
+
+    fn run(&self, state: &mut MutexGuard<State>, job: impl FnOnce() -> Result<()>) {
+        state.running = true;
+        // Jobs run after a failure too: they may release resources or report completion.
+        if let Err(failure) = MutexGuard::unlocked(state, || catch_panic(job)) {
+            self.failure.get_or_init(|| failure.context("earlier work on this stream failed"));
+        }
+        state.running = false;
+        self.completed.fetch_add(1, Ordering::AcqRel);
+        self.changed.notify_all();
+    }
+
+    fn work(&self) {
+        let mut state = self.state.lock();
+        loop {
+            if !state.running
+                && let Some(job) = state.jobs.pop_front()
+            {
+                self.run(&mut state, job);
+            } else if self.changed.wait_for(&mut state, Self::WORKER_LINGER).timed_out()
+                && state.jobs.is_empty()
+            {
+                state.has_worker = false;
+                return;
+            }
+        }
+    }
+
+    pub fn last_ticket(&self) -> u64 {
+        self.submitted.load(Ordering::Acquire)
+    }
+
+    pub fn is_past(&self, ticket: u64) -> bool {
+        self.completed.load(Ordering::Acquire) >= ticket
+    }
+
+    pub fn check_health(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
+    }
+
+    /// Waits while the queue is full.
+    pub fn make_room(&self, timeout: Duration) -> Result<()> {
+        match self.last_ticket().saturating_sub(Self::DEPTH) {
+            oldest if self.is_past(oldest) => self.check_health(),
+            oldest => self.wait(oldest + Self::DEPTH / 2, &Deadline::after(timeout)),
+        }
+    }
+
+    pub fn wait(&self, ticket: u64, deadline: &Deadline) -> Result<()> {
+        if !self.is_past(ticket) {
+            let start = Instant::now();
+            while !self.is_past(ticket) && start.elapsed() < Self::SPIN {
+                std::hint::spin_loop();
+            }
+            let mut state = self.state.lock();
+            if self
+                .changed
+                .wait_while_until(&mut state, |_| !self.is_past(ticket), deadline.instant())
+                .timed_out()
+            {
+                return Err(deadline.missed("work on a CPU stream"));
+            }
+        }
+        self.check_health()
+    }
+}

@@ -1,0 +1,145 @@
+//! One GPU: its primary context, its properties and its memory.
+
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use parking_lot::Mutex;
+
+use super::stream::RawEvent;
+use super::{check, device_count};
+use crate::error::{Result, ensure};
+
+pub struct Gpu {
+    pub index: usize,
+    pub name: String,
+    pub memory_size: usize,
+    pub multiprocessors: u32,
+    /// As in `sm_90`.
+    pub architecture: u32,
+    raw: sys::CUdevice,
+    /// Retained for good, and shared with the CUDA runtime API.
+    context: usize,
+    pub(super) spare_events: Mutex<Vec<Arc<RawEvent>>>,
+}
+
+/// While it lives, a GPU's context is current. Then the caller's is again.
+pub struct Current {
+    pushed: bool,
+    _one_thread: PhantomData<*const ()>,
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        if self.pushed {
+            // SAFETY: it undoes this thread's own push.
+            let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
+        }
+    }
+}
+
+fn attribute(device: sys::CUdevice, attribute: Attribute) -> Result<i32> {
+    let mut value = 0;
+    // SAFETY: the device came from the driver, and the output is a live integer.
+    check(unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) }, "cuDeviceGetAttribute")?;
+    Ok(value)
+}
+
+impl Gpu {
+    pub(in crate::device) fn open(index: usize) -> Result<Self> {
+        let count = device_count()?;
+        ensure!(
+            index < count,
+            Unavailable,
+            "there is no GPU {index}: the driver reports {count}; check CUDA_VISIBLE_DEVICES"
+        );
+        let (mut raw, mut context, mut memory_size, mut name) = (0, std::ptr::null_mut(), 0, [0_u8; 256]);
+        // SAFETY: the driver is initialised, and each output is live and of the size given.
+        unsafe {
+            check(sys::cuDeviceGet(&mut raw, index as i32), "cuDeviceGet")?;
+            check(
+                sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, raw),
+                "cuDeviceGetName",
+            )?;
+            check(sys::cuDeviceTotalMem_v2(&mut memory_size, raw), "cuDeviceTotalMem")?;
+            check(sys::cuDevicePrimaryCtxRetain(&mut context, raw), "cuDevicePrimaryCtxRetain")?;
+        }
+        let major = attribute(raw, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(raw, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        Ok(Self {
+            index,
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            memory_size,
+            multiprocessors: attribute(raw, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
+            architecture: (major * 10 + minor) as u32,
+            raw,
+            context: context as usize,
+            spare_events: Mutex::default(),
+        })
+    }
+
+    pub fn raw(&self) -> sys::CUdevice {
+        self.raw
+    }
+
+    pub fn context(&self) -> sys::CUcontext {
+        self.context as sys::CUcontext
+    }
+
+    pub fn attribute(&self, which: Attribute) -> Result<i32> {
+        attribute(self.raw, which)
+    }
+
+    /// Comes before every driver call that needs a context.
+    pub fn make_current(&self) -> Result<Current> {
+        let mut current = std::ptr::null_mut();
+        // SAFETY: the output is live, and our context is retained for good.
+        let pushed = unsafe {
+            check(sys::cuCtxGetCurrent(&mut current), "cuCtxGetCurrent")?;
+            let differs = current != self.context();
+            if differs {
+                check(sys::cuCtxPushCurrent_v2(self.context()), "cuCtxPushCurrent")?;
+            }
+            differs
+        };
+        Ok(Current { pushed, _one_thread: PhantomData })
+    }
+
+    /// Not stream-ordered memory, which CUDA IPC refuses.
+    pub(in crate::device) fn allocate(&self, bytes: usize) -> Result<usize> {
+        let (_current, mut address) = (self.make_current()?, 0);
+        // SAFETY: the context is current and the output is live.
+        check(unsafe { sys::cuMemAlloc_v2(&mut address, bytes) }, "cuMemAlloc")?;
+        Ok(address as usize)
+    }
+
+    pub(in crate::device) fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
+        let (_current, mut address) = (self.make_current()?, std::ptr::null_mut());
+        // SAFETY: the context is current and the output is live.
+        let code = unsafe { sys::cuMemHostAlloc(&mut address, bytes, sys::CU_MEMHOSTALLOC_PORTABLE) };
+        check(code, "cuMemHostAlloc")?;
+        Ok(address as usize)
+    }
+
+    /// # Safety
+    /// `address` came from [`Gpu::allocate`], and nothing uses it any more.
+    pub(in crate::device) unsafe fn free(&self, address: usize) {
+        // SAFETY: as the caller promises.
+        self.clean_up("cuMemFree", || unsafe { sys::cuMemFree_v2(address as u64) });
+    }
+
+    /// # Safety
+    /// `address` came from [`Gpu::allocate_pinned`], and nothing uses it any more.
+    pub(in crate::device) unsafe fn free_pinned(&self, address: usize) {
+        // SAFETY: as the caller promises.
+        self.clean_up("cuMemFreeHost", || unsafe { sys::cuMemFreeHost(address as *mut _) });
+    }
+
+    /// Makes a driver call whose failure nobody could act on.
+    pub fn clean_up(&self, name: &str, call: impl FnOnce() -> sys::CUresult) {
+        if let Err(cause) = self.make_current().and_then(|_current| check(call(), name)) {
+            log::warn!("{cause}");
+        }
+    }
+}

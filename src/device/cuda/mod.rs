@@ -1,0 +1,13 @@
+//! The CUDA driver, through cudarc's raw layer and each GPU's primary context.
+//!
+//! cudarc's safe layer does not fit a library: it leaves its own context current, allocates memory
+//! that CUDA IPC refuses, and panics where the driver is missing.
+
+mod driver;
+mod gpu;
+mod stream;
+
+pub use driver::{check, device_count, driver_version};
+pub use gpu::Gpu;
+pub use stream::{Event, Stream};
+pub(super) use stream::{copy_async, launch_host};

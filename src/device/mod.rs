@@ -1,0 +1,129 @@
+//! Devices, and the storage, streams and fences that all three parts share.
+
+mod counters;
+pub mod cpu;
+pub mod cuda;
+mod hazard;
+mod pool;
+mod storage;
+mod stream;
+
+use std::fmt;
+use std::sync::LazyLock;
+
+use parking_lot::Mutex;
+
+pub use counters::{Counter, Counters};
+pub use hazard::Access;
+pub use pool::Pool;
+pub use storage::{Gate, Memory, Span, Storage, Watcher};
+pub use stream::{Fence, Queue, Stream};
+
+use crate::error::{Result, ensure};
+use crate::settings;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceKind {
+    Cpu,
+    Cuda,
+}
+
+/// The CPU or one GPU. Devices live as long as the process.
+pub struct Device {
+    gpu: Option<cuda::Gpu>,
+    /// Where its kernels read and write.
+    pub memory: Pool,
+    /// Host memory that it copies from and to asynchronously.
+    pub pinned: Pool,
+    pub counters: Counters,
+}
+
+impl Device {
+    fn new(gpu: Option<cuda::Gpu>) -> Self {
+        let (own, pinned) =
+            if gpu.is_some() { (Memory::Device, Memory::Pinned) } else { (Memory::Host, Memory::Host) };
+        let capacity = gpu.as_ref().map_or_else(cpu::memory_size, |gpu| gpu.memory_size);
+        Self {
+            gpu,
+            memory: Pool::new(own, capacity / 2),
+            pinned: Pool::new(pinned, (cpu::memory_size() / 8).min(4 << 30)),
+            counters: Counters::default(),
+        }
+    }
+
+    pub fn cpu() -> &'static Self {
+        static CPU: LazyLock<Device> = LazyLock::new(|| Device::new(None));
+        &CPU
+    }
+
+    pub fn cuda(index: usize) -> Result<&'static Self> {
+        static OPENED: Mutex<Vec<&'static Device>> = Mutex::new(Vec::new());
+        let mut opened = OPENED.lock();
+        if let Some(&device) = opened.iter().find(|device| device.index() == index) {
+            return Ok(device);
+        }
+        let device = Box::leak(Box::new(Self::new(Some(cuda::Gpu::open(index)?))));
+        opened.push(device);
+        Ok(device)
+    }
+
+    /// Resolves `auto` (`None`) to a kind of device, and says why.
+    pub fn choose_kind(asked: Option<DeviceKind>) -> Result<(DeviceKind, String)> {
+        if let Some(kind) = asked {
+            return Ok((kind, "asked for by the program".into()));
+        }
+        let words = [("auto", None), ("cpu", Some(DeviceKind::Cpu)), ("cuda", Some(DeviceKind::Cuda))];
+        if let Some(kind) = settings::choice("GPURDMA_DEVICE", &words)?.flatten() {
+            return Ok((kind, "asked for by GPURDMA_DEVICE".into()));
+        }
+        Ok(match cuda::device_count() {
+            Ok(count) => (DeviceKind::Cuda, format!("the CUDA driver reports {count} GPU(s)")),
+            Err(absent) => (DeviceKind::Cpu, absent.to_string()),
+        })
+    }
+
+    /// The device for a request, and why. `index` counts GPUs, so auto may still pick the CPU.
+    pub fn choose(asked: Option<DeviceKind>, index: usize) -> Result<(&'static Self, String)> {
+        let named_cpu = asked == Some(DeviceKind::Cpu);
+        ensure!(index == 0 || !named_cpu, Unavailable, "the CPU is device 0; there is no CPU device {index}");
+        match Self::choose_kind(asked)? {
+            (DeviceKind::Cpu, reason) => Ok((Self::cpu(), reason)),
+            (DeviceKind::Cuda, reason) => Ok((Self::cuda(index)?, reason)),
+        }
+    }
+
+    pub fn gpu(&self) -> Option<&cuda::Gpu> {
+        self.gpu.as_ref()
+    }
+
+    pub fn kind(&self) -> DeviceKind {
+        if self.gpu.is_some() { DeviceKind::Cuda } else { DeviceKind::Cpu }
+    }
+
+    pub fn index(&self) -> usize {
+        self.gpu.as_ref().map_or(0, |gpu| gpu.index)
+    }
+
+    /// The product name.
+    pub fn name(&self) -> &str {
+        self.gpu.as_ref().map_or("CPU", |gpu| &gpu.name)
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.gpu {
+            Some(gpu) => write!(out, "cuda:{}", gpu.index),
+            None => out.write_str("cpu"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,204 @@
+//! Blocks of memory, kept for reuse in size classes.
+
+use parking_lot::Mutex;
+
+use super::hazard::{Access, Hazards};
+use super::{Device, Memory, Stream, cpu};
+use crate::error::{Result, Status, bail, error};
+use crate::fault::{self, Site};
+use crate::wait::Deadline;
+
+pub(super) struct Block {
+    pub address: usize,
+    pub capacity: usize,
+    /// Its place in the process's shared-memory file, if it has one.
+    pub file_offset: Option<u64>,
+    pub hazards: Hazards,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PoolUsage {
+    pub in_use: usize,
+    pub peak_in_use: usize,
+    pub cached: usize,
+    /// Blocks that had to come from the system.
+    pub allocations: u64,
+}
+
+struct State {
+    classes: Vec<Vec<Block>>,
+    usage: PoolUsage,
+    cache_limit: usize,
+    memory_limit: usize,
+}
+
+pub struct Pool {
+    memory: Memory,
+    state: Mutex<State>,
+}
+
+/// The class and capacity for `bytes`: eight classes to a doubling, so at most an eighth is waste.
+fn size_class(bytes: usize) -> (usize, usize) {
+    const SMALLEST: usize = 256;
+    let last = bytes.max(SMALLEST) - 1;
+    let shift = last.ilog2() - 3;
+    let eighths = last >> shift;
+    (shift as usize * 8 + eighths - 8, (eighths + 1) << shift)
+}
+
+impl Pool {
+    const LARGEST_BLOCK: usize = 1 << 52;
+
+    pub(super) fn new(memory: Memory, cache_limit: usize) -> Self {
+        let classes = (0..=size_class(Self::LARGEST_BLOCK).0).map(|_| Vec::new()).collect();
+        let state = State { classes, usage: PoolUsage::default(), cache_limit, memory_limit: usize::MAX };
+        Self { memory, state: Mutex::new(state) }
+    }
+
+    pub fn memory(&self) -> Memory {
+        self.memory
+    }
+
+    pub fn usage(&self) -> PoolUsage {
+        self.state.lock().usage
+    }
+
+    pub fn reset_peak(&self) {
+        let usage = &mut self.state.lock().usage;
+        usage.peak_in_use = usage.in_use;
+    }
+
+    /// Caps the bytes that live storage may hold.
+    pub fn set_memory_limit(&self, bytes: usize) {
+        self.state.lock().memory_limit = bytes;
+    }
+
+    /// Caps the bytes that are kept for reuse.
+    pub fn set_cache_limit(&self, device: &Device, bytes: usize) {
+        self.state.lock().cache_limit = bytes;
+        self.trim_to(device, bytes);
+    }
+
+    /// A block that `stream`, or with `None` the host, can write without waiting for others.
+    pub(super) fn take(&self, device: &Device, bytes: usize, stream: Option<&Stream>) -> Result<Block> {
+        fault::check(Site::Allocation)?;
+        if bytes > Self::LARGEST_BLOCK {
+            bail!(OutOfMemory, "cannot allocate {bytes} bytes: no memory is that large");
+        }
+        let (class, capacity) = size_class(bytes);
+        let mut state = self.state.lock();
+        let (in_use, limit) = (state.usage.in_use, state.memory_limit);
+        if in_use + capacity > limit {
+            bail!(
+                OutOfMemory,
+                "cannot allocate {bytes} bytes on {device}: {in_use} are in use under a limit of {limit}"
+            );
+        }
+        let blocks = &mut state.classes[class];
+        let block = match blocks.iter().rposition(|block| block.hazards.is_free_for(Access::Write, stream)) {
+            Some(position) => {
+                let block = blocks.remove(position);
+                state.usage.cached -= capacity;
+                block
+            }
+            None => {
+                drop(state);
+                let block = self.allocate_or_make_room(device, capacity)?;
+                state = self.state.lock();
+                state.usage.allocations += 1;
+                block
+            }
+        };
+        state.usage.in_use += capacity;
+        state.usage.peak_in_use = state.usage.peak_in_use.max(state.usage.in_use);
+        Ok(block)
+    }
+
+    pub(super) fn give_back(&self, device: &Device, block: Block) {
+        let mut state = self.state.lock();
+        state.usage.in_use -= block.capacity;
+        state.usage.cached += block.capacity;
+        state.classes[size_class(block.capacity).0].push(block);
+        let limit = state.cache_limit;
+        if state.usage.cached > limit {
+            drop(state);
+            self.trim_to(device, limit);
+        }
+    }
+
+    /// Returns idle blocks to the system, largest first, until at most `keep` bytes are cached.
+    pub fn trim_to(&self, device: &Device, keep: usize) {
+        let mut released = Vec::new();
+        {
+            let State { classes, usage, .. } = &mut *self.state.lock();
+            for blocks in classes.iter_mut().rev() {
+                released.extend(blocks.extract_if(.., |block| {
+                    let goes = usage.cached > keep && block.hazards.is_free_for(Access::Write, None);
+                    usage.cached -= if goes { block.capacity } else { 0 };
+                    goes
+                }));
+            }
+        }
+        released.into_iter().for_each(|block| self.release(device, &block));
+    }
+
+    fn allocate_or_make_room(&self, device: &Device, capacity: usize) -> Result<Block> {
+        match self.allocate(device, capacity) {
+            Err(full) if full.status() == Status::OutOfMemory => {}
+            other => return other,
+        }
+        let busy: Vec<_> = self
+            .state
+            .lock()
+            .classes
+            .iter()
+            .flatten()
+            .flat_map(|block| block.hazards.conflicts(Access::Write))
+            .cloned()
+            .collect();
+        busy.iter().try_for_each(|mark| mark.wait(&Deadline::after(mark.stream.timeout())))?;
+        self.trim_to(device, 0);
+        self.allocate(device, capacity).map_err(|cause| {
+            let in_use = self.usage().in_use;
+            cause.context(format_args!(
+                "cannot allocate {capacity} bytes for {device}, with {in_use} in use by gpurdma"
+            ))
+        })
+    }
+
+    fn allocate(&self, device: &Device, capacity: usize) -> Result<Block> {
+        let (address, file_offset) = match (self.memory, device.gpu()) {
+            (Memory::Host, _) => cpu::allocate(capacity)?,
+            (Memory::Pinned, Some(gpu)) => (gpu.allocate_pinned(capacity)?, None),
+            (Memory::Device, Some(gpu)) => (gpu.allocate(capacity)?, None),
+            (_, None) => return Err(error!(Internal, "the CPU has no {:?} memory", self.memory)),
+        };
+        Ok(Block { address, capacity, file_offset, hazards: Hazards::default() })
+    }
+
+    fn release(&self, device: &Device, block: &Block) {
+        // SAFETY: `allocate` made the block for this kind of memory, and nothing uses it any more.
+        unsafe {
+            match (self.memory, device.gpu()) {
+                (Memory::Pinned, Some(gpu)) => gpu.free_pinned(block.address),
+                (Memory::Device, Some(gpu)) => gpu.free(block.address),
+                _ => cpu::free(block.address, block.capacity, block.file_offset),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::size_class;
+
+    #[test]
+    fn classes_hold_their_size_and_waste_at_most_an_eighth() {
+        for bytes in (256..5000).chain([1 << 20, (1 << 20) + 1, (1 << 40) - 1]) {
+            let (class, capacity) = size_class(bytes);
+            assert!(capacity >= bytes && capacity - bytes <= bytes / 8);
+            assert_eq!(size_class(capacity), (class, capacity));
+            assert_eq!(size_class(capacity + 1).0, class + 1);
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! The one storage type: the bytes behind an exchange buffer, a tensor and a registered region.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::hazard::{Access, Hazards, Marks};
+use super::pool::Block;
+use super::{Device, Pool, Stream, cpu};
+use crate::error::{Result, bail};
+use crate::wait::Deadline;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    Host,
+    /// Host memory that a GPU copies from and to asynchronously.
+    Pinned,
+    Device,
+}
+
+/// What the owner of a storage lets others do with it. The text says why, in errors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gate {
+    Open,
+    ReadOnly(&'static str),
+    Closed(&'static str),
+}
+
+/// Installed by the tensor layer, so that lazy tensors behave as values.
+pub trait Watcher: Any + Send + Sync {
+    /// Enqueues the deferred assignments to `bytes`.
+    fn before_read(&self, bytes: &Range<usize>) -> Result<()>;
+    /// The same, and enqueues what keeps the old contents of `bytes` for those who need them.
+    fn before_write(&self, bytes: &Range<usize>) -> Result<()>;
+}
+
+enum Owner {
+    Pool { pool: &'static Pool, capacity: usize, file_offset: Option<u64> },
+    Caller { release: Mutex<Option<Box<dyn FnOnce() + Send>>> },
+}
+
+pub struct Storage {
+    address: usize,
+    len: usize,
+    memory: Memory,
+    device: &'static Device,
+    owner: Owner,
+    pub(super) hazards: Mutex<Hazards>,
+    version: AtomicU64,
+    gate: Mutex<Gate>,
+    watcher: OnceLock<Box<dyn Watcher>>,
+}
+
+impl Storage {
+    fn new(
+        address: usize,
+        len: usize,
+        memory: Memory,
+        device: &'static Device,
+        owner: Owner,
+        hazards: Hazards,
+    ) -> Arc<Self> {
+        let (hazards, gate) = (Mutex::new(hazards), Mutex::new(Gate::Open));
+        Arc::new(Self {
+            address,
+            len,
+            memory,
+            device,
+            owner,
+            hazards,
+            version: AtomicU64::new(0),
+            gate,
+            watcher: OnceLock::new(),
+        })
+    }
+
+    fn from_pool(
+        device: &'static Device,
+        pool: &'static Pool,
+        len: usize,
+        room: usize,
+        stream: Option<&Stream>,
+    ) -> Result<Arc<Self>> {
+        let Block { address, capacity, file_offset, hazards } = pool.take(device, room, stream)?;
+        Ok(Self::new(
+            address,
+            len,
+            pool.memory(),
+            device,
+            Owner::Pool { pool, capacity, file_offset },
+            hazards,
+        ))
+    }
+
+    /// Uninitialised memory of the stream's device, to be written first on that stream.
+    pub fn on_stream(stream: &Stream, len: usize) -> Result<Arc<Self>> {
+        let device = stream.device();
+        Self::from_pool(device, &device.memory, len, len, Some(stream))
+    }
+
+    /// Uninitialised memory of `device` that no work is using.
+    pub fn idle(device: &'static Device, len: usize) -> Result<Arc<Self>> {
+        Self::from_pool(device, &device.memory, len, len, None)
+    }
+
+    /// Uninitialised, idle host memory for asynchronous copies to and from `device`.
+    pub fn pinned(device: &'static Device, len: usize) -> Result<Arc<Self>> {
+        Self::from_pool(device, &device.pinned, len, len, None)
+    }
+
+    /// Uninitialised, idle host memory that has a [`Storage::file_offset`], however small it is.
+    pub fn shareable(len: usize) -> Result<Arc<Self>> {
+        let device = Device::cpu();
+        Self::from_pool(device, &device.memory, len, len.max(cpu::SHAREABLE_FROM), None)
+    }
+
+    /// Memory that the caller owns. `release` runs once the library has finished with it.
+    ///
+    /// # Safety
+    /// `address..address + len` is `memory` of `device`, and stays valid until `release` runs.
+    pub unsafe fn borrowed(
+        device: &'static Device,
+        memory: Memory,
+        address: usize,
+        len: usize,
+        release: Option<Box<dyn FnOnce() + Send>>,
+    ) -> Arc<Self> {
+        Self::new(
+            address,
+            len,
+            memory,
+            device,
+            Owner::Caller { release: Mutex::new(release) },
+            Hazards::default(),
+        )
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn memory(&self) -> Memory {
+        self.memory
+    }
+
+    /// The device that allocated it. Pinned memory belongs to a GPU although the host can read it.
+    pub fn device(&self) -> &'static Device {
+        self.device
+    }
+
+    /// The device whose kernels work on it.
+    pub fn compute_device(&self) -> &'static Device {
+        if self.memory == Memory::Device { self.device } else { Device::cpu() }
+    }
+
+    pub fn is_borrowed(&self) -> bool {
+        matches!(self.owner, Owner::Caller { .. })
+    }
+
+    /// Where it lies in [`cpu::shared_file`]. An offset is never used again once it is unmapped.
+    pub fn file_offset(&self) -> Option<u64> {
+        match self.owner {
+            Owner::Pool { file_offset, .. } => file_offset,
+            Owner::Caller { .. } => None,
+        }
+    }
+
+    /// Grows with every write that the library knows of.
+    pub fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
+    }
+
+    pub fn note_write(&self) {
+        self.version.fetch_add(1, Ordering::AcqRel);
+    }
+
+    pub fn set_gate(&self, gate: Gate) {
+        *self.gate.lock() = gate;
+    }
+
+    pub fn check_gate(&self, access: Access) -> Result<()> {
+        match (*self.gate.lock(), access) {
+            (Gate::Open, _) | (Gate::ReadOnly(_), Access::Read) => Ok(()),
+            (Gate::ReadOnly(why), Access::Write) => {
+                bail!(WrongState, "this memory cannot be written now: {why}")
+            }
+            (Gate::Closed(why), _) => bail!(WrongState, "this memory cannot be used now: {why}"),
+        }
+    }
+
+    /// The watcher, installed on first use. Only one type ever is.
+    pub fn watcher<W: Watcher + Default>(&self) -> &W {
+        let watcher: &dyn Any = self.watcher.get_or_init(|| Box::new(W::default())).as_ref();
+        watcher.downcast_ref().expect("one kind of watcher")
+    }
+
+    /// Lets lazy tensors prepare for `access` to `bytes`. For the owner, whom the gate does not bind.
+    pub fn announce(&self, access: Access, bytes: &Range<usize>) -> Result<()> {
+        match (self.watcher.get(), access) {
+            (Some(watcher), Access::Read) => watcher.before_read(bytes)?,
+            (Some(watcher), Access::Write) => watcher.before_write(bytes)?,
+            (None, _) => {}
+        }
+        if access == Access::Write {
+            self.note_write();
+        }
+        Ok(())
+    }
+
+    /// Waits until no stream work conflicts with `access` by the host, or by a network card.
+    pub fn wait_for_streams(&self, access: Access, deadline: &Deadline) -> Result<()> {
+        let conflicts: Marks = self.hazards.lock().conflicts(access).cloned().collect();
+        conflicts.iter().try_for_each(|mark| mark.wait(deadline))
+    }
+
+    /// Whether [`Storage::wait_for_streams`] would return at once.
+    pub fn is_free_for(&self, access: Access) -> bool {
+        self.hazards.lock().is_free_for(access, None)
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        let hazards = std::mem::take(self.hazards.get_mut());
+        match &mut self.owner {
+            &mut Owner::Pool { pool, capacity, file_offset } => {
+                pool.give_back(self.device, Block { address: self.address, capacity, file_offset, hazards });
+            }
+            Owner::Caller { release } => {
+                let stuck = hazards
+                    .conflicts(Access::Write)
+                    .filter_map(|mark| mark.wait(&Deadline::after(mark.stream.timeout())).err());
+                // A leak is better than a release under running work. Other failures end the work.
+                match stuck.filter(|cause| cause.status() == crate::error::Status::Timeout).last() {
+                    Some(cause) => {
+                        log::error!("the caller's memory at {:#x} is never released: {cause}", self.address)
+                    }
+                    None => release.get_mut().take().into_iter().for_each(|release| release()),
+                }
+            }
+        }
+    }
+}
+
+/// Some bytes of a storage.
+#[derive(Clone)]
+pub struct Span {
+    pub storage: Arc<Storage>,
+    pub bytes: Range<usize>,
+}
+
+impl Span {
+    pub fn whole(storage: Arc<Storage>) -> Self {
+        Self { bytes: 0..storage.len(), storage }
+    }
+
+    /// `bytes` of this span, counted from its start.
+    pub fn part(&self, bytes: Range<usize>) -> Self {
+        assert!(bytes.start <= bytes.end && bytes.end <= self.len(), "a part lies inside its span");
+        Self {
+            storage: Arc::clone(&self.storage),
+            bytes: self.bytes.start + bytes.start..self.bytes.start + bytes.end,
+        }
+    }
+
+    pub fn address(&self) -> usize {
+        self.storage.address() + self.bytes.start
+    }
+
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Comes before every `access` by anyone but the owner: checks the gate, and tells lazy tensors.
+    /// The access itself then goes through [`Stream::enqueue`] or follows [`Span::begin_on_host`].
+    pub fn begin(&self, access: Access) -> Result<()> {
+        self.storage.check_gate(access)?;
+        self.storage.announce(access, &self.bytes)
+    }
+
+    /// [`Span::begin`] for an access that no stream orders.
+    pub fn begin_on_host(&self, access: Access, deadline: &Deadline) -> Result<()> {
+        self.begin(access)?;
+        self.storage.wait_for_streams(access, deadline)
+    }
+}

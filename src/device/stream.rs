@@ -1,0 +1,287 @@
+//! In-order asynchronous work, on a GPU or on the CPU alike.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use cudarc::driver::sys::CUstream;
+
+use super::hazard::{Access, Marks};
+use super::{Device, Memory, Span, Storage, cpu, cuda};
+use crate::error::{Result, bail};
+use crate::wait::Deadline;
+
+enum Backend {
+    Cpu(Arc<cpu::JobQueue>),
+    Cuda { stream: cuda::Stream, submitted: AtomicU64, completed: AtomicU64 },
+}
+
+pub struct Stream {
+    device: &'static Device,
+    backend: Backend,
+    timeout: Duration,
+}
+
+/// Where [`Stream::enqueue`] wants its work. A GPU's CUDA context is current meanwhile.
+#[derive(Clone, Copy)]
+pub enum Queue<'a> {
+    Cpu(&'a Arc<cpu::JobQueue>),
+    Cuda(CUstream),
+}
+
+/// A point in a stream.
+#[derive(Clone)]
+pub enum Fence {
+    Cpu(Arc<cpu::JobQueue>, u64),
+    Cuda(cuda::Event),
+}
+
+impl Fence {
+    pub fn is_done(&self) -> Result<bool> {
+        match self {
+            Self::Cpu(queue, ticket) => queue.check_health().map(|()| queue.is_past(*ticket)),
+            Self::Cuda(event) => event.is_done(),
+        }
+    }
+
+    pub fn wait(&self, deadline: &Deadline) -> Result<()> {
+        match self {
+            Self::Cpu(queue, ticket) => queue.wait(*ticket, deadline),
+            Self::Cuda(event) if deadline.poll(|| event.is_done())? => Ok(()),
+            Self::Cuda(_) => Err(deadline.missed("work on a CUDA stream")),
+        }
+    }
+}
+
+impl Stream {
+    /// `timeout` bounds the waits of calls that take none of their own.
+    pub fn new(device: &'static Device, timeout: Duration) -> Result<Arc<Self>> {
+        let backend = match device.gpu() {
+            Some(gpu) => Self::cuda_backend(cuda::Stream::new(gpu)?),
+            None => Backend::Cpu(Arc::default()),
+        };
+        Ok(Arc::new(Self { device, backend, timeout }))
+    }
+
+    /// Works on the caller's CUDA stream until [`Stream::detach`].
+    ///
+    /// # Safety
+    /// `raw` is a stream of the device's primary context, or a default stream, until then.
+    pub unsafe fn wrap(device: &'static Device, raw: CUstream, timeout: Duration) -> Result<Arc<Self>> {
+        let Some(gpu) = device.gpu() else {
+            bail!(InvalidArgument, "a CUDA stream was given, but the device is the CPU");
+        };
+        // SAFETY: as the caller promises.
+        let backend = Self::cuda_backend(unsafe { cuda::Stream::wrap(gpu, raw) }?);
+        Ok(Arc::new(Self { device, backend, timeout }))
+    }
+
+    fn cuda_backend(stream: cuda::Stream) -> Backend {
+        Backend::Cuda { stream, submitted: AtomicU64::new(0), completed: AtomicU64::new(0) }
+    }
+
+    /// Lets go of the caller's CUDA stream. Later work runs on a stream of ours, after the earlier.
+    pub fn detach(&self) -> Result<()> {
+        match &self.backend {
+            Backend::Cuda { stream, .. } => stream.detach(),
+            Backend::Cpu(_) => Ok(()),
+        }
+    }
+
+    pub fn device(&self) -> &'static Device {
+        self.device
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    pub fn deadline(&self) -> Deadline {
+        Deadline::after(self.timeout)
+    }
+
+    /// The `CUstream`, or null on the CPU.
+    pub fn native(&self) -> CUstream {
+        match &self.backend {
+            Backend::Cuda { stream, .. } => stream.raw(),
+            Backend::Cpu(_) => std::ptr::null_mut(),
+        }
+    }
+
+    /// Lets `launch` enqueue work that touches `uses`, after what other streams do to them.
+    ///
+    /// The work may use their addresses without holding the storages: memory is neither reused
+    /// nor released before it ends.
+    pub fn enqueue(
+        self: &Arc<Self>,
+        uses: &[(&Storage, Access)],
+        launch: impl FnOnce(Queue) -> Result<()>,
+    ) -> Result<()> {
+        self.submit(uses, false, launch).map(drop)
+    }
+
+    /// [`Stream::enqueue`] for work that others will wait for, without waiting for what follows it.
+    pub fn enqueue_fenced(
+        self: &Arc<Self>,
+        uses: &[(&Storage, Access)],
+        launch: impl FnOnce(Queue) -> Result<()>,
+    ) -> Result<Fence> {
+        Ok(self.submit(uses, true, launch)?.expect("a fence was asked for"))
+    }
+
+    fn submit(
+        self: &Arc<Self>,
+        uses: &[(&Storage, Access)],
+        fenced: bool,
+        launch: impl FnOnce(Queue) -> Result<()>,
+    ) -> Result<Option<Fence>> {
+        let _current = self.device.gpu().map(cuda::Gpu::make_current).transpose()?;
+        let queue = self.queue()?;
+        let mut others = Marks::new();
+        for &(storage, access) in uses {
+            let hazards = storage.hazards.lock();
+            others.extend(
+                hazards
+                    .conflicts(access)
+                    .filter(|mark| !Arc::ptr_eq(&mark.stream, self) && !mark.is_known_done())
+                    .cloned(),
+            );
+        }
+        others.iter().try_for_each(|mark| self.wait_for(&mark.fence()?))?;
+        // Even a launch that fails may have enqueued a part. The ticket is drawn afterwards, so
+        // that a concurrent synchronize cannot count the work as done before it is enqueued.
+        let launched = launch(queue);
+        let ticket = match &self.backend {
+            Backend::Cpu(queue) => queue.last_ticket(),
+            Backend::Cuda { submitted, .. } => submitted.fetch_add(1, Ordering::AcqRel) + 1,
+        };
+        let fence = fenced.then(|| self.fence_at(ticket)).transpose();
+        let exact = fence.as_ref().ok().and_then(Option::as_ref);
+        uses.iter().for_each(|&(storage, access)| storage.hazards.lock().record(access, self, ticket, exact));
+        launched.and(fence)
+    }
+
+    fn queue(&self) -> Result<Queue<'_>> {
+        match &self.backend {
+            Backend::Cpu(queue) => queue.make_room(self.timeout).map(|()| Queue::Cpu(queue)),
+            Backend::Cuda { stream, .. } => stream.uncaptured().map(Queue::Cuda),
+        }
+    }
+
+    /// Enqueues a copy between spans of one length. It tells neither gates nor watchers.
+    pub fn copy(self: &Arc<Self>, from: &Span, to: &Span) -> Result<()> {
+        assert_eq!(from.len(), to.len(), "a copy keeps its length");
+        self.enqueue(&[(&from.storage, Access::Read), (&to.storage, Access::Write)], |queue| {
+            let on_gpu = [from, to].iter().any(|span| span.storage.memory() == Memory::Device);
+            if on_gpu && matches!(queue, Queue::Cpu(_)) {
+                bail!(InvalidArgument, "a stream of the CPU device cannot copy GPU memory");
+            }
+            // SAFETY: both spans are declared above, so they stay valid until the copy ends.
+            unsafe { self.copy_raw(queue, from.address(), to.address(), from.len()) }
+        })
+    }
+
+    /// A copy inside [`Stream::enqueue`].
+    ///
+    /// # Safety
+    /// Both ranges are apart, within the queue's reach, and valid until the copy ends.
+    pub unsafe fn copy_raw(&self, queue: Queue, from: usize, to: usize, len: usize) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        self.device.counters.copies.add(1);
+        self.device.counters.bytes_copied.add(len as u64);
+        match queue {
+            // SAFETY: as the caller promises.
+            Queue::Cuda(stream) => unsafe { cuda::copy_async(from, to, len, stream) },
+            Queue::Cpu(queue) => queue.push(move || {
+                // SAFETY: as the caller promises.
+                unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len) };
+                Ok(())
+            }),
+        }
+    }
+
+    /// Runs `work` on a thread of the library or the driver, in stream order. It must not call CUDA.
+    pub fn launch_host(self: &Arc<Self>, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.enqueue(&[], |queue| match queue {
+            Queue::Cuda(stream) => cuda::launch_host(stream, Box::new(work)),
+            Queue::Cpu(queue) => queue.push(|| {
+                work();
+                Ok(())
+            }),
+        })
+    }
+
+    /// The end of what has been enqueued so far.
+    pub fn fence(&self) -> Result<Fence> {
+        match &self.backend {
+            Backend::Cpu(queue) => Ok(Fence::Cpu(Arc::clone(queue), queue.last_ticket())),
+            Backend::Cuda { stream, .. } => stream.record().map(Fence::Cuda),
+        }
+    }
+
+    /// A fence no earlier than the work that got `ticket`.
+    pub(super) fn fence_at(&self, ticket: u64) -> Result<Fence> {
+        match &self.backend {
+            Backend::Cpu(queue) => Ok(Fence::Cpu(Arc::clone(queue), ticket)),
+            Backend::Cuda { .. } => self.fence(),
+        }
+    }
+
+    /// Makes later work wait for `fence`. Only a GPU that waits for the CPU device blocks the caller.
+    pub fn wait_for(&self, fence: &Fence) -> Result<()> {
+        match (&self.backend, fence) {
+            (Backend::Cuda { stream, .. }, Fence::Cuda(event)) => stream.wait_for(event),
+            (Backend::Cuda { .. }, Fence::Cpu(..)) => fence.wait(&self.deadline()),
+            (Backend::Cpu(queue), _) => {
+                let (fence, timeout) = (fence.clone(), self.timeout);
+                queue.push(move || fence.wait(&Deadline::after(timeout)))
+            }
+        }
+    }
+
+    pub fn is_idle(&self) -> Result<bool> {
+        match &self.backend {
+            Backend::Cpu(queue) => Ok(queue.is_past(queue.last_ticket())),
+            Backend::Cuda { stream, submitted, .. } => {
+                let ticket = submitted.load(Ordering::Acquire);
+                let idle = stream.is_idle()?;
+                if idle {
+                    self.note_past(ticket);
+                }
+                Ok(idle)
+            }
+        }
+    }
+
+    /// Waits for all that is enqueued, the caller's own work included.
+    pub fn synchronize(&self, deadline: &Deadline) -> Result<()> {
+        match &self.backend {
+            Backend::Cpu(queue) => queue.wait(queue.last_ticket(), deadline),
+            Backend::Cuda { .. } if deadline.poll(|| self.is_idle())? => Ok(()),
+            Backend::Cuda { .. } => Err(deadline.missed(format_args!("a stream of {}", self.device))),
+        }
+    }
+
+    pub(super) fn is_known_past(&self, ticket: u64) -> bool {
+        match &self.backend {
+            Backend::Cpu(queue) => queue.is_past(ticket),
+            Backend::Cuda { completed, .. } => completed.load(Ordering::Acquire) >= ticket,
+        }
+    }
+
+    pub(super) fn note_past(&self, ticket: u64) {
+        if let Backend::Cuda { completed, .. } = &self.backend {
+            completed.fetch_max(ticket, Ordering::AcqRel);
+        }
+    }
+
+    /// CUDA reports a failure from the query that sees it; a CPU stream has to be asked.
+    pub(super) fn check_health(&self) -> Result<()> {
+        match &self.backend {
+            Backend::Cpu(queue) => queue.check_health(),
+            Backend::Cuda { .. } => Ok(()),
+        }
+    }
+}

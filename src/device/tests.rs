@@ -1,0 +1,77 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Sender, channel};
+use std::time::Duration;
+
+use super::*;
+use crate::error::Status;
+use crate::wait::Deadline;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+fn stream() -> Arc<Stream> {
+    Stream::new(Device::cpu(), PATIENCE).unwrap()
+}
+
+/// Blocks the stream until the result is dropped.
+fn stall(stream: &Arc<Stream>) -> Sender<()> {
+    let (release, released) = channel();
+    stream.launch_host(move || _ = released.recv_timeout(PATIENCE)).unwrap();
+    release
+}
+
+fn filled(len: usize, byte: u8) -> Span {
+    let span = Span::whole(Storage::idle(Device::cpu(), len).unwrap());
+    // SAFETY: the storage is new, idle and that long.
+    unsafe { (span.address() as *mut u8).write_bytes(byte, len) };
+    span
+}
+
+fn first_byte(span: &Span) -> u8 {
+    span.begin_on_host(Access::Read, &Deadline::after(PATIENCE)).unwrap();
+    // SAFETY: no work writes it any more.
+    unsafe { *(span.address() as *const u8) }
+}
+
+#[test]
+fn memory_freed_while_a_stream_reads_it_is_not_handed_out() {
+    let (reader, source, copy) = (stream(), filled(77_000, 1), filled(77_000, 0));
+    let stalled = stall(&reader);
+    reader.copy(&source, &copy).unwrap();
+    drop(source);
+    let _successor = filled(77_000, 2);
+    drop(stalled);
+    assert_eq!(first_byte(&copy), 1);
+}
+
+#[test]
+fn a_second_stream_waits_for_the_first_ones_write() {
+    let (first, second) = (stream(), stream());
+    let (source, middle, end) = (filled(64, 7), filled(64, 0), filled(64, 0));
+    let stalled = stall(&first);
+    first.copy(&source, &middle).unwrap();
+    second.copy(&middle, &end).unwrap();
+    let early = second.synchronize(&Deadline::after(Duration::from_millis(20)));
+    assert_eq!(early.unwrap_err().status(), Status::Timeout);
+    drop(stalled);
+    assert_eq!(first_byte(&end), 7);
+}
+
+#[test]
+fn borrowed_memory_is_released_after_its_last_use() {
+    let (stream, backing, copy) = (stream(), filled(64, 9), filled(64, 0));
+    let (released, target) = (Arc::new(AtomicBool::new(false)), copy.clone());
+    let flag = Arc::clone(&released);
+    let release = Box::new(move || flag.store(target.storage.is_free_for(Access::Read), Ordering::SeqCst));
+    // SAFETY: `backing` outlives the release.
+    let borrowed =
+        unsafe { Storage::borrowed(Device::cpu(), Memory::Host, backing.address(), 64, Some(release)) };
+    stream.launch_host(|| std::thread::sleep(Duration::from_millis(20))).unwrap();
+    stream.copy(&Span::whole(borrowed), &copy).unwrap();
+    assert!(released.load(Ordering::SeqCst));
+}
+
+#[test]
+fn more_than_the_machine_has_is_an_error() {
+    assert_eq!(Storage::idle(Device::cpu(), 1 << 46).err().unwrap().status(), Status::OutOfMemory);
+}

@@ -1,0 +1,309 @@
+//! Contexts, and the counters and memory pools of their devices.
+
+use std::ffi::{c_char, c_void};
+use std::time::Duration;
+
+use super::args::{self, Growable};
+use super::guard::{create, guard};
+use super::handle::{self, handle_kind};
+use super::status::gpurdma_status;
+use crate::device::{Device, DeviceKind, Pool, Stream};
+use crate::error::{Result, bail, ensure};
+use crate::settings;
+use crate::tensor::Context;
+
+/// A device, a stream on it, and the no-grad mode. There is no current device.
+pub struct gpurdma_context;
+handle_kind!(gpurdma_context => Context);
+
+/// A GPURDMA_DEVICE_*.
+pub type gpurdma_device_kind = i32;
+/// What GPURDMA_DEVICE says; without that, a GPU if there is one and else the CPU.
+pub const GPURDMA_DEVICE_AUTO: gpurdma_device_kind = 0;
+/// The CPU, with SIMD, threads and asynchronous streams.
+pub const GPURDMA_DEVICE_CPU: gpurdma_device_kind = 1;
+/// An NVIDIA GPU, in its primary context.
+pub const GPURDMA_DEVICE_CUDA: gpurdma_device_kind = 2;
+
+/// `None` is auto.
+pub(crate) fn parse_kind(kind: gpurdma_device_kind) -> Result<Option<DeviceKind>> {
+    match kind {
+        GPURDMA_DEVICE_AUTO => Ok(None),
+        GPURDMA_DEVICE_CPU => Ok(Some(DeviceKind::Cpu)),
+        GPURDMA_DEVICE_CUDA => Ok(Some(DeviceKind::Cuda)),
+        _ => bail!(InvalidArgument, "{kind} is not a GPURDMA_DEVICE_* kind"),
+    }
+}
+
+pub(crate) fn kind_code(device: &Device) -> gpurdma_device_kind {
+    match device.kind() {
+        DeviceKind::Cpu => GPURDMA_DEVICE_CPU,
+        DeviceKind::Cuda => GPURDMA_DEVICE_CUDA,
+    }
+}
+
+/// The `timeout_ms` of an options struct, where 0 is the default.
+pub(crate) fn own_timeout(timeout_ms: u64) -> Result<Duration> {
+    if timeout_ms == 0 { settings::default_timeout() } else { Ok(Duration::from_millis(timeout_ms)) }
+}
+
+/// Work on `cuda_stream`, even if that is null, CUDA's default stream.
+pub const GPURDMA_CONTEXT_USE_CUDA_STREAM: u32 = 1;
+
+/// Zeros are the defaults.
+#[repr(C)]
+pub struct gpurdma_context_options {
+    /// sizeof this struct.
+    pub struct_size: usize,
+    /// The kind of device.
+    pub device: gpurdma_device_kind,
+    /// Which GPU. Ignored when auto picks the CPU.
+    pub device_index: u32,
+    /// The caller's cudaStream_t or CUstream, which must stay valid until this handle is destroyed.
+    pub cuda_stream: *mut c_void,
+    /// Bounds the waits of calls that take no time-out. 0 is GPURDMA_TIMEOUT_MS, or five minutes.
+    pub timeout_ms: u64,
+    /// GPURDMA_CONTEXT_* flags.
+    pub flags: u32,
+    /// Zero.
+    pub reserved: u32,
+}
+// SAFETY: plain integers and a pointer.
+unsafe impl Growable for gpurdma_context_options {}
+
+/// Creates a context, which the caller destroys. `options` may be null.
+///
+/// The first context on a GPU blocks while the driver starts.
+///
+/// Errors: UNAVAILABLE if the device asked for is not there, DEVICE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_context_create(
+    options: *const gpurdma_context_options,
+    context: Option<&mut *mut gpurdma_context>,
+) -> gpurdma_status {
+    create(context, || {
+        // SAFETY: the header asks for a valid struct or null.
+        let options = unsafe { args::options(options) }?;
+        args::flags(options.reserved, 0, "reserved")?;
+        let wraps = args::flags(options.flags, GPURDMA_CONTEXT_USE_CUDA_STREAM, "flags")? != 0
+            || !options.cuda_stream.is_null();
+        let (device, reason) = Device::choose(parse_kind(options.device)?, options.device_index as usize)?;
+        let timeout = own_timeout(options.timeout_ms)?;
+        let stream = if wraps {
+            // SAFETY: the header asks that it outlive the handle, and destroy detaches it.
+            unsafe { Stream::wrap(device, options.cuda_stream.cast(), timeout) }
+        } else {
+            Stream::new(device, timeout)
+        };
+        Ok(Context::new(stream?, reason))
+    })
+}
+
+/// Destroys the handle, and lets go of the caller's stream. What was made from it stays usable.
+///
+/// Does not wait for enqueued work. Errors: INVALID_HANDLE, DEVICE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_context_destroy(context: *mut gpurdma_context) -> gpurdma_status {
+    guard(|| handle::destroy_with(context, |context| context.stream().detach()))
+}
+
+/// Starts deferred assignments, then blocks until all work on the context's stream has ended.
+///
+/// Errors: TIMEOUT, DEVICE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_context_synchronize(
+    context: *mut gpurdma_context,
+    timeout_ms: i64,
+) -> gpurdma_status {
+    guard(|| {
+        let context = handle::get(context)?;
+        context.synchronize(&args::deadline(timeout_ms, context.stream().timeout())?)
+    })
+}
+
+/// What a context runs on.
+#[repr(C)]
+pub struct gpurdma_context_info {
+    /// sizeof this struct, set by the caller.
+    pub struct_size: usize,
+    /// CPU or CUDA.
+    pub device: gpurdma_device_kind,
+    /// Which GPU.
+    pub device_index: u32,
+    /// Its cudaStream_t, for the caller's own kernels. Null on the CPU.
+    pub cuda_stream: *mut c_void,
+    /// "cpu", or "cuda:0" and so on.
+    pub device_name: [c_char; 32],
+    /// Such as "NVIDIA H100 80GB HBM3".
+    pub product_name: [c_char; 128],
+    /// Why this device was picked.
+    pub reason: [c_char; 256],
+}
+// SAFETY: plain integers and a pointer.
+unsafe impl Growable for gpurdma_context_info {}
+
+/// Describes the context. Never blocks.
+///
+/// Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_context_query(
+    context: *mut gpurdma_context,
+    info: *mut gpurdma_context_info,
+) -> gpurdma_status {
+    guard(|| {
+        let context = handle::get(context)?;
+        let device = context.device();
+        let answer = gpurdma_context_info {
+            struct_size: 0,
+            device: kind_code(device),
+            device_index: device.index() as u32,
+            cuda_stream: context.stream().native().cast(),
+            device_name: args::text_field(&device.to_string()),
+            product_name: args::text_field(device.name()),
+            reason: args::text_field(&context.reason),
+        };
+        // SAFETY: the header asks for a valid struct.
+        unsafe { args::answer(info, || Ok(answer)) }
+    })
+}
+
+/// What a device has done since the process began, over all its contexts.
+#[repr(C)]
+pub struct gpurdma_counters {
+    /// sizeof this struct, set by the caller.
+    pub struct_size: usize,
+    /// Kernels launched.
+    pub launches: u64,
+    /// Graphs planned, because no plan of that structure was cached.
+    pub plans: u64,
+    /// Kernels compiled by NVRTC.
+    pub compilations: u64,
+    /// Kernels loaded from the disk cache.
+    pub disk_cache_hits: u64,
+    /// Copies enqueued.
+    pub copies: u64,
+    /// Bytes in those copies.
+    pub bytes_copied: u64,
+}
+// SAFETY: plain integers.
+unsafe impl Growable for gpurdma_counters {}
+
+/// Reads the counters of the context's device. Never blocks.
+///
+/// Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_context_counters(
+    context: *mut gpurdma_context,
+    counters: *mut gpurdma_counters,
+) -> gpurdma_status {
+    guard(|| {
+        let counted = &handle::get(context)?.device().counters;
+        let answer = gpurdma_counters {
+            struct_size: 0,
+            launches: counted.launches.get(),
+            plans: counted.plans.get(),
+            compilations: counted.compilations.get(),
+            disk_cache_hits: counted.disk_cache_hits.get(),
+            copies: counted.copies.get(),
+            bytes_copied: counted.bytes_copied.get(),
+        };
+        // SAFETY: the header asks for a valid struct.
+        unsafe { args::answer(counters, || Ok(answer)) }
+    })
+}
+
+/// One of a device's two memory pools, which all its contexts share.
+pub type gpurdma_pool = i32;
+/// The memory that its kernels work on.
+pub const GPURDMA_POOL_DEVICE: gpurdma_pool = 1;
+/// The host memory that it copies from and to.
+pub const GPURDMA_POOL_PINNED: gpurdma_pool = 2;
+
+fn pool_of(context: *mut gpurdma_context, pool: gpurdma_pool) -> Result<(&'static Device, &'static Pool)> {
+    let device = handle::get(context)?.device();
+    ensure!(
+        pool == GPURDMA_POOL_DEVICE || pool == GPURDMA_POOL_PINNED,
+        InvalidArgument,
+        "{pool} is not a GPURDMA_POOL_*"
+    );
+    Ok((device, if pool == GPURDMA_POOL_DEVICE { &device.memory } else { &device.pinned }))
+}
+
+/// What a pool holds.
+#[repr(C)]
+pub struct gpurdma_pool_info {
+    /// sizeof this struct, set by the caller.
+    pub struct_size: usize,
+    /// Bytes that live objects hold.
+    pub bytes_in_use: u64,
+    /// The most that they have held since the last gpurdma_pool_trim().
+    pub peak_bytes_in_use: u64,
+    /// Bytes kept for reuse.
+    pub bytes_cached: u64,
+    /// Blocks that had to come from the system.
+    pub allocations: u64,
+}
+// SAFETY: plain integers.
+unsafe impl Growable for gpurdma_pool_info {}
+
+/// Describes a pool of the context's device. Never blocks.
+///
+/// Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_pool_query(
+    context: *mut gpurdma_context,
+    pool: gpurdma_pool,
+    info: *mut gpurdma_pool_info,
+) -> gpurdma_status {
+    guard(|| {
+        let usage = pool_of(context, pool)?.1.usage();
+        let answer = gpurdma_pool_info {
+            struct_size: 0,
+            bytes_in_use: usage.in_use as u64,
+            peak_bytes_in_use: usage.peak_in_use as u64,
+            bytes_cached: usage.cached as u64,
+            allocations: usage.allocations,
+        };
+        // SAFETY: the header asks for a valid struct.
+        unsafe { args::answer(info, || Ok(answer)) }
+    })
+}
+
+/// Returns a pool's idle memory to the system, and starts its peak afresh. CUDA may block meanwhile.
+///
+/// Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_pool_trim(context: *mut gpurdma_context, pool: gpurdma_pool) -> gpurdma_status {
+    guard(|| {
+        let (device, pool) = pool_of(context, pool)?;
+        pool.trim_to(device, 0);
+        pool.reset_peak();
+        Ok(())
+    })
+}
+
+/// Caps the bytes that a pool keeps for reuse, and trims it to that. CUDA may block meanwhile.
+///
+/// The default is half the device's memory, and for pinned memory an eighth of the host's, at most 4 GiB.
+///
+/// Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_pool_set_cache_limit(
+    context: *mut gpurdma_context,
+    pool: gpurdma_pool,
+    bytes: usize,
+) -> gpurdma_status {
+    guard(|| pool_of(context, pool).map(|(device, pool)| pool.set_cache_limit(device, bytes)))
+}
+
+/// Caps the bytes that live objects may hold of a pool; past it, calls give OUT_OF_MEMORY.
+///
+/// The default is SIZE_MAX. Never blocks. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_pool_set_memory_limit(
+    context: *mut gpurdma_context,
+    pool: gpurdma_pool,
+    bytes: usize,
+) -> gpurdma_status {
+    guard(|| pool_of(context, pool).map(|(_, pool)| pool.set_memory_limit(bytes)))
+}

@@ -1,0 +1,92 @@
+//! What every export runs inside: no panic gets out, and a failure becomes the thread's last error.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::args;
+use super::handle::{self, Kind};
+use super::status::{self, GPURDMA_OK, gpurdma_status};
+use crate::error::{Error, Result, catch_panic, ensure};
+
+thread_local! {
+    static LAST_FAILURE: RefCell<(gpurdma_status, CString)> = RefCell::default();
+}
+
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+extern "C" fn on_load() {
+    extern "C" fn in_child() {
+        // The child has our locks and queues, but none of the threads that serve them.
+        FORKED.store(handle::any_ever_made(), Ordering::Relaxed);
+    }
+    // SAFETY: the handler only touches atomics, and the library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    if !cfg!(test) {
+        // The hook belongs to this library's own copy of std. The default one prints.
+        std::panic::set_hook(Box::new(|panic| log::error!("{panic}")));
+        crate::logging::start();
+    }
+}
+
+/// Runs the body of an export.
+#[inline]
+pub(crate) fn guard<F: FnOnce() -> Result<()>>(body: F) -> gpurdma_status {
+    match protect(body) {
+        Ok(()) => GPURDMA_OK,
+        Err(failure) => report(&failure.context(export_name::<F>())),
+    }
+}
+
+/// [`guard`] for an export that makes a handle. The output is null unless it succeeds.
+pub(crate) fn create<K: Kind, O: Into<std::sync::Arc<K::Object>>, F: FnOnce() -> Result<O>>(
+    out: Option<&mut *mut K>,
+    make: F,
+) -> gpurdma_status {
+    let mut out = args::cleared(out);
+    let made = protect(|| {
+        let out = args::required(out.take(), "the output handle")?;
+        *out = handle::insert(make()?)?;
+        Ok(())
+    });
+    made.map_or_else(|failure| report(&failure.context(export_name::<F>())), |()| GPURDMA_OK)
+}
+
+/// The guard without the report.
+#[inline]
+pub(crate) fn protect<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_panic(|| {
+        ensure!(
+            !FORKED.load(Ordering::Relaxed),
+            WrongState,
+            "this process was forked from one that uses gpurdma; exec, or fork before the first call"
+        );
+        body()
+    })
+}
+
+/// The export in which the closure `F` is written.
+pub(crate) fn export_name<F>() -> &'static str {
+    std::any::type_name::<F>().rsplit("::").find(|part| part.starts_with("gpurdma_")).unwrap_or("gpurdma")
+}
+
+/// Makes `failure` this thread's last error.
+#[cold]
+pub(crate) fn report(failure: &Error) -> gpurdma_status {
+    let (code, message) = (status::code(failure.status()), args::c_text(&failure.to_string()));
+    // It fails only while the thread is exiting, and the code still tells.
+    let _ = LAST_FAILURE.try_with(|last| last.replace((code, message)));
+    code
+}
+
+pub(crate) fn last_failure() -> (gpurdma_status, *const c_char) {
+    let last = LAST_FAILURE.try_with(|last| {
+        let (code, message) = &*last.borrow();
+        (*code, message.as_ptr())
+    });
+    last.unwrap_or((GPURDMA_OK, c"".as_ptr()))
+}

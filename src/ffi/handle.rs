@@ -1,0 +1,261 @@
+//! Handles: checked ids for objects, which C sees as pointers that nobody dereferences.
+//!
+//! A handle is a slot's index and generation. The slot counts the calls that are using its object,
+//! so a lookup takes no lock and a concurrent destroy frees nothing from under it.
+
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use crate::error::{Error, Result, ensure, error};
+
+pub(crate) struct KindInfo {
+    pub name: &'static str,
+    pub drop: unsafe fn(*const ()),
+}
+
+/// An opaque C type, and the object that its handles stand for. See [`handle_kind`].
+pub(crate) trait Kind {
+    type Object: Send + Sync;
+    fn info() -> &'static KindInfo;
+}
+
+/// Ties an opaque C type to its Rust object.
+macro_rules! handle_kind {
+    ($opaque:ident => $object:ty) => {
+        impl $crate::ffi::handle::Kind for $opaque {
+            type Object = $object;
+            #[inline]
+            fn info() -> &'static $crate::ffi::handle::KindInfo {
+                static INFO: $crate::ffi::handle::KindInfo = $crate::ffi::handle::KindInfo {
+                    name: stringify!($opaque),
+                    drop: $crate::ffi::handle::drop_object::<$object>,
+                };
+                &INFO
+            }
+        }
+    };
+}
+pub(crate) use handle_kind;
+
+pub(crate) unsafe fn drop_object<T>(object: *const ()) {
+    // SAFETY: `insert` made the pointer from an `Arc<T>`, and the slot gives it up once.
+    drop(unsafe { Arc::from_raw(object.cast::<T>()) });
+}
+
+/// Set in a live slot's state and in every handle, which no user-space address could then be.
+const LIVE: u64 = 1 << 63;
+const GENERATION_ONE: u64 = 1 << 32;
+/// The users in a state, and the index in a handle.
+const LOW_HALF: u64 = GENERATION_ONE - 1;
+const CHUNK_SLOTS: usize = 1 << 12;
+const CHUNK_COUNT: usize = 1 << 14;
+
+/// A cache line each, since threads count their uses of neighbouring handles.
+#[derive(Default)]
+#[repr(align(64))]
+struct Slot {
+    state: AtomicU64,
+    kind: AtomicPtr<KindInfo>,
+    object: AtomicPtr<()>,
+}
+
+struct Vacancies {
+    free: Vec<u32>,
+    slots: usize,
+    live: u64,
+}
+
+static CHUNKS: [OnceLock<Box<[Slot; CHUNK_SLOTS]>>; CHUNK_COUNT] = [const { OnceLock::new() }; CHUNK_COUNT];
+static VACANCIES: Mutex<Vacancies> = Mutex::new(Vacancies { free: Vec::new(), slots: 0, live: 0 });
+
+#[inline]
+fn slot(index: usize) -> Option<&'static Slot> {
+    Some(&CHUNKS.get(index / CHUNK_SLOTS)?.get()?[index % CHUNK_SLOTS])
+}
+
+pub(crate) fn live_count() -> u64 {
+    VACANCIES.lock().live
+}
+
+pub(crate) fn any_ever_made() -> bool {
+    CHUNKS[0].get().is_some()
+}
+
+fn vacant_index() -> Result<usize> {
+    let mut vacancies = VACANCIES.lock();
+    let index = vacancies.free.pop().map_or(vacancies.slots, |index| index as usize);
+    if index == vacancies.slots {
+        ensure!(
+            index < CHUNK_SLOTS * CHUNK_COUNT,
+            Limit,
+            "{index} handles are alive, which is the limit; destroy some"
+        );
+        CHUNKS[index / CHUNK_SLOTS].get_or_init(|| {
+            let slots: Box<[Slot]> = (0..CHUNK_SLOTS).map(|_| Slot::default()).collect();
+            slots.try_into().ok().expect("a chunk's worth of slots")
+        });
+        vacancies.slots += 1;
+    }
+    vacancies.live += 1;
+    Ok(index)
+}
+
+/// A new handle. Several may stand for one object.
+pub(crate) fn insert<K: Kind>(object: impl Into<Arc<K::Object>>) -> Result<*mut K> {
+    let index = vacant_index()?;
+    let slot = slot(index).expect("a vacancy has its chunk");
+    slot.kind.store(std::ptr::from_ref(K::info()).cast_mut(), Ordering::Relaxed);
+    slot.object.store(Arc::into_raw(object.into()).cast_mut().cast(), Ordering::Relaxed);
+    let state = slot.state.load(Ordering::Relaxed) | LIVE;
+    slot.state.store(state, Ordering::Release);
+    Ok(std::ptr::without_provenance_mut(state as usize | index))
+}
+
+/// Keeps a slot's object alive.
+struct Use {
+    slot: &'static Slot,
+    index: u32,
+}
+
+impl Use {
+    #[inline]
+    fn begin(id: u64) -> Option<Self> {
+        let index = (id & LOW_HALF) as u32;
+        let slot = slot(index as usize).filter(|_| id & LIVE != 0)?;
+        let join = |state: u64| ((state ^ id) & !LOW_HALF == 0).then_some(state + 1);
+        slot.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, join).ok()?;
+        Some(Self { slot, index })
+    }
+
+    #[inline]
+    fn kind(&self) -> &'static KindInfo {
+        // SAFETY: a slot in use points at a static.
+        unsafe { &*self.slot.kind.load(Ordering::Relaxed) }
+    }
+
+    fn vacate(&self, generation: u64) {
+        let (kind, object) = (self.kind(), self.slot.object.load(Ordering::Relaxed));
+        let next = generation + GENERATION_ONE;
+        let mut vacancies = VACANCIES.lock();
+        vacancies.live -= 1;
+        // A slot whose generations have run out is retired, so no handle ever comes back to life.
+        if next & LIVE == 0 {
+            self.slot.state.store(next, Ordering::Relaxed);
+            vacancies.free.push(self.index);
+        }
+        drop(vacancies);
+        // SAFETY: the handle is destroyed and this was its last use.
+        unsafe { (kind.drop)(object) };
+    }
+}
+
+impl Drop for Use {
+    #[inline]
+    fn drop(&mut self) {
+        let state = self.slot.state.fetch_sub(1, Ordering::AcqRel) - 1;
+        if state & (LIVE | LOW_HALF) == 0 {
+            self.vacate(state);
+        }
+    }
+}
+
+/// An object for the length of a call.
+pub(crate) struct Borrowed<T> {
+    object: ManuallyDrop<Arc<T>>,
+    in_use: Use,
+}
+
+impl<T> Deref for Borrowed<T> {
+    type Target = Arc<T>;
+    #[inline]
+    fn deref(&self) -> &Arc<T> {
+        &self.object
+    }
+}
+
+#[inline]
+pub(crate) fn get<K: Kind>(handle: *const K) -> Result<Borrowed<K::Object>> {
+    match Use::begin(handle as u64) {
+        Some(in_use) if std::ptr::eq(in_use.kind(), K::info()) => {
+            // SAFETY: the kind tells the type, and the slot holds its count while it is in use.
+            let object =
+                unsafe { Arc::from_raw(in_use.slot.object.load(Ordering::Relaxed).cast_const().cast()) };
+            Ok(Borrowed { object: ManuallyDrop::new(object), in_use })
+        }
+        other => Err(refusal(handle as u64, K::info(), other.map(|found| found.kind()))),
+    }
+}
+
+/// [`get`] for an argument that may be null.
+pub(crate) fn get_optional<K: Kind>(handle: *const K) -> Result<Option<Borrowed<K::Object>>> {
+    (!handle.is_null()).then(|| get(handle)).transpose()
+}
+
+/// Ends a handle. The object lives on while calls or children hold it. Null is fine.
+pub(crate) fn destroy<K: Kind>(handle: *const K) -> Result<()> {
+    destroy_with(handle, |_| Ok(()))
+}
+
+/// [`destroy`], after which the one caller that ended the handle runs `close`.
+pub(crate) fn destroy_with<K: Kind>(
+    handle: *const K,
+    close: impl FnOnce(&Arc<K::Object>) -> Result<()>,
+) -> Result<()> {
+    let Some(object) = get_optional(handle)? else { return Ok(()) };
+    if object.in_use.slot.state.fetch_and(!LIVE, Ordering::AcqRel) & LIVE == 0 {
+        return Err(refusal(handle as u64, K::info(), None));
+    }
+    close(&object)
+}
+
+#[cold]
+fn refusal(id: u64, wanted: &KindInfo, found: Option<&KindInfo>) -> Error {
+    let wanted = wanted.name;
+    match found {
+        Some(found) => error!(InvalidHandle, "a {} was given where a {wanted} belongs", found.name),
+        None if id == 0 => {
+            error!(InvalidHandle, "the {wanted} is null; did the call that should have made it fail?")
+        }
+        None if id & LIVE == 0 => error!(InvalidHandle, "{id:#x} is not a {wanted}; is it uninitialised?"),
+        None => error!(InvalidHandle, "the {wanted} {id:#x} has been destroyed"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct number;
+    handle_kind!(number => Arc<u32>);
+    struct word;
+    handle_kind!(word => String);
+
+    #[test]
+    fn stale_null_and_wrong_kind_handles_are_refused() {
+        let handle = insert::<number>(Arc::new(7)).unwrap();
+        assert_eq!(***get(handle).unwrap(), 7);
+        assert!(
+            get(handle.cast::<word>()).err().unwrap().to_string().contains("a number was given where a word")
+        );
+        destroy(handle).unwrap();
+        let successor = insert::<number>(Arc::new(8)).unwrap();
+        assert!(get(handle).is_err() && destroy(handle).is_err() && get(std::ptr::null::<number>()).is_err());
+        destroy(successor).unwrap();
+        destroy(std::ptr::null::<number>()).unwrap();
+    }
+
+    #[test]
+    fn an_object_outlives_a_destroy_during_a_call() {
+        let witness = Arc::new(1);
+        let handle = insert::<number>(Arc::clone(&witness)).unwrap();
+        let borrowed = get(handle).unwrap();
+        destroy(handle).unwrap();
+        assert_eq!(Arc::strong_count(&witness), 2);
+        drop(borrowed);
+        assert_eq!(Arc::strong_count(&witness), 1);
+    }
+}

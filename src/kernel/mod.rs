@@ -1,0 +1,3 @@
+//! Runs one planned kernel on a device.
+
+pub mod cpu;

@@ -1,0 +1,30 @@
+//! gpurdma: host/GPU exchanges, RDMA queue pairs and fused broadcast autograd behind a C ABI.
+//!
+//! The public interface is `include/gpurdma.h`, generated from [`ffi`]. Modules are listed in
+//! layers: each imports only from the groups above its own.
+#![allow(dead_code, unused_imports)]
+
+mod dtype;
+mod error;
+mod fault;
+mod logging;
+mod settings;
+mod shape;
+mod wait;
+
+mod device;
+
+mod exchange;
+mod rdma;
+
+mod graph;
+
+mod fuse;
+
+mod kernel;
+
+mod tensor;
+
+mod group;
+
+mod ffi;

@@ -1,0 +1,5 @@
+//! Tensors: evaluation, gradients, DLPack and safetensors.
+
+mod context;
+
+pub use context::Context;

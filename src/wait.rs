@@ -1,0 +1,75 @@
+//! Deadlines, and polling that gives up the core when the wait grows long.
+
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result, error};
+
+/// The moment at which a wait gives up.
+#[derive(Clone, Copy, Debug)]
+pub struct Deadline {
+    start: Instant,
+    allowed: Duration,
+}
+
+impl Deadline {
+    /// Far enough to mean "no limit", near enough for `Instant` arithmetic.
+    const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+    pub fn after(allowed: Duration) -> Self {
+        Self { start: Instant::now(), allowed: allowed.min(Self::LONGEST) }
+    }
+
+    pub fn instant(&self) -> Instant {
+        self.start + self.allowed
+    }
+
+    pub fn remaining(&self) -> Duration {
+        self.allowed.saturating_sub(self.start.elapsed())
+    }
+
+    /// The error for having waited in vain for `what`.
+    #[cold]
+    pub fn missed(&self, what: impl std::fmt::Display) -> Error {
+        error!(Timeout, "timed out after {} ms waiting for {what}", self.allowed.as_millis())
+    }
+
+    /// Polls `ready` until it says yes, and returns false if the deadline comes first.
+    ///
+    /// It spins, then yields, then naps for a small share of the time already spent, so the delay
+    /// that it adds stays near one percent of the wait.
+    pub fn poll(&self, mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
+        const SPIN: Duration = Duration::from_micros(20);
+        const YIELD: Duration = Duration::from_millis(8);
+        const LONGEST_NAP: Duration = Duration::from_millis(2);
+        while !ready()? {
+            match self.start.elapsed() {
+                waited if waited >= self.allowed => return Ok(false),
+                waited if waited < SPIN => std::hint::spin_loop(),
+                waited if waited < YIELD => std::thread::yield_now(),
+                waited => std::thread::sleep((waited / 256).min(LONGEST_NAP)),
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Starts a library thread. It takes no asynchronous signals, which belong to the host program.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<std::thread::JoinHandle<T>> {
+    // SAFETY: all-zero signal sets are valid, and both outlive the calls that fill them.
+    let before = unsafe {
+        let (mut blocked, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut blocked);
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL] {
+            libc::sigdelset(&mut blocked, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
+        before
+    };
+    let thread = std::thread::Builder::new().name(name.to_owned()).spawn(work);
+    // SAFETY: `before` is the mask that this thread had.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
+    thread.map_err(|cause| Error::os(format_args!("start the thread {name}"), cause))
+}
