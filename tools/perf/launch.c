@@ -1,0 +1,111 @@
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "perf.h"
+
+/* Tells rank 1 which descriptor leads to rank 0. */
+static const char CHANNEL_VARIABLE[] = "GPURDMA_PERF_CHANNEL";
+
+static int channel = -1;
+static pthread_t watcher;
+static bool has_children;
+
+static void check(bool succeeded, const char *what) {
+  if (!succeeded) cli_exit(1, "cannot %s: %s", what, strerror(errno));
+}
+
+static void set_number(const char *name, int number) {
+  char text[16];
+  snprintf(text, sizeof text, "%d", number);
+  setenv(name, text, 1);
+}
+
+static int free_port(void) {
+  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+  socklen_t size = sizeof address;
+  int probe = socket(AF_INET, SOCK_STREAM, 0);
+  check(probe >= 0 && !bind(probe, (void *)&address, size) && !getsockname(probe, (void *)&address, &size),
+        "find a free port");
+  close(probe);
+  return ntohs(address.sin_port);
+}
+
+static const char *launchers_rank(void) {
+  static const char *const names[] = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"};
+  for (size_t i = 0; i < COUNT(names); i++)
+    if (getenv(names[i])) return getenv(names[i]);
+  /* A batch script has SLURM_PROCID too, but only srun sets the size of a step. */
+  const char *tasks = getenv("SLURM_STEP_NUM_TASKS");
+  return tasks && atoi(tasks) > 1 ? getenv("SLURM_PROCID") : NULL;
+}
+
+static void start_rank(int rank, int channel_end) {
+  pid_t parent = getpid(), child = fork();
+  check(child >= 0, "start a process");
+  if (child) return;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent) _exit(1);
+  set_number("RANK", rank);
+  set_number("LOCAL_RANK", rank);
+  if (rank == 1) set_number(CHANNEL_VARIABLE, dup(channel_end));
+  execv("/proc/self/exe", perf.argv);
+  check(false, "run this program again");
+}
+
+/* Rank 0 may be spinning on a queue when a peer fails, so a thread ends it. */
+static void *watch_children(void *unused) {
+  for (int status; wait(&status) > 0;) {
+    if (WIFSIGNALED(status)) fprintf(stderr, "gpurdma-perf: a rank ended: %s\n", strsignal(WTERMSIG(status)));
+    if (status) _exit(1);
+  }
+  return unused;
+}
+
+int perf_launch(int ranks) {
+  const char *given = launchers_rank();
+  if (given) {
+    if (getenv(CHANNEL_VARIABLE)) channel = atoi(getenv(CHANNEL_VARIABLE));
+    return atoi(given);
+  }
+  int ends[2];
+  check(!socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends), "make a socket pair");
+  set_number("RANK", 0);
+  set_number("LOCAL_RANK", 0);
+  set_number("WORLD_SIZE", ranks);
+  set_number("LOCAL_WORLD_SIZE", ranks);
+  setenv("MASTER_ADDR", "127.0.0.1", 1);
+  set_number("MASTER_PORT", free_port());
+  fflush(NULL);
+  for (int rank = 1; rank < ranks; rank++) start_rank(rank, ends[1]);
+  close(ends[1]);
+  channel = ends[0];
+  errno = pthread_create(&watcher, NULL, watch_children, NULL);
+  check(!errno, "start a thread");
+  has_children = true;
+  return 0;
+}
+
+bool perf_swap(const void *mine, void *theirs, size_t bytes) {
+  if (channel < 0) return false;
+  /* In pieces that fit the socket's buffer, since both sides send first. */
+  for (size_t done = 0, piece; done < bytes; done += piece) {
+    piece = bytes - done < 4096 ? bytes - done : 4096;
+    if (send(channel, (const char *)mine + done, piece, MSG_NOSIGNAL) != (ssize_t)piece ||
+        recv(channel, (char *)theirs + done, piece, MSG_WAITALL) != (ssize_t)piece)
+      cli_exit(1, "the other process has ended");
+  }
+  return true;
+}
+
+void perf_join(void) {
+  if (has_children) pthread_join(watcher, NULL);
+}
