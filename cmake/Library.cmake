@@ -1,6 +1,9 @@
 # Builds libgpurdma.so with cargo, as the target gpurdma::gpurdma.
 
-find_program(GPURDMA_CARGO cargo HINTS "$ENV{HOME}/.cargo/bin" REQUIRED)
+find_program(GPURDMA_CARGO cargo HINTS "$ENV{HOME}/.cargo/bin" "$ENV{CARGO_HOME}/bin")
+if(NOT GPURDMA_CARGO)
+  message(FATAL_ERROR "gpurdma is built with Rust, and cargo was not found. Install it from https://rustup.rs")
+endif()
 set(GPURDMA_CARGO_PROFILE release CACHE STRING "Cargo profile: release or dev")
 set(GPURDMA_CARGO_TARGET_DIR "${PROJECT_BINARY_DIR}/cargo" CACHE PATH "Where cargo builds")
 
@@ -16,6 +19,8 @@ add_custom_target(gpurdma_cargo ALL
   BYPRODUCTS "${gpurdma_library}"
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
   USES_TERMINAL VERBATIM)
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+file(CREATE_LINK "${gpurdma_soname}" "${PROJECT_BINARY_DIR}/lib/libgpurdma.so" SYMBOLIC)
 
 add_library(gpurdma::gpurdma SHARED IMPORTED GLOBAL)
 set_target_properties(gpurdma::gpurdma PROPERTIES

@@ -1,36 +1,23 @@
-# How our own programs and tests are built.
+# How our own programs are built.
 
 find_package(Threads REQUIRED)
+option(GPURDMA_WERROR "Treat warnings in our own programs as errors" ON)
+set(GPURDMA_SANITIZE "" CACHE STRING "Build our own programs with -fsanitize= this, such as address")
 
 # gpurdma_program(NAME SOURCE...): an executable in bin/ that finds the library wherever the tree moves.
 function(gpurdma_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE gpurdma::gpurdma Threads::Threads m ${CMAKE_DL_LIBS})
-  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:C,CXX>:-Wall -Wextra -Werror>)
+  set(flags -Wall -Wextra $<$<BOOL:${GPURDMA_WERROR}>:-Werror>)
+  if(GPURDMA_SANITIZE)
+    list(APPEND flags -g -fsanitize=${GPURDMA_SANITIZE} -fno-sanitize-recover=all)
+    target_link_options(${name} PRIVATE -fsanitize=${GPURDMA_SANITIZE})
+  endif()
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
   set_target_properties(${name} PROPERTIES
     C_STANDARD 11
+    CXX_STANDARD 17
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin"
-    BUILD_RPATH_USE_ORIGIN ON)
-endfunction()
-
-# gpurdma_test(NAME PROGRAM [ARGS ...] ON SETTING...): the test NAME.SETTING for each setting.
-#   cpu, cuda   with GPURDMA_DEVICE set; shm is the provider
-#   verbs       on the CPU with GPURDMA_PROVIDER=verbs
-# Each has its setting as a label. A program exits with 77 where its hardware is missing.
-function(gpurdma_test name program)
-  cmake_parse_arguments(PARSE_ARGV 2 test "" "TIMEOUT" "ARGS;ON;LABELS;ENVIRONMENT")
-  set(cpu GPURDMA_DEVICE=cpu GPURDMA_PROVIDER=shm)
-  set(cuda GPURDMA_DEVICE=cuda GPURDMA_PROVIDER=shm)
-  set(verbs GPURDMA_DEVICE=cpu GPURDMA_PROVIDER=verbs)
-  if(NOT test_TIMEOUT)
-    set(test_TIMEOUT 300)
-  endif()
-  foreach(setting IN LISTS test_ON)
-    add_test(NAME ${name}.${setting} COMMAND ${program} ${test_ARGS})
-    set_tests_properties(${name}.${setting} PROPERTIES
-      ENVIRONMENT "${${setting}};${test_ENVIRONMENT}"
-      LABELS "${setting};${test_LABELS}"
-      SKIP_RETURN_CODE 77
-      TIMEOUT ${test_TIMEOUT})
-  endforeach()
+    BUILD_RPATH_USE_ORIGIN ON
+    INSTALL_RPATH "$ORIGIN/${gpurdma_bin_to_lib}")
 endfunction()

@@ -1,0 +1,21 @@
+# The main job, end to end.
+set(data "${PROJECT_SOURCE_DIR}/examples-c/data/digits.safetensors")
+set(ranks "${PROJECT_SOURCE_DIR}/scripts/ranks")
+
+gpurdma_test(ranks "${CMAKE_CURRENT_SOURCE_DIR}/ranks" ARGS "${ranks}" ON cpu)
+
+foreach(program train train-cpp)
+  if(NOT TARGET ${program})
+    continue()
+  endif()
+  set(arguments "${ranks}" $<TARGET_FILE:${program}> "${data}")
+  if(program STREQUAL train)
+    foreach(count 1 2 3)
+      gpurdma_python_test(train-digits-${count} check.py ARGS ${arguments} digits ${count} ON cpu cuda verbs)
+    endforeach()
+  else()
+    gpurdma_python_test(${program}-digits check.py ARGS ${arguments} digits 2 ON cpu cuda)
+  endif()
+  gpurdma_python_test(${program}-other-data check.py ARGS ${arguments} other_data 3 ON cpu cuda)
+  gpurdma_python_test(${program}-bad-files check.py ARGS ${arguments} bad_files 2 ON cpu)
+endforeach()
