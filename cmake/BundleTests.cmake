@@ -30,7 +30,8 @@ function(read_words result separator)
   set(${result} "${words}" PARENT_SCOPE)
 endfunction()
 
-set(text "get_filename_component(bundle . ABSOLUTE)\n")
+# ctest reads the list from inside its folder, but sets no variable that names it.
+set(text "execute_process(COMMAND pwd -P OUTPUT_VARIABLE bundle OUTPUT_STRIP_TRAILING_WHITESPACE)\n")
 string(JSON test_count LENGTH "${listing}" tests)
 math(EXPR last_test "${test_count} - 1")
 foreach(test_index RANGE ${last_test})

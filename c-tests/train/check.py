@@ -16,6 +16,7 @@ from pathlib import Path
 
 LAUNCHER, TRAIN, DIGITS, CHECK, RANKS = sys.argv[1:]
 TOLERANCE = 1e-4
+STRUCT_CODES = {"F32": "f", "F64": "d", "I64": "q"}
 
 
 def train(*arguments):
@@ -30,13 +31,15 @@ def expect(run, losses, correct, rows):
     heading = run.stdout.split("step 0")[0]
     assert os.environ["GPURDMA_DEVICE"] in heading
     assert os.environ["GPURDMA_PROVIDER"] in heading or RANKS == "1"
-    printed = [(int(k), float(x)) for k, x in re.findall(r"^step (\d+) loss (\d+\.\d{6})$", run.stdout, re.M)]
+    printed = [
+        (int(k), float(x)) for k, x in re.findall(r"^step (\d+) loss (\d+\.\d{6})$", run.stdout, re.MULTILINE)
+    ]
     last = max(losses)
     assert [k for k, _ in printed] == [k for k in range(last + 1) if k in (1, 10, last) or k % 100 == 0]
     for step, loss in printed:
         if step in losses:
             assert abs(loss - losses[step]) <= TOLERANCE, f"step {step}: {loss}, not {losses[step]}"
-    assert re.findall(r"^test .*", run.stdout, re.M) == [f"test {correct}/{rows}"]
+    assert re.findall(r"^test .*", run.stdout, re.MULTILINE) == [f"test {correct}/{rows}"]
 
 
 def digits(_folder):
@@ -48,7 +51,7 @@ def digits(_folder):
 def safetensors(tensors):
     header, body = {}, b""
     for name, (dtype, shape, values) in tensors.items():
-        data = struct.pack(f"<{len(values)}{dict(F32='f', F64='d', I64='q')[dtype]}", *values)
+        data = struct.pack(f"<{len(values)}{STRUCT_CODES[dtype]}", *values)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [len(body), len(body) + len(data)]}
         body += data
     text = json.dumps(header).encode()

@@ -33,6 +33,7 @@ need_packages() {
     "${missing[@]}" >&2 || die "as root, run: apt-get install ${missing[*]}"
 }
 
+# shellcheck disable=SC2120
 need_build_tools() {
   command -v cargo >/dev/null || die "Rust is missing; install it from https://rustup.rs"
   need_packages build-essential cmake ninja-build libclang-dev "$@"
@@ -79,6 +80,7 @@ need_nvrtc() {
 }
 
 # configure [CMAKE_ARG...]: sets up the build folder. All of them share cargo's usual target folder.
+# shellcheck disable=SC2120
 configure() {
   local first_time=()
   [[ -e $build_dir/CMakeCache.txt ]] ||

@@ -1,0 +1,9 @@
+// gpurdma for C++17, header-only: owning handles, one exception type, and operators on tensors.
+// gpurdma.h documents each call that these wrap, and get() gives the C handle of any object.
+// SPDX-License-Identifier: MIT OR Apache-2.0
+#ifndef GPURDMA_HPP
+#define GPURDMA_HPP
+
+#include "gpurdma/core.hpp"
+
+#endif
