@@ -73,9 +73,41 @@
 #define GPURDMA_CONTEXT_USE_CUDA_STREAM 1
 
 /**
+ * Leave new buffer bytes as they are found, and save the time of filling them with zeros.
+ */
+#define GPURDMA_EXCHANGE_UNINITIALIZED 1
+
+/**
+ * For debugging: host pointers fault at once while the exchange is not on the host, unless their memory
+ * is adopted. The environment variable GPURDMA_EXCHANGE_GUARD=1 sets it for all exchanges.
+ */
+#define GPURDMA_EXCHANGE_GUARD 2
+
+/**
+ * The import fills the whole buffer, and each part goes on to the device at once, on the context's stream.
+ * The next move then copies only what is marked dirty afterwards; call gpurdma_exchange_host() before writing.
+ */
+#define GPURDMA_IMPORT_SEND 1
+
+/**
+ * Also bring back the struct's own fields as the device has them, all but the buffers' pointers.
+ */
+#define GPURDMA_MOVE_FIELDS 1
+
+/**
  * A device, a stream on it, and the no-grad mode. There is no current device.
  */
 typedef struct gpurdma_context gpurdma_context;
+
+/**
+ * A plain struct and the buffers that it points to, owned by either the host or a device.
+ */
+typedef struct gpurdma_exchange gpurdma_exchange;
+
+/**
+ * An in-order queue of work on a device: a CUDA stream, or its like on the CPU.
+ */
+typedef struct gpurdma_stream gpurdma_stream;
 
 /**
  * What a call returns: GPURDMA_OK, or a GPURDMA_ERROR_* that gpurdma_last_error() explains.
@@ -234,6 +266,143 @@ typedef struct gpurdma_pool_info {
    */
   uint64_t allocations;
 } gpurdma_pool_info;
+
+/**
+ * Work for a stream. It runs on another thread, and must call neither this library nor CUDA.
+ */
+typedef void (*gpurdma_host_function)(void *user_data);
+
+/**
+ * Which moves copy a buffer: a GPURDMA_DIRECTION_*.
+ */
+typedef int32_t gpurdma_direction;
+
+/**
+ * Declares one buffer. Only `offset` and `bytes` need a value.
+ */
+typedef struct gpurdma_buffer {
+  /**
+   * Where its pointer lies in the struct, such as `offsetof(scene, camera.rays)`.
+   */
+  size_t offset;
+  /**
+   * Its size. An empty buffer's pointers are null.
+   */
+  size_t bytes;
+  /**
+   * Which moves copy it.
+   */
+  gpurdma_direction direction;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+  /**
+   * Null, or host memory to adopt, as gpurdma_exchange_adopt() does.
+   */
+  void *host_memory;
+  /**
+   * Null, or device memory to adopt.
+   */
+  void *device_memory;
+  /**
+   * Zero.
+   */
+  uint64_t reserved2;
+} gpurdma_buffer;
+
+/**
+ * Zeros are the defaults.
+ */
+typedef struct gpurdma_exchange_options {
+  /**
+   * sizeof this struct.
+   */
+  size_t struct_size;
+  /**
+   * GPURDMA_EXCHANGE_* flags.
+   */
+  uint32_t flags;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+} gpurdma_exchange_options;
+
+/**
+ * Who owns an exchange: a GPURDMA_STATE_*.
+ */
+typedef int32_t gpurdma_exchange_state;
+
+/**
+ * What an exchange is, and where.
+ */
+typedef struct gpurdma_exchange_info {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * The size of the caller's struct.
+   */
+  size_t struct_bytes;
+  /**
+   * How many buffers it has.
+   */
+  size_t buffer_count;
+  /**
+   * Who owns it.
+   */
+  gpurdma_exchange_state state;
+  /**
+   * How many streams it is lent to.
+   */
+  uint32_t loan_count;
+} gpurdma_exchange_info;
+
+/**
+ * What a buffer is now.
+ */
+typedef struct gpurdma_buffer_info {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * Where its pointer lies in the struct.
+   */
+  size_t offset;
+  /**
+   * Its size.
+   */
+  size_t bytes;
+  /**
+   * Which moves copy it.
+   */
+  gpurdma_direction direction;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+} gpurdma_buffer_info;
+
+/**
+ * Told how a move ended: GPURDMA_OK, TIMEOUT or DEVICE, which gpurdma_last_error() explains.
+ *
+ * It runs on a thread of the library, after earlier callbacks for the same stream, and may call the
+ * library and CUDA.
+ */
+typedef void (*gpurdma_move_callback)(gpurdma_status status, void *user_data);
+
+/**
+ * What a loan allows: a GPURDMA_LOAN_*.
+ */
+typedef int32_t gpurdma_loan_kind;
+
+/**
+ * One of a buffer's two copies: a GPURDMA_SIDE_*.
+ */
+typedef int32_t gpurdma_side;
 
 /**
  * Success.
@@ -415,6 +584,66 @@ typedef struct gpurdma_pool_info {
  */
 #define GPURDMA_POOL_PINNED 2
 
+/**
+ * Both moves.
+ */
+#define GPURDMA_DIRECTION_BOTH 0
+
+/**
+ * An input: it never comes back.
+ */
+#define GPURDMA_DIRECTION_TO_DEVICE 1
+
+/**
+ * An output: it is never sent.
+ */
+#define GPURDMA_DIRECTION_TO_HOST 2
+
+/**
+ * Neither: it is only on the device, and its host pointer is null.
+ */
+#define GPURDMA_DIRECTION_SCRATCH 3
+
+/**
+ * The host may read and write it.
+ */
+#define GPURDMA_STATE_ON_HOST 1
+
+/**
+ * It can be lent, and moved back, already: streams keep the order.
+ */
+#define GPURDMA_STATE_MOVING_TO_DEVICE 2
+
+/**
+ * It can be lent.
+ */
+#define GPURDMA_STATE_ON_DEVICE 3
+
+/**
+ * Neither side may use it.
+ */
+#define GPURDMA_STATE_MOVING_TO_HOST 4
+
+/**
+ * The copy in host memory, usable while the exchange is on the host.
+ */
+#define GPURDMA_SIDE_HOST 1
+
+/**
+ * The copy on the device, usable from the start of the move there to the start of the move back.
+ */
+#define GPURDMA_SIDE_DEVICE 2
+
+/**
+ * Reading. Several streams may have such a loan at once, and nothing has to come back after it.
+ */
+#define GPURDMA_LOAN_READ_ONLY 1
+
+/**
+ * Reading and writing, by one stream.
+ */
+#define GPURDMA_LOAN_MUTABLE 2
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -556,6 +785,303 @@ gpurdma_status gpurdma_pool_set_cache_limit(struct gpurdma_context *context, gpu
 gpurdma_status gpurdma_pool_set_memory_limit(struct gpurdma_context *context,
                                              gpurdma_pool pool,
                                              size_t bytes);
+
+/**
+ * Creates a stream on the context's device, which the caller destroys. Never blocks.
+ *
+ * It has the context's time-out. On a GPU it does not synchronise with CUDA's default stream.
+ *
+ * Errors: INVALID_HANDLE, DEVICE.
+ */
+gpurdma_status gpurdma_stream_create(struct gpurdma_context *context, struct gpurdma_stream **stream);
+
+/**
+ * Makes a handle, which the caller destroys, for the caller's cudaStream_t or CUstream. Never blocks.
+ *
+ * Null is CUDA's default stream. The CUDA stream must stay valid until the handle is destroyed.
+ *
+ * Errors: INVALID_ARGUMENT if it is not of the context's GPU, UNSUPPORTED for cudaStreamPerThread, DEVICE.
+ */
+gpurdma_status gpurdma_stream_wrap(struct gpurdma_context *context,
+                                   void *cuda_stream,
+                                   struct gpurdma_stream **stream);
+
+/**
+ * Makes a handle, which the caller destroys, for the stream that the context works on. Never blocks.
+ *
+ * Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_context_stream(struct gpurdma_context *context, struct gpurdma_stream **stream);
+
+/**
+ * Destroys the handle, and lets go of a CUDA stream that it wraps. Enqueued work still runs. Never blocks.
+ *
+ * Errors: INVALID_HANDLE, DEVICE; UNSUPPORTED during a capture, and then the handle stays valid.
+ */
+gpurdma_status gpurdma_stream_destroy(struct gpurdma_stream *stream);
+
+/**
+ * Gives the cudaStream_t, for the caller's own kernels; null on the CPU device. Never blocks.
+ *
+ * It is valid while the handle is. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_stream_native(struct gpurdma_stream *stream, void **cuda_stream);
+
+/**
+ * Blocks until the work that is on the stream now has ended, the caller's own included.
+ *
+ * Errors: TIMEOUT, DEVICE.
+ */
+gpurdma_status gpurdma_stream_synchronize(struct gpurdma_stream *stream, int64_t timeout_ms);
+
+/**
+ * Makes later work on `stream` wait for the work that is on `earlier` now.
+ *
+ * It blocks only where a GPU's stream is to wait for one of the CPU device.
+ *
+ * Errors: INVALID_HANDLE, TIMEOUT, DEVICE.
+ */
+gpurdma_status gpurdma_stream_wait_stream(struct gpurdma_stream *stream, struct gpurdma_stream *earlier);
+
+/**
+ * Runs `function` in stream order. On the CPU device this is how a program launches its own kernels.
+ *
+ * It blocks only while the stream's queue is full. A GPU that has faulted never runs it.
+ *
+ * Errors: INVALID_HANDLE, INVALID_ARGUMENT, TIMEOUT, DEVICE.
+ */
+gpurdma_status gpurdma_stream_launch_host(struct gpurdma_stream *stream,
+                                          gpurdma_host_function function,
+                                          void *user_data);
+
+/**
+ * Creates an exchange for the context's device, which the caller destroys. `options` may be null.
+ *
+ * It starts on the host, all zeros but for the pointers. Later calls name a buffer by its index in
+ * `buffers`. It blocks while memory that the pools lack is allocated.
+ *
+ * Errors: INVALID_ARGUMENT if offsets overlap, are misaligned or lie outside the struct; OUT_OF_MEMORY;
+ * LIMIT past 2^20 buffers, 8 TiB in a buffer or 1 GiB in the struct; DEVICE.
+ */
+gpurdma_status gpurdma_exchange_create(struct gpurdma_context *context,
+                                       size_t struct_bytes,
+                                       const struct gpurdma_buffer *buffers,
+                                       size_t buffer_count,
+                                       const struct gpurdma_exchange_options *options,
+                                       struct gpurdma_exchange **exchange);
+
+/**
+ * Destroys the exchange in any state, and ends its loans. Its pointers are invalid from then on.
+ *
+ * Work that is already enqueued finishes before the memory is reused, and tensors over the owning side
+ * stay usable. It blocks only until work on adopted or guarded memory has ended.
+ *
+ * Errors: INVALID_HANDLE, DEVICE; TIMEOUT, after which adopted memory may still be in use.
+ */
+gpurdma_status gpurdma_exchange_destroy(struct gpurdma_exchange *exchange);
+
+/**
+ * Describes the exchange, after polling its pending move. Any state. Never blocks.
+ *
+ * Errors: INVALID_HANDLE, INVALID_ARGUMENT, DEVICE.
+ */
+gpurdma_status gpurdma_exchange_query(struct gpurdma_exchange *exchange, struct gpurdma_exchange_info *info);
+
+/**
+ * Gives the host struct, to read and write with its buffers until the next move to the device. On the host.
+ *
+ * Its address never changes. Leave its buffer pointers alone. Lazy tensors over the host side keep the
+ * values of the time of this call, and it blocks while stream work still uses that side.
+ *
+ * Errors: WRONG_STATE, TIMEOUT, DEVICE.
+ */
+gpurdma_status gpurdma_exchange_host(struct gpurdma_exchange *exchange, void **host_struct);
+
+/**
+ * Describes a buffer. Any state. Never blocks.
+ *
+ * Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_exchange_query_buffer(struct gpurdma_exchange *exchange,
+                                             size_t buffer,
+                                             struct gpurdma_buffer_info *info);
+
+/**
+ * Gives a buffer another size. On the host.
+ *
+ * The host side keeps its contents and grows by zeros; the device side starts afresh. A buffer that
+ * outgrows its place gets new pointers, and tensors and regions over the old place then give WRONG_STATE.
+ * It blocks while stream work still uses the buffer.
+ *
+ * Errors: WRONG_STATE, also while a transfer uses the exchange; OUT_OF_MEMORY, LIMIT, INVALID_ARGUMENT, TIMEOUT.
+ */
+gpurdma_status gpurdma_exchange_resize(struct gpurdma_exchange *exchange,
+                                       size_t buffer,
+                                       size_t bytes);
+
+/**
+ * Makes `bytes` of the caller's memory the buffer, without a copy. On the host.
+ *
+ * For a side that is null the library provides the memory, as gpurdma_exchange_resize() would. Pageable
+ * host memory is pinned meanwhile. The memory stays the caller's, and must be valid until the exchange is
+ * destroyed or the buffer gets other memory. It blocks while stream work still uses the buffer.
+ *
+ * Errors: as for gpurdma_exchange_resize(); INVALID_ARGUMENT for memory of the wrong kind; DEVICE.
+ */
+gpurdma_status gpurdma_exchange_adopt(struct gpurdma_exchange *exchange,
+                                      size_t buffer,
+                                      void *host_memory,
+                                      void *device_memory,
+                                      size_t bytes);
+
+/**
+ * Says that the side that owns the exchange has changed `bytes` of a buffer, from `offset`. Never blocks.
+ *
+ * The next move copies only the marked ranges of a buffer that has any marks; marking 0 bytes says that it
+ * is unchanged. A buffer's first move, also after a resize, is always whole. Not while moving to the host.
+ *
+ * Errors: WRONG_STATE; INVALID_ARGUMENT, also if the next move never copies this buffer.
+ */
+gpurdma_status gpurdma_exchange_mark_dirty(struct gpurdma_exchange *exchange,
+                                           size_t buffer,
+                                           size_t offset,
+                                           size_t bytes);
+
+/**
+ * Says that in all buffers, only what is marked dirty before the next move has changed. Never blocks.
+ *
+ * Not while moving to the host. Errors: WRONG_STATE.
+ */
+gpurdma_status gpurdma_exchange_mark_rest_clean(struct gpurdma_exchange *exchange);
+
+/**
+ * Copies `bytes` of host memory into a buffer, at `offset`. On the host.
+ *
+ * Large copies use several threads. It blocks until `source` has been read. The range counts as dirty.
+ *
+ * Errors: WRONG_STATE, INVALID_ARGUMENT, TIMEOUT; DEVICE, after which the range is undefined.
+ */
+gpurdma_status gpurdma_exchange_import(struct gpurdma_exchange *exchange,
+                                       size_t buffer,
+                                       size_t offset,
+                                       const void *source,
+                                       size_t bytes,
+                                       uint32_t flags);
+
+/**
+ * Copies `bytes` of a buffer, from `offset`, to host memory. On the host.
+ *
+ * Large copies use several threads. It blocks until they are there.
+ *
+ * Errors: WRONG_STATE, INVALID_ARGUMENT, TIMEOUT.
+ */
+gpurdma_status gpurdma_exchange_export(struct gpurdma_exchange *exchange,
+                                       size_t buffer,
+                                       size_t offset,
+                                       size_t bytes,
+                                       void *destination);
+
+/**
+ * Moves the exchange to the device on the context's stream, and blocks until it is there. On the host.
+ *
+ * The struct's own fields are always sent afresh.
+ *
+ * Errors: WRONG_STATE, also while a transfer uses the exchange; INVALID_ARGUMENT if a buffer's pointer was
+ * changed; DEVICE; TIMEOUT, after which the move is still pending.
+ */
+gpurdma_status gpurdma_exchange_to_device(struct gpurdma_exchange *exchange, int64_t timeout_ms);
+
+/**
+ * Starts a move to the device on `stream`, or with null on the context's. On the host.
+ *
+ * It blocks only for CPU tensor work on the host side, and while the stream's queue is full.
+ *
+ * Errors: as for gpurdma_exchange_to_device(); INVALID_ARGUMENT for a stream of another device.
+ */
+gpurdma_status gpurdma_exchange_to_device_async(struct gpurdma_exchange *exchange,
+                                                struct gpurdma_stream *stream);
+
+/**
+ * Moves the exchange to the host on the context's stream, and blocks until it is there.
+ *
+ * On, or moving to, the device. It ends all loans, and follows the work that their streams hold by now.
+ * Buffers are copied only if a mutable loan, an assignment or a transfer may have written them.
+ *
+ * Errors: WRONG_STATE, also while a transfer uses the exchange; INVALID_ARGUMENT; DEVICE; TIMEOUT, after
+ * which the move is still pending.
+ */
+gpurdma_status gpurdma_exchange_to_host(struct gpurdma_exchange *exchange,
+                                        uint32_t flags,
+                                        int64_t timeout_ms);
+
+/**
+ * Starts a move to the host on `stream`, or with null on the context's.
+ *
+ * It blocks as gpurdma_exchange_to_device_async() does, and is otherwise like gpurdma_exchange_to_host().
+ *
+ * Errors: as for that; INVALID_ARGUMENT for a stream of another device.
+ */
+gpurdma_status gpurdma_exchange_to_host_async(struct gpurdma_exchange *exchange,
+                                              struct gpurdma_stream *stream,
+                                              uint32_t flags);
+
+/**
+ * Tells whether the exchange has arrived, that is, whether no move is pending. Any state. Never blocks.
+ *
+ * Errors: INVALID_HANDLE, INVALID_ARGUMENT, DEVICE.
+ */
+gpurdma_status gpurdma_exchange_poll(struct gpurdma_exchange *exchange, bool *arrived);
+
+/**
+ * Blocks until the pending move, if there is one, has ended. Any state.
+ *
+ * Errors: TIMEOUT, after which the move is still pending; DEVICE.
+ */
+gpurdma_status gpurdma_exchange_wait(struct gpurdma_exchange *exchange, int64_t timeout_ms);
+
+/**
+ * Has `callback` called once, when the pending move has ended, or soon if there is none. Any state.
+ *
+ * That holds even if the exchange is destroyed first. Never blocks.
+ *
+ * Errors: INVALID_HANDLE, INVALID_ARGUMENT, IO, DEVICE; the callback is then never called.
+ */
+gpurdma_status gpurdma_exchange_notify(struct gpurdma_exchange *exchange,
+                                       gpurdma_move_callback callback,
+                                       void *user_data);
+
+/**
+ * Makes later work on `stream` wait for the exchange's pending move, if there is one. Any state.
+ *
+ * It blocks only where a GPU's stream is to wait for the CPU device. Errors: INVALID_HANDLE, TIMEOUT, DEVICE.
+ */
+gpurdma_status gpurdma_stream_wait_exchange(struct gpurdma_stream *stream, struct gpurdma_exchange *exchange);
+
+/**
+ * Lends the exchange to the work that the caller enqueues next on `stream`, or with null on the context's.
+ *
+ * On, or moving to, the device; the stream is ordered after the move and after conflicting work. It gives
+ * the device struct, for a kernel, and in the optional `image` a host copy of that struct as it was sent,
+ * whose pointers are device pointers. Both are valid until the loan ends: at gpurdma_exchange_end_loan(),
+ * the move to the host, or a conflicting loan. It blocks only while the stream's queue is full.
+ *
+ * Errors: WRONG_STATE, also while a transfer conflicts; INVALID_ARGUMENT; DEVICE.
+ */
+gpurdma_status gpurdma_exchange_lend(struct gpurdma_exchange *exchange,
+                                     struct gpurdma_stream *stream,
+                                     gpurdma_loan_kind kind,
+                                     void **device_struct,
+                                     const void **image);
+
+/**
+ * Says that all the work of the loan to `stream`, or with null to the context's, has been enqueued.
+ *
+ * Tensors and regions may then use the device side again, and nothing waits for later work on that stream.
+ * It blocks only while the stream's queue is full.
+ *
+ * Errors: WRONG_STATE if there is no such loan, DEVICE.
+ */
+gpurdma_status gpurdma_exchange_end_loan(struct gpurdma_exchange *exchange, struct gpurdma_stream *stream);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -58,6 +58,12 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<std::thread::JoinHandle<T>> {
+    with_signals_blocked(|| std::thread::Builder::new().name(name.to_owned()).spawn(work))
+        .map_err(|cause| Error::os(format_args!("start the thread {name}"), cause))
+}
+
+/// Runs `start`, whose threads inherit a mask that blocks asynchronous signals.
+pub fn with_signals_blocked<T>(start: impl FnOnce() -> T) -> T {
     // SAFETY: all-zero signal sets are valid, and both outlive the calls that fill them.
     let before = unsafe {
         let (mut blocked, mut before) = (std::mem::zeroed(), std::mem::zeroed());
@@ -68,8 +74,8 @@ pub fn spawn<T: Send + 'static>(
         libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
         before
     };
-    let thread = std::thread::Builder::new().name(name.to_owned()).spawn(work);
+    let started = start();
     // SAFETY: `before` is the mask that this thread had.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
-    thread.map_err(|cause| Error::os(format_args!("start the thread {name}"), cause))
+    started
 }

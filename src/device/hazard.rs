@@ -9,7 +9,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{Fence, Stream};
-use crate::error::Result;
+use crate::error::{Result, Status};
 use crate::wait::Deadline;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,22 +21,41 @@ pub enum Access {
 
 /// One piece of enqueued work.
 #[derive(Clone)]
-pub(super) struct Mark {
-    pub stream: Arc<Stream>,
-    pub ticket: u64,
+pub struct Mark {
+    pub(super) stream: Arc<Stream>,
+    pub(super) ticket: u64,
     /// Without it, a waiter has to wait for all that the stream holds by then.
-    pub fence: Option<Fence>,
+    pub(super) fence: Option<Fence>,
 }
 
 impl Mark {
-    pub fn is_known_done(&self) -> bool {
+    pub fn stream(&self) -> &Arc<Stream> {
+        &self.stream
+    }
+
+    pub(super) fn is_known_done(&self) -> bool {
         self.stream.is_known_past(self.ticket)
     }
 
-    fn is_done(&self) -> bool {
-        // A failed query is a sticky device error: nothing more will run.
-        self.is_known_done()
-            || self.fence.as_ref().map_or_else(|| self.stream.is_idle(), Fence::is_done).unwrap_or(true)
+    /// Whether the work has ended. Repeated polls see it end even if the stream is never idle.
+    pub fn poll(&mut self) -> Result<bool> {
+        let done = self.is_known_done()
+            || self.fence.as_ref().map_or_else(|| self.stream.is_idle(), Fence::is_done)?;
+        if done {
+            self.stream.note_past(self.ticket);
+            self.stream.check_health()?;
+        } else if self.fence.is_none() {
+            self.fence = Some(self.fence()?);
+        }
+        Ok(done)
+    }
+
+    /// Whether the work will touch its memory no more.
+    fn has_let_go(&mut self) -> bool {
+        // After a device error CUDA runs nothing more. A CPU stream does run on after a failure.
+        self.poll().unwrap_or_else(|cause| {
+            self.is_known_done() || (self.stream.device().gpu().is_some() && cause.status() == Status::Device)
+        })
     }
 
     pub fn fence(&self) -> Result<Fence> {
@@ -47,7 +66,10 @@ impl Mark {
         if self.is_known_done() {
             return self.stream.check_health();
         }
-        self.fence()?.wait(deadline)?;
+        match &self.fence {
+            None if self.stream.device().gpu().is_some() => self.stream.synchronize(deadline)?,
+            _ => self.fence()?.wait(deadline)?,
+        }
         self.stream.note_past(self.ticket);
         Ok(())
     }
@@ -91,8 +113,9 @@ impl Hazards {
     }
 
     /// Whether `stream`, or with `None` the host, could do `access` without waiting for others.
-    pub fn is_free_for(&self, access: Access, stream: Option<&Stream>) -> bool {
-        self.conflicts(access)
-            .all(|mark| stream.is_some_and(|own| std::ptr::eq(own, &*mark.stream)) || mark.is_done())
+    pub fn is_free_for(&mut self, access: Access, stream: Option<&Stream>) -> bool {
+        let reads = if access == Access::Write { &mut self.reads[..] } else { &mut [] };
+        (self.write.iter_mut().chain(reads))
+            .all(|mark| stream.is_some_and(|own| std::ptr::eq(own, &*mark.stream)) || mark.has_let_go())
     }
 }

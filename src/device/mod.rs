@@ -3,6 +3,7 @@
 mod counters;
 pub mod cpu;
 pub mod cuda;
+mod gate;
 mod hazard;
 mod pool;
 mod storage;
@@ -14,9 +15,10 @@ use std::sync::LazyLock;
 use parking_lot::Mutex;
 
 pub use counters::{Counter, Counters};
-pub use hazard::Access;
+pub use gate::{Gate, Hold};
+pub use hazard::{Access, Mark};
 pub use pool::Pool;
-pub use storage::{Gate, Memory, Span, Storage, Watcher};
+pub use storage::{Memory, Span, Storage, Watcher};
 pub use stream::{Fence, Queue, Stream};
 
 use crate::error::{Result, ensure};

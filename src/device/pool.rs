@@ -55,6 +55,11 @@ impl Pool {
         Self { memory, state: Mutex::new(state) }
     }
 
+    /// What a request for `bytes` really gets.
+    pub fn capacity_for(bytes: usize) -> usize {
+        if bytes > Self::LARGEST_BLOCK { bytes } else { size_class(bytes).1 }
+    }
+
     pub fn memory(&self) -> Memory {
         self.memory
     }
@@ -95,20 +100,21 @@ impl Pool {
             );
         }
         let blocks = &mut state.classes[class];
-        let block = match blocks.iter().rposition(|block| block.hazards.is_free_for(Access::Write, stream)) {
-            Some(position) => {
-                let block = blocks.remove(position);
-                state.usage.cached -= capacity;
-                block
-            }
-            None => {
-                drop(state);
-                let block = self.allocate_or_make_room(device, capacity)?;
-                state = self.state.lock();
-                state.usage.allocations += 1;
-                block
-            }
-        };
+        let block =
+            match blocks.iter_mut().rposition(|block| block.hazards.is_free_for(Access::Write, stream)) {
+                Some(position) => {
+                    let block = blocks.remove(position);
+                    state.usage.cached -= capacity;
+                    block
+                }
+                None => {
+                    drop(state);
+                    let block = self.allocate_or_make_room(device, capacity)?;
+                    state = self.state.lock();
+                    state.usage.allocations += 1;
+                    block
+                }
+            };
         state.usage.in_use += capacity;
         state.usage.peak_in_use = state.usage.peak_in_use.max(state.usage.in_use);
         Ok(block)

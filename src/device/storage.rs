@@ -7,10 +7,11 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::gate::{Gate, Hold, Keeper};
 use super::hazard::{Access, Hazards, Marks};
 use super::pool::Block;
 use super::{Device, Pool, Stream, cpu};
-use crate::error::{Result, bail};
+use crate::error::Result;
 use crate::wait::Deadline;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,14 +20,6 @@ pub enum Memory {
     /// Host memory that a GPU copies from and to asynchronously.
     Pinned,
     Device,
-}
-
-/// What the owner of a storage lets others do with it. The text says why, in errors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gate {
-    Open,
-    ReadOnly(&'static str),
-    Closed(&'static str),
 }
 
 /// Installed by the tensor layer, so that lazy tensors behave as values.
@@ -50,7 +43,8 @@ pub struct Storage {
     owner: Owner,
     pub(super) hazards: Mutex<Hazards>,
     version: AtomicU64,
-    gate: Mutex<Gate>,
+    /// Only storage whose owner sets a gate has one.
+    keeper: OnceLock<Arc<Mutex<Keeper>>>,
     watcher: OnceLock<Box<dyn Watcher>>,
 }
 
@@ -63,16 +57,15 @@ impl Storage {
         owner: Owner,
         hazards: Hazards,
     ) -> Arc<Self> {
-        let (hazards, gate) = (Mutex::new(hazards), Mutex::new(Gate::Open));
         Arc::new(Self {
             address,
             len,
             memory,
             device,
             owner,
-            hazards,
+            hazards: Mutex::new(hazards),
             version: AtomicU64::new(0),
-            gate,
+            keeper: OnceLock::new(),
             watcher: OnceLock::new(),
         })
     }
@@ -182,17 +175,40 @@ impl Storage {
     }
 
     pub fn set_gate(&self, gate: Gate) {
-        *self.gate.lock() = gate;
+        self.keeper.get_or_init(Arc::default).lock().gate = gate;
     }
 
+    /// Closes `bytes` for good.
+    pub fn revoke(&self, bytes: Range<usize>, why: &'static str) {
+        self.keeper.get_or_init(Arc::default).lock().revoked.push((bytes, why));
+    }
+
+    /// Whether an owner, such as an exchange, decides who may use it when.
+    #[inline]
+    pub fn is_gated(&self) -> bool {
+        self.keeper.get().is_some()
+    }
+
+    /// The gate alone. [`Storage::check_gate_for`] also knows of revoked bytes.
+    #[inline]
     pub fn check_gate(&self, access: Access) -> Result<()> {
-        match (*self.gate.lock(), access) {
-            (Gate::Open, _) | (Gate::ReadOnly(_), Access::Read) => Ok(()),
-            (Gate::ReadOnly(why), Access::Write) => {
-                bail!(WrongState, "this memory cannot be written now: {why}")
-            }
-            (Gate::Closed(why), _) => bail!(WrongState, "this memory cannot be used now: {why}"),
-        }
+        self.check_gate_for(access, &(0..0))
+    }
+
+    #[inline]
+    pub fn check_gate_for(&self, access: Access, bytes: &Range<usize>) -> Result<()> {
+        self.keeper.get().map_or(Ok(()), |keeper| keeper.lock().check(access, bytes))
+    }
+
+    /// Tells the owner of work that no stream orders, until the result is dropped.
+    #[inline]
+    pub fn hold(&self, access: Access) -> Hold {
+        self.keeper.get().map_or_else(Hold::default, |keeper| Hold::new(keeper, access))
+    }
+
+    /// How many holds conflict with `access`.
+    pub fn holds_against(&self, access: Access) -> usize {
+        self.keeper.get().map_or(0, |keeper| keeper.lock().holds_against(access))
     }
 
     /// The watcher, installed on first use. Only one type ever is.
@@ -228,17 +244,17 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        let hazards = std::mem::take(self.hazards.get_mut());
+        let mut hazards = std::mem::take(self.hazards.get_mut());
         match &mut self.owner {
             &mut Owner::Pool { pool, capacity, file_offset } => {
                 pool.give_back(self.device, Block { address: self.address, capacity, file_offset, hazards });
             }
             Owner::Caller { release } => {
-                let stuck = hazards
-                    .conflicts(Access::Write)
-                    .filter_map(|mark| mark.wait(&Deadline::after(mark.stream.timeout())).err());
-                // A leak is better than a release under running work. Other failures end the work.
-                match stuck.filter(|cause| cause.status() == crate::error::Status::Timeout).last() {
+                let failure = (hazards.conflicts(Access::Write))
+                    .filter_map(|mark| mark.wait(&mark.stream.deadline()).err())
+                    .last();
+                // A leak is better than a release under running work.
+                match failure.filter(|_| !hazards.is_free_for(Access::Write, None)) {
                     Some(cause) => {
                         log::error!("the caller's memory at {:#x} is never released: {cause}", self.address)
                     }
@@ -281,7 +297,7 @@ impl Span {
     /// Comes before every `access` by anyone but the owner: checks the gate, and tells lazy tensors.
     /// The access itself then goes through [`Stream::enqueue`] or follows [`Span::begin_on_host`].
     pub fn begin(&self, access: Access) -> Result<()> {
-        self.storage.check_gate(access)?;
+        self.storage.check_gate_for(access, &self.bytes)?;
         self.storage.announce(access, &self.bytes)
     }
 

@@ -1,14 +1,15 @@
 //! In-order asynchronous work, on a GPU or on the CPU alike.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
 
-use super::hazard::{Access, Marks};
+use super::cpu::PlainJob;
+use super::hazard::{Access, Mark, Marks};
 use super::{Device, Memory, Span, Storage, cpu, cuda};
-use crate::error::{Result, bail};
+use crate::error::{Result, Status, bail};
 use crate::wait::Deadline;
 
 enum Backend {
@@ -20,6 +21,10 @@ pub struct Stream {
     device: &'static Device,
     backend: Backend,
     timeout: Duration,
+    /// Waits for this stream's work on behalf of callbacks.
+    notifier: OnceLock<Arc<cpu::JobQueue>>,
+    /// A context, and no stream handle, decides when the caller's CUDA stream is let go.
+    pub belongs_to_context: AtomicBool,
 }
 
 /// Where [`Stream::enqueue`] wants its work. A GPU's CUDA context is current meanwhile.
@@ -47,8 +52,11 @@ impl Fence {
     pub fn wait(&self, deadline: &Deadline) -> Result<()> {
         match self {
             Self::Cpu(queue, ticket) => queue.wait(*ticket, deadline),
-            Self::Cuda(event) if deadline.poll(|| event.is_done())? => Ok(()),
-            Self::Cuda(_) => Err(deadline.missed("work on a CUDA stream")),
+            Self::Cuda(event) => {
+                let _current = event.gpu().make_current()?;
+                let done = deadline.poll(|| event.is_done())?;
+                if done { Ok(()) } else { Err(deadline.missed("work on a CUDA stream")) }
+            }
         }
     }
 }
@@ -60,7 +68,7 @@ impl Stream {
             Some(gpu) => Self::cuda_backend(cuda::Stream::new(gpu)?),
             None => Backend::Cpu(Arc::default()),
         };
-        Ok(Arc::new(Self { device, backend, timeout }))
+        Ok(Self::with_backend(device, backend, timeout))
     }
 
     /// Works on the caller's CUDA stream until [`Stream::detach`].
@@ -73,7 +81,17 @@ impl Stream {
         };
         // SAFETY: as the caller promises.
         let backend = Self::cuda_backend(unsafe { cuda::Stream::wrap(gpu, raw) }?);
-        Ok(Arc::new(Self { device, backend, timeout }))
+        Ok(Self::with_backend(device, backend, timeout))
+    }
+
+    fn with_backend(device: &'static Device, backend: Backend, timeout: Duration) -> Arc<Self> {
+        Arc::new(Self {
+            device,
+            backend,
+            timeout,
+            notifier: OnceLock::new(),
+            belongs_to_context: false.into(),
+        })
     }
 
     fn cuda_backend(stream: cuda::Stream) -> Backend {
@@ -84,6 +102,21 @@ impl Stream {
     pub fn detach(&self) -> Result<()> {
         match &self.backend {
             Backend::Cuda { stream, .. } => stream.detach(),
+            Backend::Cpu(_) => Ok(()),
+        }
+    }
+
+    /// Fails where [`Stream::detach`] would lose the order of the work so far, and could later keep it.
+    pub fn check_detachable(&self) -> Result<()> {
+        self.check_uncaptured()
+            .or_else(|cause| if cause.status() == Status::Unsupported { Err(cause) } else { Ok(()) })
+    }
+
+    /// Fails while the stream is being captured into a CUDA graph.
+    pub fn check_uncaptured(&self) -> Result<()> {
+        let _current = self.device.gpu().map(cuda::Gpu::make_current).transpose()?;
+        match &self.backend {
+            Backend::Cuda { stream, .. } => stream.uncaptured().map(drop),
             Backend::Cpu(_) => Ok(()),
         }
     }
@@ -117,7 +150,7 @@ impl Stream {
         uses: &[(&Storage, Access)],
         launch: impl FnOnce(Queue) -> Result<()>,
     ) -> Result<()> {
-        self.submit(uses, false, launch).map(drop)
+        self.submit(uses.iter().copied(), false, launch).map(drop)
     }
 
     /// [`Stream::enqueue`] for work that others will wait for, without waiting for what follows it.
@@ -126,26 +159,41 @@ impl Stream {
         uses: &[(&Storage, Access)],
         launch: impl FnOnce(Queue) -> Result<()>,
     ) -> Result<Fence> {
-        Ok(self.submit(uses, true, launch)?.expect("a fence was asked for"))
+        Ok(self.submit(uses.iter().copied(), true, launch)?.1.expect("a fence was asked for"))
     }
 
-    fn submit(
+    /// [`Stream::enqueue`] for work that is polled or waited for later, `fenced` or not.
+    pub fn enqueue_marked<'a>(
         self: &Arc<Self>,
-        uses: &[(&Storage, Access)],
+        uses: impl Iterator<Item = (&'a Storage, Access)> + Clone,
         fenced: bool,
         launch: impl FnOnce(Queue) -> Result<()>,
-    ) -> Result<Option<Fence>> {
+    ) -> Result<Mark> {
+        let (ticket, fence) = self.submit(uses, fenced, launch)?;
+        Ok(Mark { stream: Arc::clone(self), ticket, fence })
+    }
+
+    fn submit<'a>(
+        self: &Arc<Self>,
+        uses: impl Iterator<Item = (&'a Storage, Access)> + Clone,
+        fenced: bool,
+        launch: impl FnOnce(Queue) -> Result<()>,
+    ) -> Result<(u64, Option<Fence>)> {
         let _current = self.device.gpu().map(cuda::Gpu::make_current).transpose()?;
         let queue = self.queue()?;
+        // The latest conflicting work of each other stream.
         let mut others = Marks::new();
-        for &(storage, access) in uses {
-            let hazards = storage.hazards.lock();
-            others.extend(
-                hazards
-                    .conflicts(access)
-                    .filter(|mark| !Arc::ptr_eq(&mark.stream, self) && !mark.is_known_done())
-                    .cloned(),
-            );
+        for (storage, access) in uses.clone() {
+            for mark in storage.hazards.lock().conflicts(access) {
+                if Arc::ptr_eq(&mark.stream, self) || mark.is_known_done() {
+                    continue;
+                }
+                match others.iter_mut().find(|other| Arc::ptr_eq(&other.stream, &mark.stream)) {
+                    Some(other) if other.ticket >= mark.ticket => {}
+                    Some(other) => *other = mark.clone(),
+                    None => others.push(mark.clone()),
+                }
+            }
         }
         others.iter().try_for_each(|mark| self.wait_for(&mark.fence()?))?;
         // Even a launch that fails may have enqueued a part. The ticket is drawn afterwards, so
@@ -157,8 +205,8 @@ impl Stream {
         };
         let fence = fenced.then(|| self.fence_at(ticket)).transpose();
         let exact = fence.as_ref().ok().and_then(Option::as_ref);
-        uses.iter().for_each(|&(storage, access)| storage.hazards.lock().record(access, self, ticket, exact));
-        launched.and(fence)
+        uses.for_each(|(storage, access)| storage.hazards.lock().record(access, self, ticket, exact));
+        launched.and(fence).map(|fence| (ticket, fence))
     }
 
     fn queue(&self) -> Result<Queue<'_>> {
@@ -194,12 +242,31 @@ impl Stream {
         match queue {
             // SAFETY: as the caller promises.
             Queue::Cuda(stream) => unsafe { cuda::copy_async(from, to, len, stream) },
-            Queue::Cpu(queue) => queue.push(move || {
-                // SAFETY: as the caller promises.
-                unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len) };
-                Ok(())
-            }),
+            // SAFETY: as the caller promises.
+            Queue::Cpu(queue) => unsafe { queue.submit_plain(PlainJob::Copy { from, to, len }) },
         }
+    }
+
+    /// Writes zeros inside [`Stream::enqueue`].
+    ///
+    /// # Safety
+    /// The range is memory of the queue's device, and valid until the write ends.
+    pub unsafe fn zero_raw(queue: Queue, address: usize, len: usize) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match queue {
+                Queue::Cuda(stream) => cuda::zero_async(address, len, stream),
+                Queue::Cpu(queue) => queue.submit_plain(PlainJob::Zero { address, len }),
+            }
+        }
+    }
+
+    /// Runs `work` on a thread that may wait for this stream and call CUDA, after earlier such work.
+    pub fn run_beside(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.notifier.get_or_init(Arc::default).push(|| {
+            work();
+            Ok(())
+        })
     }
 
     /// Runs `work` on a thread of the library or the driver, in stream order. It must not call CUDA.
@@ -234,10 +301,10 @@ impl Stream {
         match (&self.backend, fence) {
             (Backend::Cuda { stream, .. }, Fence::Cuda(event)) => stream.wait_for(event),
             (Backend::Cuda { .. }, Fence::Cpu(..)) => fence.wait(&self.deadline()),
-            (Backend::Cpu(queue), _) => {
-                let (fence, timeout) = (fence.clone(), self.timeout);
-                queue.push(move || fence.wait(&Deadline::after(timeout)))
-            }
+            // SAFETY: a wait touches no memory.
+            (Backend::Cpu(queue), _) => unsafe {
+                queue.submit_plain(PlainJob::Wait(fence.clone(), self.timeout))
+            },
         }
     }
 
@@ -257,11 +324,19 @@ impl Stream {
 
     /// Waits for all that is enqueued, the caller's own work included.
     pub fn synchronize(&self, deadline: &Deadline) -> Result<()> {
-        match &self.backend {
-            Backend::Cpu(queue) => queue.wait(queue.last_ticket(), deadline),
-            Backend::Cuda { .. } if deadline.poll(|| self.is_idle())? => Ok(()),
-            Backend::Cuda { .. } => Err(deadline.missed(format_args!("a stream of {}", self.device))),
+        // An event would delay short work. Longer work needs one, as other threads may keep adding more.
+        const WITHOUT_EVENT: Duration = Duration::from_micros(25);
+        let (gpu, submitted) = match &self.backend {
+            Backend::Cpu(queue) => return queue.wait(queue.last_ticket(), deadline),
+            Backend::Cuda { stream, submitted, .. } => (stream.gpu(), submitted),
+        };
+        let _current = gpu.make_current()?;
+        if !Deadline::after(deadline.remaining().min(WITHOUT_EVENT)).poll(|| self.is_idle())? {
+            let ticket = submitted.load(Ordering::Acquire);
+            self.fence()?.wait(deadline)?;
+            self.note_past(ticket);
         }
+        Ok(())
     }
 
     pub(super) fn is_known_past(&self, ticket: u64) -> bool {

@@ -6,3 +6,4 @@ mod queue;
 pub use memory::{SHAREABLE_FROM, memory_size, shared_file};
 pub(super) use memory::{allocate, free};
 pub use queue::JobQueue;
+pub(super) use queue::PlainJob;

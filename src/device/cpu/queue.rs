@@ -7,10 +7,40 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::device::Fence;
 use crate::error::{Error, Result, catch_panic};
 use crate::wait::{self, Deadline};
 
-type Job = Box<dyn FnOnce() -> Result<()> + Send>;
+enum Job {
+    Call(Box<dyn FnOnce() -> Result<()> + Send>),
+    /// The jobs of a move, which must not allocate.
+    Plain(PlainJob),
+}
+
+pub(in crate::device) enum PlainJob {
+    Copy { from: usize, to: usize, len: usize },
+    Zero { address: usize, len: usize },
+    Wait(Fence, Duration),
+}
+
+impl PlainJob {
+    /// Whether it takes less time than handing it to the worker.
+    fn is_short(&self) -> bool {
+        matches!(*self, Self::Copy { len, .. } | Self::Zero { len, .. } if len <= 32 << 10)
+    }
+
+    fn run(self) -> Result<()> {
+        // SAFETY: as whoever called `JobQueue::submit_plain` promised.
+        unsafe {
+            match self {
+                Self::Copy { from, to, len } => (to as *mut u8).copy_from_nonoverlapping(from as _, len),
+                Self::Zero { address, len } => (address as *mut u8).write_bytes(0, len),
+                Self::Wait(fence, timeout) => return fence.wait(&Deadline::after(timeout)),
+            }
+        }
+        Ok(())
+    }
+}
 
 #[derive(Default)]
 struct State {
@@ -38,13 +68,28 @@ impl JobQueue {
 
     /// Enqueues `job` for the worker thread.
     pub fn push(self: &Arc<Self>, job: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+        self.hand_over(self.state.lock(), Job::Call(Box::new(job)))
+    }
+
+    /// # Safety
+    /// The job's memory stays valid until it has run, and a copy's ranges lie apart.
+    pub(in crate::device) unsafe fn submit_plain(self: &Arc<Self>, job: PlainJob) -> Result<()> {
         let mut state = self.state.lock();
+        if state.running || !state.jobs.is_empty() || !job.is_short() {
+            return self.hand_over(state, Job::Plain(job));
+        }
+        self.submitted.fetch_add(1, Ordering::AcqRel);
+        self.run(&mut state, || job.run());
+        Ok(())
+    }
+
+    fn hand_over(self: &Arc<Self>, mut state: MutexGuard<State>, job: Job) -> Result<()> {
         if !state.has_worker {
             let queue = Arc::clone(self);
             wait::spawn("gpurdma-stream", move || queue.work())?;
             state.has_worker = true;
         }
-        state.jobs.push_back(Box::new(job));
+        state.jobs.push_back(job);
         self.submitted.fetch_add(1, Ordering::AcqRel);
         drop(state);
         self.changed.notify_all();
@@ -80,7 +125,10 @@ impl JobQueue {
             if !state.running
                 && let Some(job) = state.jobs.pop_front()
             {
-                self.run(&mut state, job);
+                self.run(&mut state, || match job {
+                    Job::Call(call) => call(),
+                    Job::Plain(plain) => plain.run(),
+                });
             } else if self.changed.wait_for(&mut state, Self::WORKER_LINGER).timed_out()
                 && state.jobs.is_empty()
             {

@@ -28,6 +28,9 @@ fn describe(code: CUresult, name: &str) -> Error {
     };
     let (status, advice) = match code {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => (Status::OutOfMemory, ""),
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT | CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED => {
+            (Status::Unsupported, "; a CUDA graph is being captured; make this call outside the capture")
+        }
         CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
         | CUresult::CUDA_ERROR_MISALIGNED_ADDRESS
         | CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION

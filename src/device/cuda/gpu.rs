@@ -27,11 +27,16 @@ pub struct Gpu {
 /// While it lives, a GPU's context is current. Then the caller's is again.
 pub struct Current {
     pushed: bool,
+    callers_capture_mode: Option<sys::CUstreamCaptureMode>,
     _one_thread: PhantomData<*const ()>,
 }
 
 impl Drop for Current {
     fn drop(&mut self) {
+        if let Some(mode) = &mut self.callers_capture_mode {
+            // SAFETY: it undoes this thread's own exchange.
+            let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(mode) };
+        }
         if self.pushed {
             // SAFETY: it undoes this thread's own push.
             let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
@@ -103,19 +108,31 @@ impl Gpu {
             }
             differs
         };
-        Ok(Current { pushed, _one_thread: PhantomData })
+        Ok(Current { pushed, callers_capture_mode: None, _one_thread: PhantomData })
+    }
+
+    /// [`Gpu::make_current`] for calls that allocate, free, load or query. Without it they would
+    /// break a graph capture that the program has under way on any other stream.
+    pub fn make_current_beside_captures(&self) -> Result<Current> {
+        let mut current = self.make_current()?;
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the mode is live, and the guard puts the caller's back.
+        let code = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        check(code, "cuThreadExchangeStreamCaptureMode")?;
+        current.callers_capture_mode = Some(mode);
+        Ok(current)
     }
 
     /// Not stream-ordered memory, which CUDA IPC refuses.
     pub(in crate::device) fn allocate(&self, bytes: usize) -> Result<usize> {
-        let (_current, mut address) = (self.make_current()?, 0);
+        let (_current, mut address) = (self.make_current_beside_captures()?, 0);
         // SAFETY: the context is current and the output is live.
         check(unsafe { sys::cuMemAlloc_v2(&mut address, bytes) }, "cuMemAlloc")?;
         Ok(address as usize)
     }
 
     pub(in crate::device) fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
-        let (_current, mut address) = (self.make_current()?, std::ptr::null_mut());
+        let (_current, mut address) = (self.make_current_beside_captures()?, std::ptr::null_mut());
         // SAFETY: the context is current and the output is live.
         let code = unsafe { sys::cuMemHostAlloc(&mut address, bytes, sys::CU_MEMHOSTALLOC_PORTABLE) };
         check(code, "cuMemHostAlloc")?;
@@ -138,7 +155,7 @@ impl Gpu {
 
     /// Makes a driver call whose failure nobody could act on.
     pub fn clean_up(&self, name: &str, call: impl FnOnce() -> sys::CUresult) {
-        if let Err(cause) = self.make_current().and_then(|_current| check(call(), name)) {
+        if let Err(cause) = self.make_current_beside_captures().and_then(|_current| check(call(), name)) {
             log::warn!("{cause}");
         }
     }

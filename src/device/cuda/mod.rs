@@ -4,10 +4,12 @@
 //! that CUDA IPC refuses, and panics where the driver is missing.
 
 mod driver;
+mod foreign;
 mod gpu;
 mod stream;
 
 pub use driver::{check, device_count, driver_version};
+pub use foreign::{Pinning, Residence};
 pub use gpu::Gpu;
 pub use stream::{Event, Stream};
-pub(super) use stream::{copy_async, launch_host};
+pub(super) use stream::{copy_async, launch_host, zero_async};

@@ -41,6 +41,9 @@ impl Stream {
             "cudaStreamPerThread is another stream in each thread; create a stream instead"
         );
         let (_current, mut context) = (gpu.make_current()?, std::ptr::null_mut());
+        let stream = Self::new(gpu)?;
+        stream.active.store(raw, Ordering::Release);
+        stream.uncaptured()?;
         // SAFETY: as the caller promises.
         check(unsafe { sys::cuStreamGetCtx(raw, &mut context) }, "cuStreamGetCtx")?;
         ensure!(
@@ -49,9 +52,11 @@ impl Stream {
             "the stream does not belong to the primary context of GPU {}",
             gpu.index
         );
-        let stream = Self::new(gpu)?;
-        stream.active.store(raw, Ordering::Release);
         Ok(stream)
+    }
+
+    pub fn gpu(&self) -> &'static Gpu {
+        self.gpu
     }
 
     pub fn raw(&self) -> CUstream {
@@ -83,7 +88,7 @@ impl Stream {
     }
 
     pub fn is_idle(&self) -> Result<bool> {
-        let _current = self.gpu.make_current()?;
+        let _current = self.gpu.make_current_beside_captures()?;
         // SAFETY: the stream is valid and its context is current.
         is_done(unsafe { sys::cuStreamQuery(self.uncaptured()?) }, "cuStreamQuery")
     }
@@ -141,8 +146,13 @@ impl Event {
         self.shared.0 as sys::CUevent
     }
 
+    pub fn gpu(&self) -> &'static Gpu {
+        self.gpu
+    }
+
     pub fn is_done(&self) -> Result<bool> {
-        // SAFETY: the event is valid, and carries its own context.
+        let _current = self.gpu.make_current_beside_captures()?;
+        // SAFETY: the event is valid, and its context is current.
         is_done(unsafe { sys::cuEventQuery(self.raw()) }, "cuEventQuery")
     }
 }
@@ -174,6 +184,13 @@ impl Drop for RawEvent {
 pub unsafe fn copy_async(from: usize, to: usize, len: usize, stream: CUstream) -> Result<()> {
     // SAFETY: as the caller promises. Unified addressing tells the driver the direction.
     check(unsafe { sys::cuMemcpyAsync(to as u64, from as u64, len, stream) }, "cuMemcpyAsync")
+}
+
+/// # Safety
+/// As for [`copy_async`].
+pub unsafe fn zero_async(address: usize, len: usize, stream: CUstream) -> Result<()> {
+    // SAFETY: as the caller promises.
+    check(unsafe { sys::cuMemsetD8Async(address as u64, 0, len, stream) }, "cuMemsetD8Async")
 }
 
 type HostWork = Box<dyn FnOnce() + Send>;

@@ -1,0 +1,113 @@
+//! The allocations behind an exchange: its two slabs, and the memory of buffers outside them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::Side;
+use super::guarded::{self, Mapping};
+use crate::device::cuda::{Pinning, Residence};
+use crate::device::{Access, Device, Memory, Storage};
+use crate::error::{Result, bail, ensure};
+
+pub struct Block {
+    pub storage: Arc<Storage>,
+    /// The memory is the caller's.
+    pub adopted: bool,
+    callers_view: Option<Mapping>,
+    _pinning: Option<Pinning>,
+    /// The storage's version when the exchange last arrived on the device.
+    arrival_version: AtomicU64,
+}
+
+impl Block {
+    fn own(storage: Arc<Storage>, callers_view: Option<Mapping>) -> Arc<Self> {
+        Arc::new(Self { storage, adopted: false, callers_view, _pinning: None, arrival_version: 0.into() })
+    }
+
+    pub fn allocate(device: &'static Device, side: Side, len: usize, guard: bool) -> Result<Arc<Self>> {
+        Ok(match side {
+            Side::Device => Self::own(Storage::idle(device, len)?, None),
+            Side::Host if guard => {
+                guarded::allocate(device, len).map(|(own, view)| Self::own(own, Some(view)))?
+            }
+            Side::Host => Self::own(Storage::pinned(device, len)?, None),
+        })
+    }
+
+    /// # Safety
+    /// The range, which is not empty, stays valid until the block is dropped and its storage is idle.
+    pub unsafe fn adopt(
+        device: &'static Device,
+        side: Side,
+        address: usize,
+        len: usize,
+    ) -> Result<Arc<Self>> {
+        let fits = len <= isize::MAX as usize && address.checked_add(len).is_some();
+        ensure!(fits, InvalidArgument, "{len} bytes at {address:#x} run past the end of memory");
+        let (mut memory, mut pinning) = (Memory::Host, None);
+        if let Some(gpu) = device.gpu() {
+            let (first, last) = (gpu.residence(address)?, gpu.residence(address + len - 1)?);
+            ensure!(
+                first == last,
+                InvalidArgument,
+                "the {len} bytes at {address:#x} start as {first:?} memory and end as {last:?} memory; is the size right?"
+            );
+            memory = match (side, first) {
+                (Side::Host, Residence::Pinned) => Memory::Pinned,
+                (Side::Host, Residence::Pageable) => {
+                    // SAFETY: as the caller promises.
+                    pinning = Some(unsafe { gpu.pin(address, len) }?);
+                    Memory::Pinned
+                }
+                (Side::Device, Residence::Gpu(index)) if index == gpu.index => Memory::Device,
+                (Side::Host, _) => bail!(InvalidArgument, "the host memory at {address:#x} is on a GPU"),
+                (Side::Device, _) => {
+                    bail!(InvalidArgument, "the device memory at {address:#x} is not on {device}")
+                }
+            };
+        }
+        // SAFETY: as the caller promises.
+        let storage = unsafe { Storage::borrowed(device, memory, address, len, None) };
+        Ok(Arc::new(Self {
+            storage,
+            adopted: true,
+            callers_view: None,
+            _pinning: pinning,
+            arrival_version: 0.into(),
+        }))
+    }
+
+    pub fn callers_address(&self) -> usize {
+        self.callers_view.as_ref().map_or(self.storage.address(), |view| view.address)
+    }
+
+    /// Opens or shuts the caller's view, if it is guarded.
+    pub fn expose(&self, exposed: bool) -> Result<()> {
+        self.callers_view.as_ref().map_or(Ok(()), |view| view.expose(exposed))
+    }
+
+    pub fn announce(&self, access: Access) -> Result<()> {
+        self.storage.announce(access, &(0..self.storage.len()))
+    }
+
+    pub fn note_arrival(&self) {
+        self.arrival_version.store(self.storage.version(), Relaxed);
+    }
+
+    /// Lets lazy tensors take their values before the gate shuts, without counting that as a write.
+    pub fn announce_departure(&self) -> Result<()> {
+        // Deferred assignments come first, and do count.
+        self.announce(Access::Read)?;
+        let written = self.was_written();
+        self.announce(Access::Write)?;
+        if !written {
+            self.note_arrival();
+        }
+        Ok(())
+    }
+
+    /// Whether a mutable loan, an assignment or a receive has touched it since it arrived.
+    pub fn was_written(&self) -> bool {
+        self.arrival_version.load(Relaxed) != self.storage.version()
+    }
+}

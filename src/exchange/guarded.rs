@@ -1,0 +1,68 @@
+//! Host memory that is mapped twice, so that the caller's view can be shut while copies use the other.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::sync::Arc;
+
+use crate::device::{Device, Memory, Storage, cpu};
+use crate::error::{Error, Result, ensure};
+use crate::fault::{self, Site};
+
+pub struct Mapping {
+    pub address: usize,
+    len: usize,
+}
+
+impl Mapping {
+    fn new(file: &File, len: usize) -> Result<Self> {
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: a new mapping of our own file, at an address of the kernel's choice.
+        let address = unsafe {
+            libc::mmap(std::ptr::null_mut(), len, protection, libc::MAP_SHARED, file.as_raw_fd(), 0)
+        };
+        if address == libc::MAP_FAILED {
+            return Err(Error::errno("map guarded host memory"));
+        }
+        Ok(Self { address: address as usize, len })
+    }
+
+    pub fn expose(&self, exposed: bool) -> Result<()> {
+        let protection = if exposed { libc::PROT_READ | libc::PROT_WRITE } else { libc::PROT_NONE };
+        // SAFETY: the mapping is ours, and the library itself never goes through it.
+        match unsafe { libc::mprotect(self.address as *mut _, self.len, protection) } {
+            0 => Ok(()),
+            _ => Err(Error::errno("change the protection of guarded host memory")),
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and its owner has finished with it.
+        unsafe { libc::munmap(self.address as *mut _, self.len) };
+    }
+}
+
+/// Memory that `device` copies from and to asynchronously, and the caller's view of it.
+pub fn allocate(device: &'static Device, len: usize) -> Result<(Arc<Storage>, Mapping)> {
+    fault::check(Site::Allocation)?;
+    let limit = cpu::memory_size();
+    ensure!(len <= limit, OutOfMemory, "cannot allocate {len} bytes: this machine has {limit}");
+    // SAFETY: the name is a C string.
+    let descriptor = unsafe { libc::memfd_create(c"gpurdma-guarded".as_ptr(), libc::MFD_CLOEXEC) };
+    if descriptor < 0 {
+        return Err(Error::errno("create guarded host memory"));
+    }
+    // SAFETY: the descriptor is new and ours.
+    let (file, len) = (unsafe { File::from_raw_fd(descriptor) }, len.max(1));
+    file.set_len(len as u64).map_err(|cause| Error::os("size guarded host memory", cause))?;
+    let (own, callers) = (Mapping::new(&file, len)?, Mapping::new(&file, len)?);
+    let address = own.address;
+    // SAFETY: the release drops the pinning first and then the mapping, and nothing else does.
+    let storage = unsafe {
+        let pinning = device.gpu().map(|gpu| gpu.pin(address, len)).transpose()?;
+        let memory = if pinning.is_some() { Memory::Pinned } else { Memory::Host };
+        Storage::borrowed(device, memory, address, len, Some(Box::new(|| drop((pinning, own)))))
+    };
+    Ok((storage, callers))
+}

@@ -1,0 +1,191 @@
+//! Moves, and the fewest copies that make them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::buffer::{ALIGNMENT, Buffer};
+use super::contents::Contents;
+use super::{Exchange, Inner, Side};
+use crate::device::{Access, Mark, Queue, Stream};
+use crate::error::Result;
+use crate::wait::Deadline;
+
+/// Bytes to copy between the sides.
+struct Piece {
+    host: usize,
+    device: usize,
+    len: usize,
+    /// It lies in the slabs with only padding before it; with only padding after it.
+    joins: (bool, bool),
+}
+
+/// Enqueues pieces, joining neighbours into one copy.
+struct Copier<'a> {
+    stream: &'a Stream,
+    queue: Queue<'a>,
+    destination: Side,
+    run: Option<Piece>,
+}
+
+impl Copier<'_> {
+    fn add(&mut self, piece: Piece) -> Result<()> {
+        if let Some(run) = self.run.as_mut().filter(|run| run.joins.1 && piece.joins.0) {
+            let distance = (run.host + run.len).next_multiple_of(ALIGNMENT) - run.host;
+            if (piece.host, piece.device) == (run.host + distance, run.device + distance) {
+                (run.len, run.joins.1) = (distance + piece.len, piece.joins.1);
+                return Ok(());
+            }
+        }
+        self.flush()?;
+        self.run = Some(piece);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let Some(Piece { host, device, len, .. }) = self.run.take() else { return Ok(()) };
+        let (from, to) = if self.destination == Side::Device { (host, device) } else { (device, host) };
+        // SAFETY: a piece lies in one block on each side, and the move declares all blocks.
+        unsafe { self.stream.copy_raw(self.queue, from, to, len) }
+    }
+}
+
+impl Contents {
+    fn copy_buffers(&self, copier: &mut Copier) -> Result<()> {
+        let destination = copier.destination;
+        for buffer in self.order.iter().map(|&index| &self.buffers[index]) {
+            let Some(host) = buffer.host.as_ref().filter(|_| buffer.direction.moves_to(destination)) else {
+                continue;
+            };
+            let packed = std::ptr::eq(&*host.block, self.slab(Side::Host))
+                && std::ptr::eq(&*buffer.device.block, self.slab(Side::Device));
+            let piece = |range: &Range<usize>| Piece {
+                host: host.address() + range.start,
+                device: buffer.device.address() + range.start,
+                len: range.len(),
+                joins: (packed && range.start == 0, packed && range.end == buffer.len),
+            };
+            let changed = destination == Side::Device || buffer.device.block.was_written();
+            if buffer.len > 0 && (buffer.fresh || (changed && !buffer.dirty.exact)) {
+                copier.add(piece(&(0..buffer.len)))?;
+            } else {
+                buffer.dirty.ranges().iter().try_for_each(|range| copier.add(piece(range)))?;
+            }
+        }
+        copier.flush()
+    }
+
+    /// Clears the device side of new buffers that no move fills.
+    fn clear_fresh(&self, queue: Queue) -> Result<()> {
+        let needs_zeros = |buffer: &&Buffer| {
+            buffer.fresh
+                && buffer.len > 0
+                && !buffer.direction.moves_to(Side::Device)
+                && !buffer.device.block.adopted
+        };
+        // SAFETY: the place holds the buffer's length, and the move declares its block.
+        let clear = |buffer: &Buffer| unsafe { Stream::zero_raw(queue, buffer.device.address(), buffer.len) };
+        self.buffers.iter().filter(needs_zeros).try_for_each(clear)
+    }
+
+    fn enqueue_move(
+        &mut self,
+        stream: &Arc<Stream>,
+        destination: Side,
+        fields: bool,
+        fenced: bool,
+    ) -> Result<Mark> {
+        let marked = self.buffers.iter_mut().filter(|buffer| buffer.dirty.ranges().len() > 1);
+        marked.for_each(|buffer| buffer.dirty.merge());
+        let uses = |side| {
+            let access = if side == destination { Access::Write } else { Access::Read };
+            self.blocks(side).map(move |block| (&*block.storage, access))
+        };
+        let moved = stream.enqueue_marked(uses(Side::Host).chain(uses(Side::Device)), fenced, |queue| {
+            let mut copier = Copier { stream, queue, destination, run: None };
+            let (device, len, outbound) =
+                (self.device_struct(), self.struct_bytes, destination == Side::Device);
+            if outbound && !self.options.uninitialized {
+                self.clear_fresh(queue)?;
+            }
+            if fields {
+                let host = if outbound { self.image() } else { self.host_struct() };
+                copier.add(Piece { host, device, len, joins: (false, outbound) })?;
+            }
+            self.copy_buffers(&mut copier)
+        })?;
+        for buffer in &mut self.buffers {
+            buffer.dirty.clear();
+            buffer.fresh = false;
+        }
+        Ok(moved)
+    }
+
+    /// Lets lazy tensors over both sides take their values, before a move shuts or overwrites them.
+    fn announce_move(&self) -> Result<()> {
+        self.blocks(Side::Host)
+            .chain(self.blocks(Side::Device))
+            .try_for_each(|block| block.announce(Access::Write))
+    }
+}
+
+impl Inner {
+    fn leave_host(&mut self, stream: &Arc<Stream>, fenced: bool) -> Result<Mark> {
+        let contents = &mut self.contents;
+        contents.check_pointers()?;
+        contents.announce_move()?;
+        contents.refresh_image();
+        let moved = contents
+            .expose_host(false)
+            .and_then(|()| contents.enqueue_move(stream, Side::Device, true, fenced));
+        match moved {
+            Ok(_) => contents.blocks(Side::Device).for_each(|block| block.note_arrival()),
+            Err(_) => contents.expose_host(true)?,
+        }
+        moved
+    }
+
+    fn leave_device(&mut self, stream: &Arc<Stream>, fields: bool, fenced: bool) -> Result<Mark> {
+        if self.loans.iter().any(|(holder, _)| !Arc::ptr_eq(holder, stream)) {
+            stream.check_uncaptured()?;
+        }
+        self.end_loans(false, |_, _| true)?;
+        self.set_gates();
+        self.contents.blocks(Side::Host).try_for_each(|block| block.announce(Access::Write))?;
+        self.contents.blocks(Side::Device).try_for_each(|block| block.announce_departure())?;
+        let moved = self.contents.enqueue_move(stream, Side::Host, fields, fenced)?;
+        self.fields_returning = fields;
+        Ok(moved)
+    }
+}
+
+impl Exchange {
+    /// Starts a move on `stream`. On the way to the host, `fields` brings the struct's own fields too.
+    pub fn start_move(&self, stream: &Arc<Stream>, destination: Side, fields: bool) -> Result<()> {
+        self.check_device(stream)?;
+        self.begin_move(stream, destination, fields, true).map(drop)
+    }
+
+    /// A move on the exchange's own stream. After a time-out it is still pending.
+    pub fn move_now(&self, destination: Side, fields: bool, deadline: &Deadline) -> Result<()> {
+        self.wait_for_move(&self.begin_move(&self.stream, destination, fields, false)?, deadline)
+    }
+
+    fn begin_move(
+        &self,
+        stream: &Arc<Stream>,
+        destination: Side,
+        fields: bool,
+        fenced: bool,
+    ) -> Result<Mark> {
+        let mut inner = self.lock()?;
+        inner.require(if destination == Side::Host { Side::Device } else { Side::Host })?;
+        inner.require_unheld(Access::Write)?;
+        let moved = match destination {
+            Side::Device => inner.leave_host(stream, fenced),
+            Side::Host => inner.leave_device(stream, fields, fenced),
+        }?;
+        (inner.owner, inner.pending) = (destination, Some(moved.clone()));
+        inner.set_gates();
+        Ok(moved)
+    }
+}
