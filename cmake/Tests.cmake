@@ -10,7 +10,7 @@ set(gpurdma_test_support "${PROJECT_SOURCE_DIR}/c-tests/support")
 #   verbs       on the CPU with GPURDMA_PROVIDER=verbs
 # Each has its setting as a label. The label `long` keeps a test out of the default run, and `source` out
 # of the bundle. A test is skipped without its setting's hardware, without what it NEEDS (see needs.c),
-# or if it exits with 77.
+# or if it exits with 77. Tests of a target get the label `native`, by which the memory checkers pick them.
 function(gpurdma_test name program)
   if(NOT GPURDMA_BUILD_TESTS)
     return()
@@ -24,6 +24,7 @@ function(gpurdma_test name program)
   endif()
   if(TARGET ${program})
     set(program "$<TARGET_FILE:${program}>")
+    list(APPEND test_LABELS native)
   endif()
   foreach(setting IN LISTS test_ON)
     add_test(NAME ${name}.${setting} COMMAND test-needs ${setting} ${test_NEEDS} -- ${program} ${test_ARGS})

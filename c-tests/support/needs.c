@@ -4,6 +4,7 @@
  *   command:NAME      a program on PATH, or a path to one
  *   module:NAME       a module of the Python that COMMAND is
  *   absent:WHAT:WHY   something that was missing when the tests were built
+ * GPURDMA_TEST_WRAPPER, such as "valgrind -q", goes before the command.
  */
 #include <dlfcn.h>
 #include <glob.h>
@@ -76,6 +77,13 @@ int main(int argc, char **argv) {
   if (dashes + 1 >= argc) FAIL("usage: test-needs WHAT... -- COMMAND [ARG...]");
   char **command = argv + dashes + 1;
   for (int i = 1; i < dashes; i++) need(argv[i], command[0]);
-  execvp(command[0], command);
+  if (getenv("GPURDMA_TEST_WRAPPER")) {
+    char *shell[argc + 4];
+    memcpy(shell, (char *[]){"sh", "-c", "exec $GPURDMA_TEST_WRAPPER \"$@\"", "sh"}, 4 * sizeof *shell);
+    memcpy(shell + 4, command, (argc - dashes) * sizeof *shell);
+    execvp(shell[0], shell);
+  } else {
+    execvp(command[0], command);
+  }
   FAIL("cannot run %s: %m", command[0]);
 }

@@ -1,0 +1,157 @@
+/* The library as a guest in someone's process: exit, fork and signals. */
+#include <signal.h>
+#include <stdatomic.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "check.h"
+
+enum { BYTES = 1 << 20 };
+
+typedef struct {
+  uint8_t *bytes;
+} payload;
+
+typedef struct {
+  gpurdma_context *context;
+  gpurdma_stream *stream;
+  gpurdma_exchange *exchange;
+} job;
+
+static atomic_bool is_stalled;
+
+static void stall(void *unused) {
+  (void)unused;
+  for (int waited_ms = 0; is_stalled && waited_ms < 60000; waited_ms++) usleep(1000);
+}
+
+/* Its exchange is on the way to the device until is_stalled is cleared. */
+static job stalled_job(void) {
+  job made = {.context = context_or_skip()};
+  payload *host;
+  OK(gpurdma_context_stream(made.context, &made.stream));
+  OK(gpurdma_exchange_create(made.context, sizeof(payload), &(gpurdma_buffer){.bytes = BYTES}, 1, NULL,
+                             &made.exchange));
+  OK(gpurdma_exchange_host(made.exchange, (void **)&host));
+  memset(host->bytes, 7, BYTES);
+  is_stalled = true;
+  OK(gpurdma_stream_launch_host(made.stream, stall, NULL));
+  OK(gpurdma_exchange_to_device_async(made.exchange, NULL));
+  return made;
+}
+
+static void finish(job stalled) {
+  is_stalled = false;
+  payload *host;
+  OK(gpurdma_exchange_to_host(stalled.exchange, 0, 20000));
+  OK(gpurdma_exchange_host(stalled.exchange, (void **)&host));
+  CHECK(host->bytes[0] == 7 && host->bytes[BYTES - 1] == 7);
+  OK(gpurdma_exchange_destroy(stalled.exchange));
+  OK(gpurdma_stream_destroy(stalled.stream));
+  OK(gpurdma_context_destroy(stalled.context));
+}
+
+static void expect_exit(pid_t child, int code) {
+  int status;
+  CHECK(waitpid(child, &status, 0) == child);
+  if (!WIFEXITED(status) || WEXITSTATUS(status) != code) FAIL("the child ended with wait status %#x", status);
+}
+
+static job left_behind;
+
+static void finish_at_exit(void) { finish(left_behind); }
+
+static void nap(void *unused) {
+  (void)unused;
+  usleep(100000);
+}
+
+/* Before this process makes a handle, so that its children may. */
+static void exit_with_work_in_flight(void) {
+  for (int cleans_up = 0; cleans_up < 2; cleans_up++) {
+    pid_t child = fork();
+    if (child) {
+      expect_exit(child, 42);
+      continue;
+    }
+    alarm(30);
+    left_behind = stalled_job();
+    OK(gpurdma_stream_launch_host(left_behind.stream, nap, NULL));
+    if (cleans_up) atexit(finish_at_exit);
+    is_stalled = cleans_up;
+    exit(42);
+  }
+}
+
+static void a_forked_child_gets_errors_and_the_parent_goes_on(void) {
+  job stalled = stalled_job();
+  pid_t child = fork();
+  if (!child) {
+    alarm(30);
+    gpurdma_context *context;
+    FAILS(gpurdma_exchange_wait(stalled.exchange, GPURDMA_TIMEOUT_DEFAULT), WRONG_STATE, "forked");
+    FAILS(gpurdma_exchange_destroy(stalled.exchange), WRONG_STATE, "forked");
+    FAILS(gpurdma_context_create(NULL, &context), WRONG_STATE, "forked");
+    _exit(42);
+  }
+  expect_exit(child, 42);
+  finish(stalled);
+}
+
+static atomic_int signals_seen;
+
+static void count_signal(int number) { signals_seen += number == SIGALRM; }
+
+static double now_ms(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1e3 + now.tv_nsec * 1e-6;
+}
+
+static void signals_neither_end_nor_restart_a_wait(void) {
+  job stalled = stalled_job();
+  CHECK(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = count_signal}, NULL));
+  CHECK(!setitimer(ITIMER_REAL, &(struct itimerval){{0, 2000}, {0, 2000}}, NULL));
+  double start = now_ms();
+  FAILS(gpurdma_exchange_wait(stalled.exchange, 100), TIMEOUT, "");
+  FAILS(gpurdma_stream_synchronize(stalled.stream, 100), TIMEOUT, "");
+  CHECK(now_ms() - start >= 200 && signals_seen > 0);
+  finish(stalled);
+  CHECK(!setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL));
+}
+
+static void no_signal_handler_is_installed(void) {
+  struct sigaction before[32] = {0}, after;
+  for (int number = 1; number < 32; number++) sigaction(number, NULL, &before[number]);
+  finish(stalled_job());
+  for (int number = 1; number < 32; number++)
+    CHECK(!sigaction(number, NULL, &after) && after.sa_handler == before[number].sa_handler);
+}
+
+/* A program that blocks a signal to collect it with sigwait() or signalfd() dies if a thread of ours takes
+ * it. */
+static void our_threads_take_no_signals(void) {
+  job stalled = stalled_job();
+  sigset_t wanted;
+  sigemptyset(&wanted);
+  sigaddset(&wanted, SIGUSR1);
+  CHECK(!sigprocmask(SIG_BLOCK, &wanted, NULL));
+  gpurdma_context_info info = {.struct_size = sizeof info};
+  OK(gpurdma_context_query(stalled.context, &info));
+  /* The threads of the CUDA driver are not ours to mask. */
+  if (info.device == GPURDMA_DEVICE_CPU) {
+    kill(getpid(), SIGUSR1);
+    usleep(50000);
+    CHECK(sigtimedwait(&wanted, NULL, &(struct timespec){0}) == SIGUSR1);
+  }
+  finish(stalled);
+}
+
+int main(int argc, char **argv) {
+  const test_case cases[] = {CASE(exit_with_work_in_flight), CASE(no_signal_handler_is_installed),
+                             CASE(a_forked_child_gets_errors_and_the_parent_goes_on),
+                             CASE(signals_neither_end_nor_restart_a_wait), CASE(our_threads_take_no_signals)};
+  return run_cases(cases, COUNT(cases), argc, argv);
+}
