@@ -14,6 +14,7 @@ mod library;
 mod dtype;
 
 mod context;
+mod cpu;
 mod stream;
 
 mod exchange;

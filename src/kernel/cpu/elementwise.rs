@@ -1,0 +1,217 @@
+//! Steps that compute each element from the same element of their operands.
+
+use std::f64::consts::FRAC_1_SQRT_2;
+use std::marker::PhantomData;
+
+use half::{bf16, f16};
+
+use super::isa::{Isa, Level};
+use super::lane::{Float, Number, random_bits};
+use super::op::{BLOCK, Extent, Op, Source, Work, block, cover, write};
+use crate::dtype::{DType, Lane};
+use crate::graph::{Primitive, primitives};
+
+/// Implements `Work` for a row of the table, in the lanes that its class allows.
+macro_rules! implement_primitive {
+    ($name:ident $operands:tt Float $cpu:expr) => {
+        implement_primitive!(@in $name $operands [F32 f32, F64 f64] (Float<I>) $cpu);
+    };
+    ($name:ident $operands:tt Integer $cpu:expr) => {
+        implement_primitive!(@in $name $operands [I64 i64] (Number + Into<i64> + From<i64>) $cpu);
+    };
+    ($name:ident $operands:tt $any:ident $cpu:expr) => {
+        implement_primitive!(@in $name $operands [F32 f32, F64 f64, I64 i64] (Number) $cpu);
+    };
+    (@in $name:ident ($($operand:ident),+) [$($lane:ident $type:ty),+] ($($bound:tt)+) $cpu:expr) => {
+        pub struct $name<T>(PhantomData<T>);
+
+        impl $name<()> {
+            #[inline(always)]
+            fn element<I: Isa, T: $($bound)+>([$($operand),+, ..]: [T; 3]) -> T {
+                $cpu
+            }
+
+            pub fn op(level: Level, lane: Lane) -> Op {
+                match lane {
+                    $(Lane::$lane => level.op::<$name<$type>>(),)+
+                    #[allow(unreachable_patterns)]
+                    _ => unreachable!("{} has no {lane:?} lane", stringify!($name)),
+                }
+            }
+        }
+
+        $(impl Work for $name<$type> {
+            #[inline(always)]
+            unsafe fn run<I: Isa>(out: isize, operands: [Source; 3], extent: &Extent) {
+                // SAFETY: as the caller promises.
+                unsafe {
+                    let arity = Primitive::$name.arity();
+                    each(out, operands, arity, extent.len, #[inline(always)] |x| $name::element::<I, $type>(x));
+                }
+            }
+        })+
+    };
+}
+
+macro_rules! implement_primitives {
+    ($_names:tt $($name:ident $operands:tt: $class:ident, $cuda:literal, $cpu:expr, $gradients:tt;)+) => {
+        $(implement_primitive!($name $operands $class $cpu);)+
+
+        pub fn apply(level: Level, primitive: Primitive, lane: Lane) -> Op {
+            match primitive {
+                $(Primitive::$name => $name::op(level, lane)),+
+            }
+        }
+    };
+}
+primitives!(implement_primitives);
+
+/// # Safety
+/// `out` and the first `arity` operands hold `len` elements, and at least a block.
+#[inline(always)]
+unsafe fn each<T: Number>(
+    out: isize,
+    operands: [Source; 3],
+    arity: usize,
+    len: usize,
+    element: impl Fn([T; 3]) -> T,
+) {
+    cover::<BLOCK>(
+        len,
+        #[inline(always)]
+        // SAFETY: as the caller promises.
+        |at| unsafe {
+            let a: [T; BLOCK] = operands[0].read(at);
+            let b = if arity > 1 { operands[1].read(at) } else { a };
+            let c = if arity > 2 { operands[2].read(at) } else { a };
+            write::<T, BLOCK>(
+                out,
+                at,
+                block(
+                    #[inline(always)]
+                    |lane| element([a[lane], b[lane], c[lane]]),
+                ),
+            );
+        },
+    );
+}
+
+/// A bool in memory, where any byte may stand.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+struct Flag(u8);
+
+trait Cast<To>: Copy {
+    /// # Safety
+    /// The CPU must have `I`.
+    unsafe fn cast<I: Isa>(from: [Self; BLOCK]) -> [To; BLOCK];
+}
+
+macro_rules! casts {
+    ($($from:ty => $($to:ty),+: $element:expr;)+) => {
+        $($(impl Cast<$to> for $from {
+            #[inline(always)]
+            unsafe fn cast<I: Isa>(from: [Self; BLOCK]) -> [$to; BLOCK] {
+                let element: fn($from) -> $to = $element;
+                block(#[inline(always)] |lane| element(from[lane]))
+            }
+        })+)+
+    };
+}
+casts! {
+    f32 => f32, f64, i64: |x| x as _;
+    f64 => f32, f64, i64: |x| x as _;
+    i64 => f32, f64, i64, i32, u8: |x| x as _;
+    i32 => i64: |x| x.into();
+    u8 => i64: |x| x.into();
+    Flag => f32: |x| f32::from_bool(x.0 != 0);
+    f32 => Flag: |x| Flag((x != 0.0).into());
+    bf16 => f32: |x| f32::from_bits(u32::from(x.to_bits()) << 16);
+    f32 => bf16: |x| bf16::from_bits((nearest_bf16(x) >> 16) as u16);
+}
+
+/// The nearest bf16, in the high half. The low half is of no use.
+#[inline(always)]
+fn nearest_bf16(x: f32) -> u32 {
+    let bits = x.to_bits();
+    if x.is_nan() { bits | 0x40_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) }
+}
+
+impl Cast<f32> for f16 {
+    #[inline(always)]
+    unsafe fn cast<I: Isa>(from: [Self; BLOCK]) -> [f32; BLOCK] {
+        // SAFETY: as the caller promises.
+        unsafe { I::widen_f16(from) }
+    }
+}
+
+impl Cast<f16> for f32 {
+    #[inline(always)]
+    unsafe fn cast<I: Isa>(from: [Self; BLOCK]) -> [f16; BLOCK] {
+        // SAFETY: as the caller promises.
+        unsafe { I::narrow_f16(from) }
+    }
+}
+
+struct Convert<From, To>(PhantomData<(From, To)>);
+
+impl<From: Cast<To>, To: Copy> Work for Convert<From, To> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(out: isize, [a, ..]: [Source; 3], extent: &Extent) {
+        // SAFETY: as the caller promises.
+        cover::<BLOCK>(
+            extent.len,
+            #[inline(always)]
+            |at| unsafe { write(out, at, From::cast::<I>(a.read(at))) },
+        );
+    }
+}
+
+/// Narrows and widens again.
+struct Round<T, Narrow>(PhantomData<(T, Narrow)>);
+
+impl<T: Cast<Narrow>, Narrow: Cast<T>> Work for Round<T, Narrow> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(out: isize, [a, ..]: [Source; 3], extent: &Extent) {
+        cover::<BLOCK>(
+            extent.len,
+            #[inline(always)]
+            // SAFETY: as the caller promises.
+            |at| unsafe { write(out, at, Narrow::cast::<I>(T::cast::<I>(a.read(at)))) },
+        );
+    }
+}
+
+/// Between two lanes' own types, or between any type and its lane's. From a type to itself, a copy.
+pub fn convert(level: Level, from: DType, to: DType) -> Op {
+    macro_rules! among {
+        ($($from:ident $source:ty => $($to:ident $target:ty),+;)+) => {
+            match (from, to) {
+                $($((DType::$from, DType::$to) => level.op::<Convert<$source, $target>>(),)+)+
+                _ => unreachable!("{from} meets {to} only through a lane"),
+            }
+        };
+    }
+    among! {
+        F32 f32 => F32 f32, F64 f64, I64 i64, F16 f16, BF16 bf16, Bool Flag;
+        F64 f64 => F32 f32, F64 f64, I64 i64;
+        I64 i64 => F32 f32, F64 f64, I64 i64, I32 i32, U8 u8;
+        F16 f16 => F32 f32;
+        BF16 bf16 => F32 f32;
+        Bool Flag => F32 f32;
+        I32 i32 => I64 i64;
+        U8 u8 => I64 i64;
+    }
+}
+
+/// To the nearest value of `dtype`, staying in its lane.
+pub fn round(level: Level, dtype: DType) -> Op {
+    match dtype {
+        DType::Bool => level.op::<Round<f32, Flag>>(),
+        DType::U8 => level.op::<Round<i64, u8>>(),
+        DType::I32 => level.op::<Round<i64, i32>>(),
+        DType::F16 => level.op::<Round<f32, f16>>(),
+        DType::BF16 => level.op::<Round<f32, bf16>>(),
+        DType::I64 | DType::F32 | DType::F64 => convert(level, dtype, dtype),
+    }
+}

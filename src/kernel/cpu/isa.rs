@@ -1,0 +1,199 @@
+//! The instruction sets for which every step is compiled, and the choice among them at run time.
+
+use std::ffi::CStr;
+use std::sync::LazyLock;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::op::{BLOCK, Op, Work, entry};
+use crate::error::{Result, ensure};
+use crate::settings;
+
+pub trait Isa: 'static {
+    /// Whether `mul_add` is one instruction. Otherwise it is a slow library call.
+    const FUSES: bool;
+
+    /// Runs `work`, which must be inlined, with this set's instructions.
+    ///
+    /// # Safety
+    /// Here and below, the CPU must have them.
+    unsafe fn enabled(work: impl FnOnce());
+
+    #[inline(always)]
+    unsafe fn widen_f16(block: [f16; BLOCK]) -> [f32; BLOCK] {
+        let mut wide = [0.0; BLOCK];
+        block.convert_to_f32_slice(&mut wide);
+        wide
+    }
+
+    #[inline(always)]
+    unsafe fn narrow_f16(block: [f32; BLOCK]) -> [f16; BLOCK] {
+        let mut narrow = [f16::ZERO; BLOCK];
+        narrow.convert_from_f32_slice(&block);
+        narrow
+    }
+}
+
+/// What every CPU of the target has: SSE2 on x86-64, and NEON on AArch64.
+pub struct Baseline;
+
+impl Isa for Baseline {
+    const FUSES: bool = cfg!(target_arch = "aarch64");
+
+    #[inline(always)]
+    unsafe fn enabled(work: impl FnOnce()) {
+        work();
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use bytemuck::cast;
+
+    use super::{BLOCK, Isa, f16};
+
+    // pulp's own levels leave out F16C.
+    pulp::simd_type! {
+        pub struct Avx2 {
+            pub avx2: "avx2",
+            pub fma: "fma",
+            pub f16c: "f16c",
+        }
+
+        pub struct Avx512 {
+            pub f: "avx512f",
+            pub bw: "avx512bw",
+            pub dq: "avx512dq",
+            pub vl: "avx512vl",
+        }
+    }
+
+    macro_rules! implement {
+        ($isa:ident, $vectors:literal x ($halves:ty, $floats:ty), $widen:ident, $narrow:ident) => {
+            impl Isa for $isa {
+                const FUSES: bool = true;
+
+                #[inline(always)]
+                unsafe fn enabled(work: impl FnOnce()) {
+                    // SAFETY: the caller promises the instructions.
+                    unsafe { Self::new_unchecked() }.vectorize(work);
+                }
+
+                #[inline(always)]
+                unsafe fn widen_f16(block: [f16; BLOCK]) -> [f32; BLOCK] {
+                    let from: [$halves; $vectors] = cast(block);
+                    let mut to: [$floats; $vectors] = cast([0.0_f32; BLOCK]);
+                    for vector in 0..$vectors {
+                        // SAFETY: the caller promises the instructions.
+                        to[vector] = unsafe { $widen(from[vector]) };
+                    }
+                    cast(to)
+                }
+
+                #[inline(always)]
+                unsafe fn narrow_f16(block: [f32; BLOCK]) -> [f16; BLOCK] {
+                    let from: [$floats; $vectors] = cast(block);
+                    let mut to: [$halves; $vectors] = cast([0_u16; BLOCK]);
+                    for vector in 0..$vectors {
+                        // SAFETY: the caller promises the instructions.
+                        to[vector] = unsafe { $narrow::<_MM_FROUND_TO_NEAREST_INT>(from[vector]) };
+                    }
+                    cast(to)
+                }
+            }
+        };
+    }
+    implement!(Avx2, 4 x (__m128i, __m256), _mm256_cvtph_ps, _mm256_cvtps_ph);
+    implement!(Avx512, 2 x (__m256i, __m512), _mm512_cvtph_ps, _mm512_cvtps_ph);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Set {
+    Baseline,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+/// An instruction set that this CPU has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Level(Set);
+
+impl Set {
+    /// From slowest to fastest.
+    const ALL: &[Self] = &[
+        Self::Baseline,
+        #[cfg(target_arch = "x86_64")]
+        Self::Avx2,
+        #[cfg(target_arch = "x86_64")]
+        Self::Avx512,
+    ];
+
+    fn c_name(self) -> &'static CStr {
+        match self {
+            Self::Baseline if cfg!(target_arch = "aarch64") => c"neon",
+            Self::Baseline => c"baseline",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => c"avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => c"avx512",
+        }
+    }
+
+    fn name(self) -> &'static str {
+        self.c_name().to_str().expect("the names are ASCII")
+    }
+
+    fn is_available(self) -> bool {
+        match self {
+            Self::Baseline => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => x86::Avx2::is_available(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => x86::Avx512::is_available(),
+        }
+    }
+}
+
+impl Level {
+    /// From slowest to fastest.
+    pub(super) fn available() -> impl DoubleEndedIterator<Item = Self> {
+        Set::ALL.iter().copied().filter(|set| set.is_available()).map(Self)
+    }
+
+    /// The one that GPURDMA_SIMD names, or else the fastest.
+    pub fn chosen() -> Result<Self> {
+        static CHOSEN: LazyLock<Result<Level>> = LazyLock::new(|| {
+            let best = Level::available().next_back().expect("the baseline is always there");
+            let choices: Vec<_> = Set::ALL.iter().map(|&set| (set.name(), set)).collect();
+            let Some(set) = settings::choice("GPURDMA_SIMD", &choices)? else { return Ok(best) };
+            let (asked, best) = (set.name(), best.0.name());
+            ensure!(
+                set.is_available(),
+                Unavailable,
+                "GPURDMA_SIMD asks for {asked}, but this CPU stops at {best}"
+            );
+            Ok(Level(set))
+        });
+        CHOSEN.clone()
+    }
+
+    pub fn c_name(self) -> &'static CStr {
+        self.0.c_name()
+    }
+
+    /// `W`, compiled for this set.
+    pub(super) fn op<W: Work>(self) -> Op {
+        match self.0 {
+            Set::Baseline => entry::<Baseline, W>,
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx2 => entry::<x86::Avx2, W>,
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 => entry::<x86::Avx512, W>,
+        }
+    }
+}

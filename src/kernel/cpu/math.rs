@@ -1,0 +1,322 @@
+//! Elementary functions without branches or tables. `tests/accuracy.rs` holds their error bounds.
+//!
+//! Each computes every case and then selects. The polynomials are Chebyshev fits, highest power first.
+
+use std::f64::consts::{FRAC_1_SQRT_2, LOG2_E};
+
+use super::isa::Isa;
+use super::lane::{Arithmetic, methods};
+
+/// The format of a float type, and the constants that depend on its precision.
+pub trait Ieee: Arithmetic {
+    const FRACTION_BITS: u32;
+    const SMALLEST_NORMAL: Self;
+    /// Beyond these, exp is zero or infinite.
+    const EXP_RANGE: [Self; 2];
+    /// ln 2 as a short head, whose products with exponents are exact, and a tail.
+    const LN_2: [Self; 2];
+    /// (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2.
+    const EXP: &[Self];
+    /// (tanh(x) / x - 1) / x^2, in x^2, for |x| <= 5/8.
+    const TANH: &[Self];
+
+    fn fused(self, factor: Self, addend: Self) -> Self;
+    fn with_sign_of(self, other: Self) -> Self;
+    /// `self * 2^n` with one rounding, where `shifted` is `n + rounder()`.
+    fn scaled(self, shifted: Self) -> Self;
+    /// A positive normal number as `m * 2^e`, with `m` from sqrt(1/2) to sqrt(2).
+    fn split(self) -> (Self, Self);
+    /// ln(1 + f) - f, for such an `m = 1 + f`.
+    fn log_beyond_linear<I: Isa>(f: Self) -> Self;
+
+    /// Adding it rounds a small number to an integer, which then stands in the sum's low bits.
+    #[inline(always)]
+    fn rounder() -> Self {
+        Self::of((3_u64 << (Self::FRACTION_BITS - 1)) as f64)
+    }
+}
+
+macro_rules! format {
+    ($integer:ty) => {
+        const FRACTION_BITS: u32 = Self::MANTISSA_DIGITS - 1;
+        const SMALLEST_NORMAL: Self = Self::MIN_POSITIVE;
+
+        methods! {
+            fn fused(self, factor: Self, addend: Self) -> Self = self.mul_add(factor, addend);
+            fn with_sign_of(self, other: Self) -> Self = self.copysign(other);
+        }
+
+        #[inline(always)]
+        fn scaled(self, shifted: Self) -> Self {
+            let n = shifted.to_bits().wrapping_sub(Self::rounder().to_bits()) as $integer;
+            let power = |n: $integer| {
+                Self::from_bits((n.wrapping_add(Self::MAX_EXP as $integer - 1) << Self::FRACTION_BITS) as _)
+            };
+            // In two halves, since 2^n itself may be out of range.
+            self * power(n >> 1) * power(n.wrapping_sub(n >> 1))
+        }
+
+        #[inline(always)]
+        fn split(self) -> (Self, Self) {
+            let bits = self.to_bits() as $integer;
+            let e = bits.wrapping_sub(Self::of(FRAC_1_SQRT_2).to_bits() as $integer) >> Self::FRACTION_BITS;
+            (Self::from_bits(bits.wrapping_sub(e << Self::FRACTION_BITS) as _), e as i32 as Self)
+        }
+    };
+}
+
+impl Ieee for f32 {
+    format!(i32);
+    const EXP_RANGE: [Self; 2] = [-104.0, 89.0];
+    const LN_2: [Self; 2] = [0.69311523, 3.1946183e-5];
+    const EXP: &[Self] = &[0.001392625, 0.008363233, 0.041666552, 0.16666576, 0.5];
+    const TANH: &[Self] = &[-0.006096714, 0.02099718, -0.053850908, 0.1333277, -0.33333328];
+
+    #[inline(always)]
+    fn log_beyond_linear<I: Isa>(f: Self) -> Self {
+        const SERIES: &[f32] = &[
+            0.06971612,
+            -0.11479734,
+            0.1168542,
+            -0.12425687,
+            0.14249058,
+            -0.16667803,
+            0.20000716,
+            -0.24999997,
+            0.3333333,
+            -0.5,
+        ];
+        f * f * polynomial::<I, _>(f, SERIES)
+    }
+}
+
+impl Ieee for f64 {
+    format!(i64);
+    const EXP_RANGE: [Self; 2] = [-746.0, 710.0];
+    const LN_2: [Self; 2] = [0.6931471803691238, 1.9082149292705877e-10];
+    const EXP: &[Self] = &[
+        2.09147553258932e-09,
+        2.5105312729622103e-08,
+        2.755727347871858e-07,
+        2.755725517000089e-06,
+        2.480158732567746e-05,
+        0.0001984126987500228,
+        0.0013888888888883711,
+        0.008333333333326084,
+        0.04166666666666667,
+        0.1666666666666667,
+        0.5,
+    ];
+    const TANH: &[Self] = &[
+        6.485163482793113e-06,
+        -3.12011014257974e-05,
+        9.257116129556769e-05,
+        -0.0002375906496055562,
+        0.0005896606577757043,
+        -0.0014557754120478055,
+        0.0035921217511549622,
+        -0.008863235103240878,
+        0.021869488519008305,
+        -0.05396825396789699,
+        0.13333333333333042,
+        -0.3333333333333333,
+    ];
+
+    #[inline(always)]
+    fn log_beyond_linear<I: Isa>(f: Self) -> Self {
+        /// (2 atanh(s) / s - 2) / s^2, in s^2.
+        const SERIES: &[f64] = &[
+            0.14616449685043406,
+            0.15331721600556042,
+            0.18182889125261723,
+            0.2222221113479508,
+            0.28571428625975487,
+            0.39999999999899505,
+            0.666666666666667,
+        ];
+        // ln(1 + f) = 2 atanh(s), and 2s = f - s f.
+        let s = f / (2.0 + f);
+        s * mul_add::<I, _>(s * s, polynomial::<I, _>(s * s, SERIES), -f)
+    }
+}
+
+#[inline(always)]
+fn mul_add<I: Isa, T: Ieee>(a: T, b: T, c: T) -> T {
+    if I::FUSES { a.fused(b, c) } else { a * b + c }
+}
+
+#[inline(always)]
+fn polynomial<I: Isa, T: Ieee>(x: T, coefficients: &[T]) -> T {
+    let mut sum = coefficients[0];
+    for &coefficient in &coefficients[1..] {
+        sum = mul_add::<I, T>(sum, x, coefficient);
+    }
+    sum
+}
+
+#[inline(always)]
+fn select<T>(condition: bool, yes: T, no: T) -> T {
+    std::hint::select_unpredictable(condition, yes, no)
+}
+
+/// `x`, but no more than `limit`. A NaN stays.
+#[inline(always)]
+fn at_most<T: Ieee>(x: T, limit: T) -> T {
+    select(limit < x, limit, x)
+}
+
+/// exp for arguments within `EXP_RANGE`, and NaN.
+#[inline(always)]
+fn exp_in_range<I: Isa, T: Ieee>(x: T) -> T {
+    let shifted = mul_add::<I, T>(x, T::of(LOG2_E), T::rounder());
+    let minus_n = T::rounder() - shifted;
+    let r = mul_add::<I, T>(minus_n, T::LN_2[1], mul_add::<I, T>(minus_n, T::LN_2[0], x));
+    (mul_add::<I, T>(r * r, polynomial::<I, T>(r, T::EXP), r) + T::of(1.0)).scaled(shifted)
+}
+
+#[inline(always)]
+pub fn exp<I: Isa, T: Ieee>(x: T) -> T {
+    // Underflowing to zero costs some CPUs a hundred cycles, and masked logits do it all the time.
+    let vanishes = x < T::EXP_RANGE[0];
+    select(vanishes, T::ZERO, exp_in_range::<I, T>(select(vanishes, T::ZERO, at_most(x, T::EXP_RANGE[1]))))
+}
+
+/// ln(x) + `correction`, which is small.
+#[inline(always)]
+fn corrected_log<I: Isa, T: Ieee>(x: T, correction: T) -> T {
+    let subnormal = x < T::SMALLEST_NORMAL;
+    let (m, e) = select(subnormal, x * T::of((1_u64 << T::FRACTION_BITS) as f64), x).split();
+    let (f, e) = (m - T::of(1.0), select(subnormal, e - T::of(T::FRACTION_BITS.into()), e));
+    let small = T::log_beyond_linear::<I>(f) + mul_add::<I, T>(e, T::LN_2[1], correction);
+    let finite = mul_add::<I, T>(e, T::LN_2[0], f + small);
+    let not_positive = select(x == T::ZERO, T::LOWEST, T::of(f64::NAN));
+    select(x > T::ZERO, select(x == T::HIGHEST, x, finite), not_positive)
+}
+
+#[inline(always)]
+pub fn log<I: Isa, T: Ieee>(x: T) -> T {
+    corrected_log::<I, T>(x, -T::ZERO)
+}
+
+#[inline(always)]
+pub fn log1p<I: Isa, T: Ieee>(x: T) -> T {
+    let sum = x + T::of(1.0);
+    let lost = x - (sum - T::of(1.0));
+    select(sum == T::of(1.0), x, corrected_log::<I, T>(sum, lost / sum))
+}
+
+#[inline(always)]
+pub fn tanh<I: Isa, T: Ieee>(x: T) -> T {
+    let a = at_most(x.magnitude(), T::of(20.0));
+    let near = mul_add::<I, T>(a, a * a * polynomial::<I, T>(a * a, T::TANH), a);
+    let far = T::of(1.0) - T::of(2.0) / (exp_in_range::<I, T>(a + a) + T::of(1.0));
+    select(a < T::of(0.625), near, far).with_sign_of(x)
+}
+
+/// The angle `x` in turns, from -1/2 to 1/2, right even for the largest f32.
+#[inline(always)]
+fn turns<I: Isa>(x: f32) -> f64 {
+    /// 1 / (2 pi) in pieces of 28 bits, whose products with an f32 are exact, and a remainder.
+    const PIECES: [f64; 5] = [
+        0.15915494039654732,
+        2.6953480142255515e-09,
+        4.038449450981451e-18,
+        1.9241762118391763e-26,
+        4.1707168783816406e-35,
+    ];
+    const REMAINDER: f64 = 3.877041902507235e-43;
+    let (x, mut turns) = (f64::from(x), -0.0);
+    for piece in PIECES {
+        turns = mul_add::<I, _>(x, piece, turns);
+        turns -= turns.round_ties_even();
+    }
+    mul_add::<I, _>(x, REMAINDER, turns)
+}
+
+/// sin(2 pi t) for |t| <= 1/4.
+#[inline(always)]
+fn sin_of_turns<I: Isa>(t: f64) -> f32 {
+    const SERIES: &[f64] = &[
+        -14.393966295455941,
+        42.009779303153906,
+        -76.70427987604262,
+        81.60522617402967,
+        -41.341702116744,
+        6.283185307072264,
+    ];
+    (t * polynomial::<I, _>(t * t, SERIES)) as f32
+}
+
+#[inline(always)]
+pub fn sin<I: Isa>(x: f32) -> f32 {
+    let t = turns::<I>(x);
+    select(x == 0.0, x, sin_of_turns::<I>(select(t.abs() > 0.25, 0.5_f64.copysign(t) - t, t)))
+}
+
+#[inline(always)]
+pub fn cos<I: Isa>(x: f32) -> f32 {
+    sin_of_turns::<I>(0.25 - turns::<I>(x).abs())
+}
+
+#[inline(always)]
+pub fn erf<I: Isa>(x: f32) -> f32 {
+    /// erf(x) / x - 1, in x^2, up to 1.
+    const NEAR: &[f32] =
+        &[7.875875e-05, -0.00080168643, 0.0051890872, -0.026854211, 0.11283594, -0.37612626, 0.12837917];
+    /// ln(erfc(x)), in x - 1, from 1 to 4.
+    const FAR: &[f32] = &[
+        1.6371514e-06,
+        -3.296083e-05,
+        0.00032023957,
+        -0.0020543009,
+        0.010077808,
+        -0.04157574,
+        -0.8431047,
+        -2.6389678,
+        -1.8496056,
+    ];
+    let a = at_most(x.abs(), 4.0);
+    let near = mul_add::<I, _>(a, polynomial::<I, _>(a * a, NEAR), a);
+    let far = 1.0 - exp_in_range::<I, _>(polynomial::<I, _>(a - 1.0, FAR));
+    select(a < 1.0, near, far).copysign(x)
+}
+
+/// Works in f64, whose spare bits keep large exponents accurate and small powers exact.
+#[inline(always)]
+pub fn pow<I: Isa>(x: f32, y: f32) -> f32 {
+    /// log2((1 + s) / (1 - s)) / s, in s^2.
+    const LOG2: &[f64] = &[
+        0.28288502340748234,
+        0.31990680380701336,
+        0.41220922406110433,
+        0.5770779426603044,
+        0.9617966941122649,
+        2.885390081777851,
+    ];
+    /// 2^r for |r| <= 1/2.
+    const EXP2: &[f64] = &[
+        1.325080551750225e-06,
+        1.5303700711365693e-05,
+        0.00015403475186530786,
+        0.0013333478473685416,
+        0.00961812913523614,
+        0.055504109063258665,
+        0.24022650695888503,
+        0.6931471805568324,
+        1.0,
+    ];
+    let a = x.abs();
+    let (m, e) = f64::from(a).split();
+    let s = (m - 1.0) / (m + 1.0);
+    let log2 = mul_add::<I, _>(s, polynomial::<I, _>(s * s, LOG2), e);
+    let log2 = select(a == 0.0, f64::NEG_INFINITY, select(a < f32::INFINITY, log2, a.into()));
+    let power = (log2 * f64::from(y)).clamp(-200.0, 200.0);
+    let shifted = power + f64::rounder();
+    let size = polynomial::<I, _>(power - (shifted - f64::rounder()), EXP2).scaled(shifted) as f32;
+
+    let whole = y.round_ties_even() == y;
+    let odd = whole & ((y * 0.5).round_ties_even() != y * 0.5);
+    let undefined = (x < 0.0) & (x > f32::NEG_INFINITY) & !whole;
+    let one = (y == 0.0) | (x == 1.0) | (a == 1.0) & (y.abs() == f32::INFINITY);
+    select(one, 1.0, select(undefined, f32::NAN, select(odd, size.copysign(x), size)))
+}

@@ -1,0 +1,130 @@
+//! What all steps share: their signature, and loops over blocks that the compiler turns into vectors.
+
+use super::isa::Isa;
+use super::pattern::Pattern;
+
+/// Elements that a step handles at once. Every register holds at least one block.
+pub const BLOCK: usize = 32;
+
+/// A step's code. The arguments are the addresses of its result and of up to three operands.
+///
+/// # Safety
+/// The addresses must be valid for what the [`Extent`] describes, and the result must overlap no operand.
+pub type Op = unsafe fn(isize, isize, isize, isize, &Extent);
+
+/// How much a step covers.
+#[derive(Clone, Debug)]
+#[repr(C)]
+pub struct Extent {
+    /// Elementwise steps round this up to one block.
+    pub len: usize,
+    /// For each operand, all ones. Zero marks a uniform one: a single block of equal elements.
+    pub masks: [usize; 3],
+    /// For steps that move or combine elements.
+    pub pattern: Pattern,
+}
+
+impl Extent {
+    pub fn flat(len: usize) -> Self {
+        Self { len, masks: [usize::MAX; 3], pattern: Pattern::POINT }
+    }
+
+    pub fn over(pattern: Pattern) -> Self {
+        Self { pattern, ..Self::flat(pattern.count()) }
+    }
+}
+
+/// A step, written once for all instruction sets.
+pub trait Work {
+    /// # Safety
+    /// As for [`Op`], and the CPU must have `I`.
+    unsafe fn run<I: Isa>(out: isize, operands: [Source; 3], extent: &Extent);
+}
+
+/// # Safety
+/// As for [`Work::run`].
+pub unsafe fn entry<I: Isa, W: Work>(out: isize, a: isize, b: isize, c: isize, extent: &Extent) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        I::enabled(
+            #[inline(always)]
+            move || {
+                let source = |address, operand: usize| Source { address, mask: extent.masks[operand] };
+                W::run::<I>(out, [source(a, 0), source(b, 1), source(c, 2)], extent);
+            },
+        );
+    }
+}
+
+/// An operand: consecutive elements, or one block that stands for all.
+#[derive(Clone, Copy)]
+pub struct Source {
+    pub address: isize,
+    mask: usize,
+}
+
+impl Source {
+    /// # Safety
+    /// The `N` elements from `index` must be readable.
+    #[inline(always)]
+    pub unsafe fn read<T: Copy, const N: usize>(self, index: usize) -> [T; N] {
+        // SAFETY: as the caller promises.
+        unsafe { read(self.address, index & self.mask) }
+    }
+}
+
+/// # Safety
+/// The `N` elements from `index` must be readable.
+#[inline(always)]
+pub unsafe fn read<T: Copy, const N: usize>(address: isize, index: usize) -> [T; N] {
+    // SAFETY: as the caller promises.
+    unsafe { (address as *const T).add(index).cast::<[T; N]>().read_unaligned() }
+}
+
+/// # Safety
+/// The `N` elements from `index` must be writable.
+#[inline(always)]
+pub unsafe fn write<T: Copy, const N: usize>(address: isize, index: usize, block: [T; N]) {
+    // SAFETY: as the caller promises.
+    unsafe { (address as *mut T).add(index).cast::<[T; N]>().write_unaligned(block) }
+}
+
+/// `std::array::from_fn`, but always inlined, so that `element` gets the caller's instruction set.
+#[inline(always)]
+pub fn block<T: Copy + Default, const N: usize>(mut element: impl FnMut(usize) -> T) -> [T; N] {
+    let mut block = [T::default(); N];
+    for (lane, slot) in block.iter_mut().enumerate() {
+        *slot = element(lane);
+    }
+    block
+}
+
+/// Calls `body` with the start of each block of `N` in `0..len.max(N)`.
+///
+/// The last block steps back to end at `len`. So tails take the same instructions as the rest, and
+/// `body` must not mind seeing an element twice.
+#[inline(always)]
+pub fn cover<const N: usize>(len: usize, mut body: impl FnMut(usize)) {
+    let (last, mut at) = (len.saturating_sub(N), 0);
+    loop {
+        loop {
+            body(at);
+            keep_loop();
+            at += N;
+            if at > last {
+                break;
+            }
+        }
+        if at >= len {
+            return;
+        }
+        at = last;
+    }
+}
+
+/// Stops the compiler from vectorising across the iterations of a loop whose body is vectors already.
+#[inline(always)]
+pub fn keep_loop() {
+    // SAFETY: it is no instruction at all.
+    unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) };
+}

@@ -1,0 +1,126 @@
+//! Where the elements of a box lie in memory.
+
+use crate::shape::{Dims, MAX_RANK};
+
+pub fn in_bytes(strides: &Dims, size: usize) -> Dims {
+    strides.iter().map(|stride| stride * size as i64).collect()
+}
+
+#[inline]
+pub fn offset_at(strides: &Dims, index: &Dims) -> isize {
+    strides.iter().zip(index.iter()).map(|(stride, index)| stride * index).sum::<i64>() as isize
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub count: usize,
+    /// In bytes.
+    pub stride: isize,
+}
+
+/// Nested runs, innermost first, and as few as possible.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Pattern {
+    rank: usize,
+    /// Past `rank`, their count is 1.
+    runs: [Run; MAX_RANK + 1],
+}
+
+impl Pattern {
+    /// A single element.
+    pub const POINT: Self = Self { rank: 0, runs: [Run { count: 1, stride: 0 }; MAX_RANK + 1] };
+
+    /// From the sizes and byte strides of axes, outermost first.
+    pub fn new(sizes: &[i64], strides: &[i64]) -> Self {
+        let axes = sizes.iter().zip(strides).rev();
+        axes.map(|(&count, &stride)| Run { count: count as usize, stride: stride as isize }).collect()
+    }
+
+    /// Two runs that only carry their counts.
+    pub fn of_sizes(inner: usize, outer: usize) -> Self {
+        let mut pattern = Self { rank: 2, ..Self::POINT };
+        (pattern.runs[0].count, pattern.runs[1].count) = (inner, outer);
+        pattern
+    }
+
+    /// The same elements of `size` bytes, each a row of its own unless the rows are dense.
+    pub fn in_dense_rows(mut self, size: usize) -> Self {
+        if self.runs[0].stride != size as isize {
+            self.runs.rotate_right(1);
+            self.rank += 1;
+        }
+        self
+    }
+
+    pub fn runs(&self) -> &[Run] {
+        &self.runs[..self.rank]
+    }
+
+    /// The run at `depth`, where 0 is the innermost.
+    #[inline(always)]
+    pub fn run(&self, depth: usize) -> Run {
+        self.runs[depth]
+    }
+
+    pub fn count(&self) -> usize {
+        self.runs().iter().map(|run| run.count).product()
+    }
+
+    /// Whether elements of `size` bytes follow each other without gaps.
+    pub fn is_dense(&self, size: usize) -> bool {
+        self.rank == 0 || self.rank == 1 && self.runs[0].stride == size as isize
+    }
+
+    /// Calls `body` for each innermost run in order, with its first element's number and byte offset.
+    #[inline(always)]
+    pub fn rows(&self, mut body: impl FnMut(usize, isize)) {
+        let (row, rows) = (self.runs[0], self.runs[1]);
+        self.planes(
+            #[inline(always)]
+            |mut index, mut offset| {
+                for _ in 0..rows.count {
+                    body(index, offset);
+                    index += row.count;
+                    offset += rows.stride;
+                }
+            },
+        );
+    }
+
+    /// Like [`Self::rows`], for the two innermost runs together.
+    #[inline(always)]
+    pub fn planes(&self, mut body: impl FnMut(usize, isize)) {
+        let (mut index, mut offset, mut position) = (0, 0, [0; MAX_RANK + 1]);
+        'planes: loop {
+            body(index, offset);
+            index += self.runs[0].count * self.runs[1].count;
+            for (run, position) in self.runs.iter().zip(&mut position).take(self.rank).skip(2) {
+                *position += 1;
+                offset += run.stride;
+                if *position < run.count {
+                    continue 'planes;
+                }
+                *position = 0;
+                offset -= run.stride * run.count as isize;
+            }
+            return;
+        }
+    }
+}
+
+impl FromIterator<Run> for Pattern {
+    fn from_iter<I: IntoIterator<Item = Run>>(innermost_first: I) -> Self {
+        let mut pattern = Self::POINT;
+        for run in innermost_first.into_iter().filter(|run| run.count > 1) {
+            match pattern.runs[..pattern.rank].last_mut() {
+                Some(inner) if inner.stride * inner.count as isize == run.stride => inner.count *= run.count,
+                _ => {
+                    pattern.runs[pattern.rank] = run;
+                    pattern.rank += 1;
+                }
+            }
+        }
+        pattern
+    }
+}

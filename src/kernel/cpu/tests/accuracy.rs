@@ -1,0 +1,169 @@
+//! Error bounds of the elementary functions in units in the last place, on every instruction set.
+
+use bytemuck::Pod;
+use fastrand::Rng;
+
+use crate::dtype::Lane;
+use crate::graph::Primitive::{self, *};
+use crate::kernel::cpu::elementwise;
+use crate::kernel::cpu::isa::Level;
+use crate::kernel::cpu::op::Extent;
+
+type Exact = fn(f64) -> f64;
+
+/// Each function, its bound in f32 against the exact result, and in f64 against the C library's.
+const BOUNDS: [(Primitive, Exact, f64, f64); 9] = [
+    (Exp, f64::exp, 1.1, 1.0),
+    (Log, f64::ln, 1.5, 1.0),
+    (Log1p, f64::ln_1p, 1.5, 1.0),
+    (Sin, f64::sin, 0.6, 1.0),
+    (Cos, f64::cos, 0.6, 1.0),
+    (Tanh, f64::tanh, 1.5, 2.0),
+    (Erf, libm::erf, 1.5, 1.0),
+    (Rsqrt, |x| x.sqrt().recip(), 1.5, 0.0),
+    (Sigmoid, |x| 1.0 / (1.0 + (-x).exp()), 2.5, 4.0),
+];
+const POW_BOUND: f64 = 0.51;
+
+const SPECIAL: [f32; 16] = [
+    0.0,
+    1e-45,
+    1e-39,
+    1e-20,
+    0.5,
+    1.0,
+    1.5,
+    2.0,
+    3.0,
+    88.5,
+    103.9,
+    8388609.0,
+    1e20,
+    f32::MAX,
+    f32::INFINITY,
+    f32::NAN,
+];
+
+fn special() -> impl Iterator<Item = f32> + Clone {
+    SPECIAL.into_iter().flat_map(|x| [x, -x])
+}
+
+fn apply<T: Pod>(level: Level, primitive: Primitive, a: &[T], b: &[T]) -> Vec<T> {
+    let (mut result, lane) = (a.to_vec(), if size_of::<T>() == 4 { Lane::F32 } else { Lane::F64 });
+    let [out, a, b] =
+        [result.as_mut_ptr().cast_const(), a.as_ptr(), b.as_ptr()].map(|pointer| pointer as isize);
+    // SAFETY: all are equally long, and at least a block.
+    unsafe { elementwise::apply(level, primitive, lane)(out, a, b, 0, &Extent::flat(result.len())) };
+    result
+}
+
+/// `rounded` is `exact` in the type under test, which has `ulp` there.
+fn error(actual: f64, exact: f64, rounded: f64, ulp: f64) -> f64 {
+    match (actual - exact).abs() / ulp {
+        _ if actual.is_nan() && exact.is_nan() => 0.0,
+        _ if actual.is_nan() || exact.is_nan() || actual.is_sign_negative() != exact.is_sign_negative() => {
+            f64::INFINITY
+        }
+        _ if rounded.is_infinite() || exact == 0.0 => {
+            if actual == rounded {
+                0.0
+            } else {
+                f64::INFINITY
+            }
+        }
+        error => error,
+    }
+}
+
+fn error_in_f32(actual: f32, exact: f64) -> f64 {
+    let size = (exact as f32).abs().min(f32::MAX.next_down());
+    error(actual.into(), exact, (exact as f32).into(), (size.next_up() - size).into())
+}
+
+/// Checks the bounds for `arguments`, and returns each function's largest error.
+fn check_f32(arguments: &[f32]) -> [f64; BOUNDS.len()] {
+    BOUNDS.map(|(primitive, exact, bound, _)| {
+        // As in PyTorch, the sigmoid is 0 where exp(-x) overflows.
+        let exact: Vec<_> = arguments
+            .iter()
+            .map(|&x| if primitive == Sigmoid && x < -88.722_83 { 0.0 } else { exact(x.into()) })
+            .collect();
+        let mut worst = 0.0_f64;
+        for level in Level::available() {
+            for (at, actual) in apply(level, primitive, arguments, arguments).into_iter().enumerate() {
+                worst = worst.max(error_in_f32(actual, exact[at]));
+                assert!(
+                    worst <= bound,
+                    "{primitive:?}({:e}) is {actual:e} with {level:?}: {worst} ULP",
+                    arguments[at]
+                );
+            }
+        }
+        worst
+    })
+}
+
+#[test]
+fn f32_functions_keep_their_bounds() {
+    check_f32(&special().chain((0..=u32::MAX).step_by(16_411).map(f32::from_bits)).collect::<Vec<_>>());
+}
+
+#[test]
+#[ignore = "needs a release build and half an hour"]
+fn f32_functions_keep_their_bounds_for_every_argument() {
+    let mut worst = [0.0_f64; BOUNDS.len()];
+    for high in 0..1 << 18 {
+        let errors = check_f32(&(0..1 << 14).map(|low| f32::from_bits(high << 14 | low)).collect::<Vec<_>>());
+        worst = std::array::from_fn(|function| worst[function].max(errors[function]));
+    }
+    println!("{:.3?}", BOUNDS.iter().map(|bound| bound.0).zip(worst).collect::<Vec<_>>());
+}
+
+#[test]
+fn f64_functions_keep_their_bounds() {
+    let mut rng = Rng::with_seed(4);
+    let random = (0..100_000).map(|number| match number % 4 {
+        0 => f64::from_bits(rng.u64(..)),
+        kind => (rng.f64() - 0.5) * [4.0, 50.0, 1500.0][kind - 1],
+    });
+    let arguments: Vec<_> =
+        special().map(f64::from).chain([5e-324, 1e-310, f64::MAX]).chain(random).collect();
+    for (level, (primitive, exact, _, bound)) in
+        Level::available().flat_map(|level| BOUNDS.map(|row| (level, row)))
+    {
+        for (&x, actual) in arguments.iter().zip(apply(level, primitive, &arguments, &arguments)) {
+            let (exact, size) = (exact(x), exact(x).abs().min(f64::MAX.next_down()));
+            let error = error(actual, exact, exact, size.next_up() - size);
+            assert!(error <= bound, "{primitive:?}({x:e}) is {actual:e} with {level:?}: {error} ULP");
+        }
+    }
+}
+
+#[test]
+fn pow_keeps_its_bound_and_the_special_cases_of_c() {
+    let mut rng = Rng::with_seed(5);
+    let random = (0..200_000).map(|number| {
+        let x = if number % 2 == 0 { f32::from_bits(rng.u32(..)) } else { rng.f32() * 3.0 - 1.0 };
+        let y = (rng.f32() * 290.0 - 155.0) / x.abs().log2();
+        (x, if number % 3 == 0 { y.round() } else { y })
+    });
+    let (x, y): (Vec<_>, Vec<_>) =
+        special().flat_map(|x| special().map(move |y| (x, y))).chain(random).unzip();
+    for level in Level::available() {
+        for (at, actual) in apply(level, Pow, &x, &y).into_iter().enumerate() {
+            let error = error_in_f32(actual, f64::from(x[at]).powf(y[at].into()));
+            assert!(error <= POW_BOUND, "{:e}^{:e} is {actual:e} with {level:?}: {error} ULP", x[at], y[at]);
+        }
+    }
+}
+
+#[test]
+fn random_bits_are_splitmix64() {
+    let (seeds, indices) = ([0_i64; 32], std::array::from_fn::<i64, 32, _>(|index| index as i64));
+    let (bits, mut result) = ([24_i64; 32], [0_i64; 32]);
+    let [a, b, c] = [&seeds, &indices, &bits].map(|block| block.as_ptr() as isize);
+    let op = elementwise::apply(Level::chosen().unwrap(), RandomBits, Lane::I64);
+    // SAFETY: each is a block.
+    unsafe { op(result.as_mut_ptr() as isize, a, b, c, &Extent::flat(32)) };
+    assert_eq!(result[..3], [0xe220a8, 0x6e789e, 0x06c45d]);
+}

@@ -1,0 +1,6 @@
+mod accuracy;
+mod plain;
+mod products;
+mod random;
+mod sketch;
+mod sums;

@@ -1,0 +1,142 @@
+//! Evaluates a kernel one element at a time.
+
+use super::sketch::{Buffer, Element, Sketch};
+use crate::dtype::Lane;
+use crate::fuse::{Instruction, Value};
+use crate::graph::{Primitive, Reduction};
+use crate::kernel::cpu::elementwise;
+use crate::kernel::cpu::isa::Level;
+use crate::kernel::cpu::op::{BLOCK, Extent};
+use crate::kernel::cpu::pattern::offset_at;
+use crate::shape::Dims;
+
+/// The buffers after the kernel, and for each sum the sums of its terms' magnitudes.
+pub fn evaluate(sketch: &Sketch, level: Level) -> (Vec<Buffer>, Vec<Vec<f64>>) {
+    let Sketch { kernel, .. } = sketch;
+    let mut buffers = sketch.buffers.clone();
+    let mut results: Vec<_> = buffers.iter().map(|buffer| vec![None; buffer.count()]).collect();
+    let mut magnitudes: Vec<_> = buffers.iter().map(|buffer| vec![0.0; buffer.count()]).collect();
+    let (steps, mut values) = (kernel.shape.dense_strides(), Vec::new());
+    for number in 0..kernel.shape.count() {
+        let index: Dims =
+            steps.iter().zip(kernel.shape.iter()).map(|(step, size)| number / step % size).collect();
+        values.clear();
+        for value in &kernel.values {
+            values.push(compute(sketch, level, value, &index, &values));
+        }
+        for output in &kernel.outputs {
+            let (at, new) = (
+                (output.to.offset as isize + offset_at(&output.to.strides, &index)) as usize,
+                values[output.value],
+            );
+            let result = &mut results[output.to.buffer][at];
+            *result = Some(match (*result, output.reduction) {
+                (Some(old), Some(Reduction::Sum)) => exact(Primitive::Add, [old, new, new]).unwrap(),
+                (Some(old), Some(Reduction::Max)) => exact(Primitive::Maximum, [old, new, new]).unwrap(),
+                (Some(old), Some(Reduction::Min)) => exact(Primitive::Minimum, [old, new, new]).unwrap(),
+                _ => new,
+            });
+            magnitudes[output.to.buffer][at] += new.float().abs();
+        }
+    }
+    for (buffer, results) in buffers.iter_mut().zip(results) {
+        results
+            .into_iter()
+            .enumerate()
+            .for_each(|(at, result)| result.into_iter().for_each(|result| buffer.set(at, result)));
+    }
+    (buffers, magnitudes)
+}
+
+fn compute(sketch: &Sketch, level: Level, value: &Value, index: &Dims, earlier: &[Element]) -> Element {
+    let dtype = value.lane.dtype();
+    let result = match value.instruction {
+        Instruction::Load(from) => {
+            sketch.buffers[from.buffer].get((from.offset as isize + offset_at(&from.strides, index)) as usize)
+        }
+        Instruction::Scalar(scalar) => {
+            Buffer { dtype, bytes: sketch.scalars[scalar].to_le_bytes().into() }.get(0)
+        }
+        Instruction::Index { offset, strides } => {
+            Element::Integer(offset + offset_at(&strides, index) as i64)
+        }
+        Instruction::Apply(primitive, operands) => {
+            let operands = operands.map(|operand| earlier[operand]);
+            exact(primitive, operands).unwrap_or_else(|| alone(level, primitive, value.lane, operands))
+        }
+        Instruction::Convert(from) => match (earlier[from], value.lane) {
+            (Element::Integer(x), Lane::F32) => Element::Float((x as f32).into()),
+            (x, Lane::I64) => Element::Integer(x.integer()),
+            (x, _) => Element::Float(x.float()),
+        },
+        Instruction::Narrow(dtype, from) => earlier[from].rounded(dtype),
+    };
+    if value.lane == Lane::F32 { Element::Float((result.float() as f32).into()) } else { result }
+}
+
+/// The primitives whose result is defined to the bit. Rounding an f64 result to f32 keeps that.
+fn exact(primitive: Primitive, operands: [Element; 3]) -> Option<Element> {
+    use Primitive::*;
+    if let Element::Integer(_) = operands[0] {
+        let [a, b, c] = operands.map(Element::integer);
+        return Some(Element::Integer(match primitive {
+            Add => a.wrapping_add(b),
+            Sub => a.wrapping_sub(b),
+            Mul => a.wrapping_mul(b),
+            Maximum => a.max(b),
+            Minimum => a.min(b),
+            Clamp => a.max(b).min(c),
+            Less => (a < b).into(),
+            Equal => (a == b).into(),
+            Abs => a.wrapping_abs(),
+            Sign => a.signum(),
+            _ => return None,
+        }));
+    }
+    let [a, b, c] = operands.map(Element::float);
+    Some(Element::Float(match primitive {
+        Add => a + b,
+        Sub => a - b,
+        Mul => a * b,
+        Div => a / b,
+        Sqrt => a.sqrt(),
+        Maximum | Minimum if a.is_nan() || b.is_nan() => f64::NAN,
+        Maximum => {
+            if a > b {
+                a
+            } else {
+                b
+            }
+        }
+        Minimum => {
+            if a < b {
+                a
+            } else {
+                b
+            }
+        }
+        LessEqual => (a <= b).into(),
+        NotEqual => (a != b).into(),
+        Where => {
+            if a == 0.0 {
+                c
+            } else {
+                b
+            }
+        }
+        Neg => -a,
+        _ => return None,
+    }))
+}
+
+/// The back end's own result for a block in which this element stands first.
+pub fn alone(level: Level, primitive: Primitive, lane: Lane, operands: [Element; 3]) -> Element {
+    let block = |element| Buffer::of(lane.dtype(), 1, |_| element).bytes.repeat(BLOCK);
+    let (operands, mut result) = (operands.map(block), Buffer::new(lane.dtype(), BLOCK));
+    let [a, b, c] = operands.each_ref().map(|bytes| bytes.as_ptr() as isize);
+    // SAFETY: each holds a block.
+    unsafe {
+        elementwise::apply(level, primitive, lane)(result.address() as isize, a, b, c, &Extent::flat(1))
+    };
+    result.get(0)
+}

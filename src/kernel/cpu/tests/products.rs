@@ -1,0 +1,75 @@
+//! Matrix products and row mixes, against loops.
+
+use fastrand::Rng;
+
+use super::sketch::{Buffer, Element};
+use crate::dtype::DType;
+use crate::fuse::{Matmul, RowMix};
+use crate::kernel::cpu::{matmul, mix_rows};
+
+const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
+
+/// Small integers, whose sums are exact in any order.
+fn integers(rng: &mut Rng, dtype: DType, count: i64) -> Buffer {
+    Buffer::of(dtype, count as usize, |_| Element::Float(rng.i8(-4..5).into()))
+}
+
+#[test]
+fn products_match_loops_in_every_type_and_layout() {
+    let rng = &mut Rng::with_seed(2);
+    let sizes = [[1, 1, 1], [2, 3, 4], [1, 70, 9], [33, 1, 1100], [600, 5, 3], [7, 530, 40], [150, 130, 260]];
+    for (dtype, [m, n, k]) in FLOATS.into_iter().flat_map(|dtype| sizes.map(|sizes| (dtype, sizes))) {
+        // The batch is [2, 3]: the left side varies along its first axis, and the right along its second.
+        let mut side = |rows: i64, columns: i64, batch: [i64; 2]| {
+            let (gap, size) = (rng.i64(..).rem_euclid(3), (rows + 2) * (columns + 2));
+            let [row, column] = if rng.bool() { [columns + gap, 1] } else { [1, rows + gap] };
+            (integers(rng, dtype, 5 + 3 * size), [batch[0] * size, batch[1] * size, row, column])
+        };
+        let ((mut left, ls), (mut right, rs)) = (side(m, k, [1, 0]), side(k, n, [0, 1]));
+        let product =
+            Matmul { dtype, batch: [2, 3].into(), m, n, k, sides: [(5, ls.into()), (2, rs.into())] };
+        let mut result = Buffer::new(dtype, (6 * m * n) as usize);
+        // SAFETY: the buffers were made for it.
+        unsafe { matmul(&product, [left.address(), right.address(), result.address()]) }.unwrap();
+        for at in (0..6 * m * n).step_by(if m * n * k > 1 << 20 { 37 } else { 1 }) {
+            let (matrix, row, column) = (at / (m * n), at / n % m, at % n);
+            let term = |depth| {
+                let left = left.get((5 + matrix / 3 * ls[0] + row * ls[2] + depth * ls[3]) as usize);
+                left.float()
+                    * right.get((2 + matrix % 3 * rs[1] + depth * rs[2] + column * rs[3]) as usize).float()
+            };
+            assert_eq!(
+                result.get(at as usize),
+                Element::Float((0..k).map(term).sum()).rounded(dtype),
+                "{product:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn rows_are_cleared_copied_and_summed() {
+    let rng = &mut Rng::with_seed(3);
+    for (dtype, rows, width) in FLOATS.into_iter().flat_map(|dtype| [(dtype, 9, 1), (dtype, 700, 300)]) {
+        let chosen: Vec<Vec<i64>> =
+            (0..rows).map(|row| (0..row % 4).map(|_| rng.i64(0..20)).collect()).collect();
+        let starts = (0..=chosen.len()).map(|row| chosen[..row].iter().map(Vec::len).sum::<usize>() as i64);
+        let table: Vec<_> = starts.chain(chosen.concat()).collect();
+        let (mut source, mut result) =
+            (integers(rng, dtype, 20 * width), Buffer::new(dtype, (rows * width) as usize));
+        // SAFETY: the buffers were made for it.
+        unsafe {
+            mix_rows(
+                &RowMix { dtype, rows, width },
+                [source.address(), table.as_ptr() as usize, result.address()],
+            )
+        }
+        .unwrap();
+        for at in 0..rows * width {
+            let terms = chosen[(at / width) as usize]
+                .iter()
+                .map(|row| source.get((row * width + at % width) as usize).float());
+            assert_eq!(result.get(at as usize).float(), terms.sum::<f64>());
+        }
+    }
+}

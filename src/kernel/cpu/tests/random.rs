@@ -1,0 +1,190 @@
+//! Random kernels over random layouts, against the plain evaluator.
+
+use fastrand::Rng;
+
+use super::plain;
+use super::sketch::{Buffer, Element, Sketch};
+use crate::dtype::{DType, Lane};
+use crate::fuse::{Instruction, Operand, Output};
+use crate::graph::{Class, Primitive, Reduction};
+use crate::kernel::cpu::isa::Level;
+use crate::kernel::cpu::schedule::Grain;
+use crate::shape::{Axes, Dims};
+
+fn shape(rng: &mut Rng, most: i64) -> Dims {
+    let (rank, mut sizes) = (*rng.choice(&[1, 2, 2, 2, 3, 3, 3, 4, 5, 8]).unwrap(), Vec::new());
+    for left in (0..rank).rev() {
+        let room = ((most / sizes.iter().product::<i64>()) >> left).max(2);
+        let largest = *rng.choice(&[4, 17, 70, room, room]).unwrap();
+        sizes.push(rng.i64(2..=largest.min(room)));
+    }
+    rng.shuffle(&mut sizes);
+    if rng.u8(..50) == 0 { [1].into() } else { sizes.into_iter().collect() }
+}
+
+fn axes(rng: &mut Rng, rank: usize) -> Axes {
+    (0..rank).filter(|_| rng.bool()).collect()
+}
+
+fn element(rng: &mut Rng, lane: Lane) -> Element {
+    match rng.u16(..4000) {
+        _ if lane == Lane::I64 => Element::Integer(rng.i64(..) >> rng.choice([0, 40, 61, 61]).unwrap()),
+        0 => Element::Float(rng.choice([f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 1e-42]).unwrap()),
+        1..400 => Element::Float(rng.i8(-2..3).into()),
+        _ => Element::Float(rng.f64() * 4.0 - 1.0),
+    }
+}
+
+/// Perhaps transposed. With `is_view`, perhaps also with gaps and running backwards.
+fn operand(rng: &mut Rng, sketch: &mut Sketch, dtype: DType, missing: Axes, is_view: bool) -> Operand {
+    let shape = sketch.kernel.shape;
+    let mut order: Vec<_> = (Axes::all(shape.len()) - missing).iter().rev().collect();
+    if rng.u8(..4) == 0 {
+        rng.shuffle(&mut order);
+    }
+    let is_view = is_view && rng.u8(..3) == 0;
+    let (mut strides, mut offset, mut step) = (Dims::filled(shape.len(), 0), 0, 1);
+    for axis in order {
+        step = step * (1 + i64::from(is_view && rng.u8(..5) == 0)) + i64::from(is_view && rng.u8(..3) == 0);
+        strides[axis] = if is_view && rng.u8(..4) == 0 { -step } else { step };
+        offset += (shape[axis] - 1) * (-strides[axis]).max(0);
+        step *= shape[axis];
+    }
+    let mut buffer = Buffer::of(dtype, step as usize, |_| element(rng, dtype.lane()));
+    if dtype == DType::Bool {
+        buffer.bytes.fill_with(|| rng.u8(..3) * 127);
+    }
+    sketch.operand(buffer, offset, strides)
+}
+
+fn dtype_in(rng: &mut Rng, lane: Lane) -> DType {
+    let others: Vec<_> = DType::ALL.into_iter().filter(|dtype| dtype.lane() == lane).collect();
+    if rng.bool() { lane.dtype() } else { rng.choice(others).unwrap() }
+}
+
+fn add_value(rng: &mut Rng, sketch: &mut Sketch, main: Lane) {
+    let (rank, count) = (sketch.kernel.shape.len(), sketch.kernel.values.len());
+    let lane = if rng.u8(..10) == 0 { rng.choice([Lane::F32, Lane::F64, Lane::I64]).unwrap() } else { main };
+    let peers: Vec<_> = (0..count).filter(|&value| sketch.kernel.values[value].lane == lane).collect();
+    let peer = |rng: &mut Rng| *rng.choice(&peers).unwrap();
+    match rng.u8(..20) {
+        0 => sketch.scalar(lane, element(rng, lane)),
+        1 if lane == Lane::I64 => {
+            let strides = (0..rank).map(|_| rng.i64(-2..3)).collect();
+            sketch.push(Instruction::Index { offset: rng.i64(-9..9), strides }, lane)
+        }
+        2 | 3 if peers.len() < count => {
+            let others: Vec<_> = (0..count).filter(|value| !peers.contains(value)).collect();
+            sketch.push(Instruction::Convert(rng.choice(others).unwrap()), lane)
+        }
+        kind if kind < 7 || peers.len() < 2 => {
+            let (dtype, missing) =
+                (dtype_in(rng, lane), if rng.bool() { Axes::NONE } else { axes(rng, rank) });
+            let from = operand(rng, sketch, dtype, missing, true);
+            sketch.load(from)
+        }
+        7 | 8 => sketch.push(Instruction::Narrow(dtype_in(rng, lane), peer(rng)), lane),
+        9..13 => sketch.apply(Primitive::Mul, &[peer(rng), peer(rng)]),
+        _ => {
+            let excluded = if lane == Lane::I64 { Class::Float } else { Class::Integer };
+            let primitives: Vec<_> =
+                Primitive::ALL.iter().filter(|primitive| primitive.class() != excluded).collect();
+            sketch.apply(*rng.choice(primitives).unwrap(), &[peer(rng), peer(rng), peer(rng)])
+        }
+    };
+}
+
+fn add_output(rng: &mut Rng, sketch: &mut Sketch, value: usize) {
+    let (lane, rank) = (sketch.kernel.values[value].lane, sketch.kernel.shape.len());
+    let reduction = rng.choice([None, None, None, Some(0), Some(0), Some(0), Some(1), Some(2)]).unwrap();
+    let reduction = reduction.map(|kind| [Reduction::Sum, Reduction::Max, Reduction::Min][kind]);
+    let is_free =
+        |load: &&Operand| sketch.kernel.outputs.iter().all(|output| output.to.buffer != load.buffer);
+    let twins = sketch
+        .kernel
+        .loads()
+        .filter(is_free)
+        .filter(|load| load.dtype.lane() == lane && load.varies() == Axes::all(rank));
+    let to = match rng.choice(twins.copied().collect::<Vec<_>>()) {
+        Some(twin) if reduction.is_none() && rng.bool() => twin,
+        _ => {
+            let (dtype, missing) =
+                (dtype_in(rng, lane), if reduction.is_some() { axes(rng, rank) } else { Axes::NONE });
+            let dtype =
+                if dtype == DType::Bool && reduction == Some(Reduction::Sum) { DType::F32 } else { dtype };
+            operand(rng, sketch, dtype, missing, reduction.is_none())
+        }
+    };
+    sketch.kernel.outputs.push(Output { value, to, reduction });
+}
+
+fn sketch(rng: &mut Rng, most: i64) -> Sketch {
+    let mut sketch = Sketch::new(shape(rng, most));
+    let main = rng.choice([Lane::F32, Lane::F32, Lane::F32, Lane::F64, Lane::I64]).unwrap();
+    (0..rng.u8(1..12)).for_each(|_| add_value(rng, &mut sketch, main));
+    for value in 0..sketch.kernel.values.len() {
+        let is_used = sketch.kernel.values.iter().any(|user| user.instruction.operands().contains(&value));
+        (0..u8::from(!is_used) + u8::from(rng.u8(..6) == 0))
+            .for_each(|_| add_output(rng, &mut sketch, value));
+    }
+    sketch
+}
+
+fn check(seed: u64, most: i64, grain: impl Fn(&mut Rng) -> Grain) {
+    let rng = &mut Rng::with_seed(seed);
+    let (mut sketch, grain) = (sketch(rng, most), grain(rng));
+    let level = rng.choice(Level::available().collect::<Vec<_>>()).unwrap();
+    let (expected, magnitudes) = plain::evaluate(&sketch, level);
+    let mut again = sketch.clone();
+    sketch.run(level, grain);
+    again.run(level, grain);
+    assert!(sketch.buffers == again.buffers, "seed {seed} does not repeat");
+    for (number, (actual, expected)) in sketch.buffers.iter().zip(&expected).enumerate() {
+        let output = sketch.kernel.outputs.iter().find(|output| output.to.buffer == number);
+        let reduction = output.and_then(|output| output.reduction);
+        let (epsilon, smallest, largest) = match actual.dtype {
+            DType::F16 => (1e-3, 1e-7, 6e4),
+            DType::BF16 => (8e-3, 1e-40, 3e38),
+            DType::F32 => (4e-6, 1e-44, 3e38),
+            _ => (1e-12, 0.0, 1e308),
+        };
+        for (at, &magnitude) in magnitudes[number].iter().enumerate() {
+            let (actual, expected) = (actual.get(at), expected.get(at));
+            let agree = match (actual, expected, reduction) {
+                (Element::Float(a), Element::Float(b), _) if a.is_nan() && b.is_nan() => true,
+                (Element::Float(a), Element::Float(b), None) => a.to_bits() == b.to_bits(),
+                (Element::Float(a), Element::Float(b), Some(Reduction::Sum)) => {
+                    let may_overflow = magnitude > largest && !(a.is_finite() && b.is_finite());
+                    may_overflow || (a - b).abs() <= epsilon * magnitude + smallest
+                }
+                _ => actual == expected,
+            };
+            assert!(
+                agree,
+                "seed {seed}, buffer {number}[{at}]: {actual:?}, not {expected:?}, in {:?}",
+                sketch.kernel
+            );
+        }
+    }
+}
+
+/// GPURDMA_TEST_ROUNDS multiplies the number of cases.
+fn seeds(first: u64, count: u64) -> std::ops::Range<u64> {
+    first..first + count * crate::settings::number("GPURDMA_TEST_ROUNDS").unwrap().unwrap_or(1)
+}
+
+#[test]
+fn random_kernels_in_tiny_tiles_and_tasks_match_the_plain_evaluator() {
+    let grain = |rng: &mut Rng| Grain {
+        tile_bytes: 16 << rng.u8(..7),
+        task_work: 1 << rng.u8(4..16),
+        prefetch_from: 64,
+    };
+    seeds(0, 1500).for_each(|seed| check(seed, 3000, grain));
+}
+
+#[test]
+fn random_kernels_in_the_usual_grain_match_the_plain_evaluator() {
+    seeds(1 << 32, 300).for_each(|seed| check(seed, 200, |_| Grain::TUNED));
+    seeds(2 << 32, 60).for_each(|seed| check(seed, 100_000, |_| Grain::TUNED));
+}

@@ -1,0 +1,173 @@
+//! Kernels written by hand, with their memory.
+
+use half::{bf16, f16};
+
+use crate::dtype::{DType, Lane};
+use crate::fuse::{Instruction, Kernel, Operand, Output, Value};
+use crate::graph::{Primitive, Reduction};
+use crate::kernel::cpu::isa::Level;
+use crate::kernel::cpu::program::Plan;
+use crate::kernel::cpu::schedule::Grain;
+use crate::shape::{Axes, Dims};
+
+/// An element in its lane. Both float lanes fit an f64.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Element {
+    Float(f64),
+    Integer(i64),
+}
+
+impl Element {
+    pub fn float(self) -> f64 {
+        match self {
+            Self::Float(x) => x,
+            Self::Integer(x) => x as f64,
+        }
+    }
+
+    pub fn integer(self) -> i64 {
+        match self {
+            Self::Float(x) => x as i64,
+            Self::Integer(x) => x,
+        }
+    }
+
+    pub fn rounded(self, dtype: DType) -> Self {
+        let mut buffer = Buffer::new(dtype, 1);
+        buffer.set(0, self);
+        buffer.get(0)
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Buffer {
+    pub dtype: DType,
+    pub bytes: Vec<u8>,
+}
+
+impl Buffer {
+    pub fn new(dtype: DType, count: usize) -> Self {
+        Self { dtype, bytes: vec![0x55; count * dtype.size()] }
+    }
+
+    pub fn of(dtype: DType, count: usize, mut element: impl FnMut(usize) -> Element) -> Self {
+        let mut buffer = Self::new(dtype, count);
+        (0..count).for_each(|index| buffer.set(index, element(index)));
+        buffer
+    }
+
+    pub fn count(&self) -> usize {
+        self.bytes.len() / self.dtype.size()
+    }
+
+    pub fn address(&mut self) -> usize {
+        self.bytes.as_mut_ptr() as usize
+    }
+
+    pub fn get(&self, index: usize) -> Element {
+        use bytemuck::pod_read_unaligned as read;
+        let bytes = &self.bytes[index * self.dtype.size()..][..self.dtype.size()];
+        match self.dtype {
+            DType::Bool => Element::Float(f64::from(bytes[0] != 0)),
+            DType::U8 => Element::Integer(bytes[0].into()),
+            DType::I32 => Element::Integer(read::<i32>(bytes).into()),
+            DType::I64 => Element::Integer(read(bytes)),
+            DType::F16 => Element::Float(read::<f16>(bytes).into()),
+            DType::BF16 => Element::Float(read::<bf16>(bytes).into()),
+            DType::F32 => Element::Float(read::<f32>(bytes).into()),
+            DType::F64 => Element::Float(read(bytes)),
+        }
+    }
+
+    pub fn set(&mut self, index: usize, element: Element) {
+        let (size, x) = (self.dtype.size(), element.float());
+        let bits = match self.dtype {
+            DType::Bool => u64::from(x != 0.0),
+            DType::U8 | DType::I32 | DType::I64 => element.integer() as u64,
+            DType::F16 => f16::from_f32_const(x as f32).to_bits().into(),
+            DType::BF16 => bf16::from_f32(x as f32).to_bits().into(),
+            DType::F32 => (x as f32).to_bits().into(),
+            DType::F64 => x.to_bits(),
+        };
+        self.bytes[index * size..][..size].copy_from_slice(&bits.to_le_bytes()[..size]);
+    }
+}
+
+#[derive(Clone)]
+pub struct Sketch {
+    pub kernel: Kernel,
+    pub buffers: Vec<Buffer>,
+    pub scalars: Vec<u64>,
+}
+
+impl Sketch {
+    pub fn new(shape: Dims) -> Self {
+        Self {
+            kernel: Kernel { shape, values: Vec::new(), outputs: Vec::new() },
+            buffers: Vec::new(),
+            scalars: Vec::new(),
+        }
+    }
+
+    pub fn operand(&mut self, buffer: Buffer, offset: i64, strides: Dims) -> Operand {
+        let dtype = buffer.dtype;
+        self.buffers.push(buffer);
+        Operand { buffer: self.buffers.len() - 1, dtype, offset, strides, alignment: dtype.size() }
+    }
+
+    /// A row-major operand that is broadcast or reduced along `missing`.
+    pub fn dense(&mut self, dtype: DType, missing: Axes, element: impl FnMut(usize) -> Element) -> Operand {
+        let shape = self.kernel.shape.replaced(missing, 1);
+        self.operand(
+            Buffer::of(dtype, shape.count() as usize, element),
+            0,
+            shape.dense_strides().replaced(missing, 0),
+        )
+    }
+
+    pub fn push(&mut self, instruction: Instruction, lane: Lane) -> usize {
+        let varies = match &instruction {
+            Instruction::Load(operand) => operand.varies(),
+            Instruction::Index { strides, .. } => strides.axes_where(|stride| stride != 0),
+            _ => instruction
+                .operands()
+                .iter()
+                .fold(Axes::NONE, |axes, &value| axes | self.kernel.values[value].varies),
+        };
+        self.kernel.values.push(Value { instruction, lane, varies });
+        self.kernel.values.len() - 1
+    }
+
+    pub fn load(&mut self, operand: Operand) -> usize {
+        self.push(Instruction::Load(operand), operand.dtype.lane())
+    }
+
+    pub fn scalar(&mut self, lane: Lane, element: Element) -> usize {
+        let mut bytes = Buffer::of(lane.dtype(), 1, |_| element).bytes;
+        bytes.resize(8, 0);
+        self.scalars.push(bytemuck::pod_read_unaligned(&bytes));
+        self.push(Instruction::Scalar(self.scalars.len() - 1), lane)
+    }
+
+    pub fn apply(&mut self, primitive: Primitive, operands: &[usize]) -> usize {
+        let padded = std::array::from_fn(|at| operands.get(at).copied().unwrap_or(0));
+        self.push(Instruction::Apply(primitive, padded), self.kernel.values[operands[0]].lane)
+    }
+
+    /// Sums `value` over `axes`, or stores it if there are none, and returns the buffer's number.
+    pub fn output(&mut self, value: usize, axes: Axes) -> usize {
+        let to = self.dense(self.kernel.values[value].lane.dtype(), axes, |_| Element::Integer(0));
+        self.kernel.outputs.push(Output {
+            value,
+            to,
+            reduction: (!axes.is_empty()).then_some(Reduction::Sum),
+        });
+        to.buffer
+    }
+
+    pub fn run(&mut self, level: Level, grain: Grain) {
+        let addresses: Vec<_> = self.buffers.iter_mut().map(Buffer::address).collect();
+        // SAFETY: the buffers were made for the operands.
+        unsafe { Plan::new(&self.kernel, level, grain).run(&addresses, &self.scalars) }.unwrap();
+    }
+}
