@@ -787,6 +787,32 @@ gpurdma_status gpurdma_pool_set_memory_limit(struct gpurdma_context *context,
                                              size_t bytes);
 
 /**
+ * Sets how many threads work on one CPU kernel, for the whole process. Never blocks.
+ *
+ * 0 returns to the default: GPURDMA_THREADS, or else the cores that the affinity mask and the
+ * cgroup allowed at the first kernel. The count never changes a result. The limit is 1024.
+ *
+ * Errors: LIMIT.
+ */
+gpurdma_status gpurdma_cpu_set_threads(uint32_t count);
+
+/**
+ * How many threads work on one CPU kernel. Never blocks.
+ *
+ * Errors: INVALID_ARGUMENT, LIMIT (both also for a bad GPURDMA_THREADS).
+ */
+gpurdma_status gpurdma_cpu_threads(uint32_t *count);
+
+/**
+ * The instructions that CPU kernels use: "avx512", "avx2", "neon" or "baseline". Never blocks.
+ *
+ * They are the best that the CPU has, unless GPURDMA_SIMD names others. The text is static.
+ *
+ * Errors: INVALID_ARGUMENT (also for an unknown GPURDMA_SIMD), UNAVAILABLE (the CPU lacks what it names).
+ */
+gpurdma_status gpurdma_cpu_simd(const char **name);
+
+/**
  * Creates a stream on the context's device, which the caller destroys. Never blocks.
  *
  * It has the context's time-out. On a GPU it does not synchronise with CUDA's default stream.

@@ -22,10 +22,10 @@ unsafe fn copy_rows<E: Copy, const GATHER: bool>(dense: isize, memory: isize, pa
                 #[inline(always)]
                 |index, offset| {
                     let (from, to) = ends(dense + index as isize * size, memory + offset);
-                    // SAFETY: the row is at least one block long.
                     cover::<$width>(
                         row.count,
                         #[inline(always)]
+                        // SAFETY: the row is at least one block long.
                         |at| unsafe { write::<E, $width>(to, at, read(from, at)) },
                     );
                 },

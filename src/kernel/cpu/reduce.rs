@@ -80,7 +80,7 @@ unsafe fn terms<T: Number, const N: usize, const PRODUCT: bool>(
 /// Advances `at` towards `end` in whole blocks of `$width`.
 macro_rules! in_blocks {
     ($at:ident, $end:expr, $width:expr, $body:expr) => {
-        while $at + $width <= $end {
+        while $end - $at >= $width {
             $body;
             keep_loop();
             $at += $width;
@@ -207,6 +207,7 @@ impl<T: Number, C: Combine, const GROUP: usize> Work for Groups<T, C, GROUP> {
                     #[inline(always)]
                     |lane| groups[lane][0],
                 );
+                #[allow(clippy::needless_range_loop)]
                 for member in 1..GROUP {
                     totals = C::blocks(
                         totals,
