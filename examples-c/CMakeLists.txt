@@ -1,0 +1,1 @@
+gpurdma_cuda_test(example-particles particles.cu)

@@ -3,25 +3,33 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
 use super::Side;
 use super::guarded::{self, Mapping};
 use crate::device::cuda::{Pinning, Residence};
 use crate::device::{Access, Device, Memory, Storage};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, ensure};
 
 pub struct Block {
     pub storage: Arc<Storage>,
     /// The memory is the caller's.
     pub adopted: bool,
     callers_view: Option<Mapping>,
-    _pinning: Option<Pinning>,
+    pinning: Mutex<Option<Pinning>>,
     /// The storage's version when the exchange last arrived on the device.
     arrival_version: AtomicU64,
 }
 
 impl Block {
     fn own(storage: Arc<Storage>, callers_view: Option<Mapping>) -> Arc<Self> {
-        Arc::new(Self { storage, adopted: false, callers_view, _pinning: None, arrival_version: 0.into() })
+        Arc::new(Self {
+            storage,
+            adopted: false,
+            callers_view,
+            pinning: None.into(),
+            arrival_version: 0.into(),
+        })
     }
 
     pub fn allocate(device: &'static Device, side: Side, len: usize, guard: bool) -> Result<Arc<Self>> {
@@ -46,25 +54,21 @@ impl Block {
         ensure!(fits, InvalidArgument, "{len} bytes at {address:#x} run past the end of memory");
         let (mut memory, mut pinning) = (Memory::Host, None);
         if let Some(gpu) = device.gpu() {
-            let (first, last) = (gpu.residence(address)?, gpu.residence(address + len - 1)?);
-            ensure!(
-                first == last,
-                InvalidArgument,
-                "the {len} bytes at {address:#x} start as {first:?} memory and end as {last:?} memory; is the size right?"
-            );
-            memory = match (side, first) {
-                (Side::Host, Residence::Pinned) => Memory::Pinned,
-                (Side::Host, Residence::Pageable) => {
-                    // SAFETY: as the caller promises.
-                    pinning = Some(unsafe { gpu.pin(address, len) }?);
-                    Memory::Pinned
-                }
-                (Side::Device, Residence::Gpu(index)) if index == gpu.index => Memory::Device,
-                (Side::Host, _) => bail!(InvalidArgument, "the host memory at {address:#x} is on a GPU"),
-                (Side::Device, _) => {
-                    bail!(InvalidArgument, "the device memory at {address:#x} is not on {device}")
-                }
-            };
+            let ends = [gpu.residence(address)?, gpu.residence(address + len - 1)?];
+            if side == Side::Device {
+                let here = ends == [Residence::Gpu(gpu.index); 2];
+                ensure!(
+                    here,
+                    InvalidArgument,
+                    "the device memory of {len} bytes at {address:#x} is not on {device}, or not all of it"
+                );
+                memory = Memory::Device;
+            } else {
+                let on_gpu = ends.iter().any(|end| matches!(end, Residence::Gpu(_)));
+                ensure!(!on_gpu, InvalidArgument, "the host memory at {address:#x} is on a GPU");
+                // SAFETY: as the caller promises.
+                (memory, pinning) = (Memory::Pinned, unsafe { gpu.pin(address, len) }?);
+            }
         }
         // SAFETY: as the caller promises.
         let storage = unsafe { Storage::borrowed(device, memory, address, len, None) };
@@ -72,9 +76,17 @@ impl Block {
             storage,
             adopted: true,
             callers_view: None,
-            _pinning: pinning,
+            pinning: pinning.into(),
             arrival_version: 0.into(),
         }))
+    }
+
+    /// Lets adopted memory that overlaps the range be pinned anew. Copies work without, more slowly.
+    pub fn unpin_under(&self, address: usize, len: usize) {
+        let start = self.storage.address();
+        if address < start + self.storage.len() && start < address.saturating_add(len) {
+            *self.pinning.lock() = None;
+        }
     }
 
     pub fn callers_address(&self) -> usize {

@@ -22,6 +22,8 @@ pub struct Options {
     pub uninitialized: bool,
     /// Host pointers fault while the exchange is not on the host.
     pub guard: bool,
+    /// A move gets its event when something first asks for its end.
+    pub lazy_events: bool,
 }
 
 pub struct Contents {
@@ -198,14 +200,20 @@ impl Contents {
     pub unsafe fn reshape(&mut self, index: usize, extent: Extent, deadline: &Deadline) -> Result<()> {
         let buffer = self.buffer(index)?;
         extent.check(index, buffer.direction)?;
+        for old in buffer.host.iter().chain([&buffer.device]) {
+            old.block.storage.announce(Access::Write, &(old.start..old.start + old.room))?;
+            old.block.storage.wait_for_streams(Access::Write, deadline)?;
+        }
         let successor = |side: Side, old: &Place| -> Result<Place> {
             let block = match extent.adopts(side) {
-                // The caller may have made more of it valid, but it cannot be pinned twice.
                 Some(address) if old.block.adopted && address == old.address() && extent.len <= old.room => {
                     return Ok(old.clone());
                 }
-                // SAFETY: as the caller promises.
-                Some(address) => unsafe { Block::adopt(self.device, side, address, extent.len) }?,
+                Some(address) => {
+                    old.block.unpin_under(address, extent.len);
+                    // SAFETY: as the caller promises.
+                    unsafe { Block::adopt(self.device, side, address, extent.len) }?
+                }
                 None if !old.block.adopted && extent.len <= old.room => return Ok(old.clone()),
                 None => {
                     let guard = self.options.guard;
@@ -216,10 +224,6 @@ impl Contents {
         };
         let host = buffer.host.as_ref().map(|old| successor(Side::Host, old)).transpose()?;
         let device = successor(Side::Device, &buffer.device)?;
-        for old in buffer.host.iter().chain([&buffer.device]) {
-            old.block.storage.announce(Access::Write, &(old.start..old.start + old.room))?;
-            old.block.storage.wait_for_streams(Access::Write, deadline)?;
-        }
         if let Some((old, new)) =
             buffer.host.as_ref().zip(host.as_ref()).filter(|(_, new)| !new.block.adopted)
         {

@@ -60,7 +60,7 @@ pub fn allocate(device: &'static Device, len: usize) -> Result<(Arc<Storage>, Ma
     let address = own.address;
     // SAFETY: the release drops the pinning first and then the mapping, and nothing else does.
     let storage = unsafe {
-        let pinning = device.gpu().map(|gpu| gpu.pin(address, len)).transpose()?;
+        let pinning = device.gpu().map(|gpu| gpu.pin(address, len)).transpose()?.flatten();
         let memory = if pinning.is_some() { Memory::Pinned } else { Memory::Host };
         Storage::borrowed(device, memory, address, len, Some(Box::new(|| drop((pinning, own)))))
     };

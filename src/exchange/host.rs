@@ -3,9 +3,23 @@
 use std::ops::Range;
 
 use super::buffer::Extent;
-use super::{Exchange, Side, bulk};
-use crate::device::{Access, Span, Stream};
+use super::{Exchange, Inner, Side, bulk};
+use crate::device::Access;
 use crate::error::{Result, ensure};
+use crate::wait::Deadline;
+
+impl Inner {
+    /// # Safety
+    /// As for [`Exchange::new`].
+    unsafe fn reshape(&mut self, index: usize, extent: Extent, deadline: &Deadline) -> Result<()> {
+        self.require(Side::Host)?;
+        self.require_unheld(Access::Write)?;
+        // SAFETY: as the caller promises.
+        unsafe { self.contents.reshape(index, extent, deadline) }?;
+        self.set_gates();
+        Ok(())
+    }
+}
 
 impl Exchange {
     /// The address of the host struct, which the caller may read and write until the next move.
@@ -24,29 +38,22 @@ impl Exchange {
 
     /// Gives a buffer another size. It stays where it is if there is room.
     pub fn resize(&self, index: usize, len: usize) -> Result<()> {
-        let extent = {
-            let inner = self.lock()?;
-            let buffer = inner.contents.buffer(index)?;
-            let kept = |side| {
-                let place = buffer.place(side).filter(|place| place.block.adopted && len <= place.room);
-                place.map(|place| place.address())
-            };
-            Extent { len, host: kept(Side::Host), device: kept(Side::Device) }
+        let mut inner = self.lock()?;
+        let buffer = inner.contents.buffer(index)?;
+        let kept = |side| {
+            let place = buffer.place(side).filter(|place| place.block.adopted && len <= place.room);
+            place.map(|place| place.address())
         };
+        let extent = Extent { len, host: kept(Side::Host), device: kept(Side::Device) };
         // SAFETY: it names only memory that the buffer has adopted already.
-        unsafe { self.adopt(index, extent) }
+        unsafe { inner.reshape(index, extent, &self.stream.deadline()) }
     }
 
     /// # Safety
     /// As for [`Exchange::new`].
     pub unsafe fn adopt(&self, index: usize, extent: Extent) -> Result<()> {
-        let mut inner = self.lock()?;
-        inner.require(Side::Host)?;
-        inner.require_unheld(Access::Write)?;
         // SAFETY: as the caller promises.
-        unsafe { inner.contents.reshape(index, extent, &self.stream.deadline()) }?;
-        inner.set_gates();
-        Ok(())
+        unsafe { self.lock()?.reshape(index, extent, &self.stream.deadline()) }
     }
 
     /// Says that the owning side has changed these bytes, and of this buffer no unmarked ones.

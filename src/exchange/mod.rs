@@ -31,6 +31,7 @@ use crate::wait::Deadline;
 pub struct Exchange {
     /// For the moves and loans that name no stream.
     stream: Arc<Stream>,
+    lazy_events: bool,
     /// `None` once it is closed.
     inner: Mutex<Option<Inner>>,
 }
@@ -69,7 +70,11 @@ impl Exchange {
         let loans = Vec::with_capacity(2);
         let inner = Inner { contents, owner: Side::Host, pending: None, loans, fields_returning: false };
         inner.set_gates();
-        Ok(Self { stream: Arc::clone(stream), inner: Mutex::new(Some(inner)) })
+        Ok(Self {
+            stream: Arc::clone(stream),
+            lazy_events: options.lazy_events,
+            inner: Mutex::new(Some(inner)),
+        })
     }
 
     pub fn stream(&self) -> &Arc<Stream> {
@@ -157,3 +162,6 @@ impl Exchange {
         pending.map_or(Ok(()), |pending| stream.wait_for(&pending.fence()?))
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -145,14 +145,16 @@ impl Inner {
     }
 
     fn leave_device(&mut self, stream: &Arc<Stream>, fields: bool, fenced: bool) -> Result<Mark> {
-        if self.loans.iter().any(|(holder, _)| !Arc::ptr_eq(holder, stream)) {
+        // The move itself marks the end of a loan to its own stream.
+        let elsewhere = |holder: &Arc<Stream>| !Arc::ptr_eq(holder, stream);
+        if self.loans.iter().any(|(holder, _)| elsewhere(holder)) {
             stream.check_uncaptured()?;
+            self.end_loans(false, |holder, _| elsewhere(holder))?;
         }
-        self.end_loans(false, |_, _| true)?;
-        self.set_gates();
         self.contents.blocks(Side::Host).try_for_each(|block| block.announce(Access::Write))?;
         self.contents.blocks(Side::Device).try_for_each(|block| block.announce_departure())?;
         let moved = self.contents.enqueue_move(stream, Side::Host, fields, fenced)?;
+        self.loans.clear();
         self.fields_returning = fields;
         Ok(moved)
     }
@@ -162,7 +164,7 @@ impl Exchange {
     /// Starts a move on `stream`. On the way to the host, `fields` brings the struct's own fields too.
     pub fn start_move(&self, stream: &Arc<Stream>, destination: Side, fields: bool) -> Result<()> {
         self.check_device(stream)?;
-        self.begin_move(stream, destination, fields, true).map(drop)
+        self.begin_move(stream, destination, fields, !self.lazy_events).map(drop)
     }
 
     /// A move on the exchange's own stream. After a time-out it is still pending.
@@ -183,9 +185,11 @@ impl Exchange {
         let moved = match destination {
             Side::Device => inner.leave_host(stream, fenced),
             Side::Host => inner.leave_device(stream, fields, fenced),
-        }?;
-        (inner.owner, inner.pending) = (destination, Some(moved.clone()));
+        };
+        if let Ok(moved) = &moved {
+            (inner.owner, inner.pending) = (destination, Some(moved.clone()));
+        }
         inner.set_gates();
-        Ok(moved)
+        moved
     }
 }

@@ -72,7 +72,10 @@ impl Inner {
             }
         }
         self.pending = None;
-        self.set_gates();
+        // The device side has been open since the move there began.
+        if self.owner == Side::Host {
+            self.set_gates();
+        }
         Ok(())
     }
 
@@ -109,11 +112,9 @@ impl Inner {
                 let closed = Gate::Closed("its exchange is moving to the host");
                 (closed, closed)
             }
-            state => {
-                let host = Gate::Closed(match state {
-                    State::OnDevice => "its exchange is on the device; move it to the host",
-                    _ => "its exchange is moving to the device",
-                });
+            State::MovingToDevice | State::OnDevice => {
+                let host =
+                    Gate::Closed("its exchange is on the device, or moving there; move it to the host");
                 if lent(Access::Write) {
                     (host, Gate::Closed("its exchange is on the device and lent mutably; end the loan"))
                 } else if lent(Access::Read) {

@@ -1,11 +1,13 @@
 //! Memory that the caller allocated: what it is, and pinning it.
 
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 
 use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute};
+use parking_lot::Mutex;
 
 use super::{Gpu, check};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::fault::{self, Site};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +17,10 @@ pub enum Residence {
     /// The GPU's index.
     Gpu(usize),
 }
+
+/// What we have pinned, for all GPUs: by start, the end and the number of users.
+/// CUDA pins a byte only once, and does not count.
+static PINNED: Mutex<BTreeMap<usize, (usize, usize)>> = Mutex::new(BTreeMap::new());
 
 /// Host memory stays pinned while this lives.
 pub struct Pinning {
@@ -40,21 +46,44 @@ impl Gpu {
         })
     }
 
+    /// Pins the range, unless the program has.
+    ///
     /// # Safety
     /// The range is host memory that stays mapped while the result lives.
-    pub unsafe fn pin(&'static self, address: usize, len: usize) -> Result<Pinning> {
+    pub unsafe fn pin(&'static self, address: usize, len: usize) -> Result<Option<Pinning>> {
+        let (mut pinned, end) = (PINNED.lock(), address + len);
+        if let Some((&start, (its_end, users))) = pinned.range_mut(..end).next_back()
+            && address < *its_end
+        {
+            ensure!(
+                start <= address && end <= *its_end,
+                InvalidArgument,
+                "the host memory {address:#x}..{end:#x} partly overlaps {start:#x}..{its_end:#x}, which another buffer has adopted; adopt the larger range first, or pin it all yourself"
+            );
+            *users += 1;
+            return Ok(Some(Pinning { gpu: self, address: start }));
+        }
+        if self.residence(address)? == Residence::Pinned && self.residence(end - 1)? == Residence::Pinned {
+            return Ok(None);
+        }
         fault::check(Site::Registration)?;
         let _current = self.make_current_beside_captures()?;
         // SAFETY: as the caller promises.
         let code =
             unsafe { sys::cuMemHostRegister_v2(address as *mut _, len, sys::CU_MEMHOSTREGISTER_PORTABLE) };
         check(code, "cuMemHostRegister")?;
-        Ok(Pinning { gpu: self, address })
+        pinned.insert(address, (end, 1));
+        Ok(Some(Pinning { gpu: self, address }))
     }
 }
 
 impl Drop for Pinning {
     fn drop(&mut self) {
+        let mut pinned = PINNED.lock();
+        if let Some((_, users @ 2..)) = pinned.get_mut(&self.address) {
+            return *users -= 1;
+        }
+        pinned.remove(&self.address);
         // SAFETY: `pin` registered this address.
         self.gpu
             .clean_up("cuMemHostUnregister", || unsafe { sys::cuMemHostUnregister(self.address as *mut _) });

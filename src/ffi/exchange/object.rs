@@ -78,6 +78,9 @@ pub const GPURDMA_EXCHANGE_UNINITIALIZED: u32 = 1;
 /// For debugging: host pointers fault at once while the exchange is not on the host, unless their memory
 /// is adopted. The environment variable GPURDMA_EXCHANGE_GUARD=1 sets it for all exchanges.
 pub const GPURDMA_EXCHANGE_GUARD: u32 = 2;
+/// Saves about 2 us a move: an asynchronous move gets its CUDA event only when it is first polled, waited
+/// for or depended on, and so ends no sooner than the work that its stream holds by then.
+pub const GPURDMA_EXCHANGE_LAZY_EVENTS: u32 = 4;
 
 /// Zeros are the defaults.
 #[repr(C)]
@@ -115,9 +118,13 @@ pub unsafe extern "C" fn gpurdma_exchange_create(
         let (buffers, options) =
             unsafe { (args::array(buffers, buffer_count, "buffers")?, args::options(options)?) };
         args::flags(options.reserved, 0, "reserved")?;
-        let flags =
-            args::flags(options.flags, GPURDMA_EXCHANGE_UNINITIALIZED | GPURDMA_EXCHANGE_GUARD, "flags")?;
+        let flags = args::flags(
+            options.flags,
+            GPURDMA_EXCHANGE_UNINITIALIZED | GPURDMA_EXCHANGE_GUARD | GPURDMA_EXCHANGE_LAZY_EVENTS,
+            "flags",
+        )?;
         let options = Options {
+            lazy_events: flags & GPURDMA_EXCHANGE_LAZY_EVENTS != 0,
             uninitialized: flags & GPURDMA_EXCHANGE_UNINITIALIZED != 0,
             guard: flags & GPURDMA_EXCHANGE_GUARD != 0
                 || settings::flag("GPURDMA_EXCHANGE_GUARD")? == Some(true),

@@ -1,0 +1,12 @@
+set(suites states moves ordering memory refusals)
+if(NOT GPURDMA_SANITIZE)
+  # It replaces malloc, as the sanitizers do.
+  list(APPEND suites no-allocation)
+endif()
+foreach(suite IN LISTS suites)
+  gpurdma_program(test-exchange-${suite} ${suite}.c kit.c)
+  gpurdma_test(exchange-${suite} test-exchange-${suite} ON cpu cuda)
+endforeach()
+gpurdma_test(exchange-moves-guarded test-exchange-moves ON cpu cuda ENVIRONMENT GPURDMA_EXCHANGE_GUARD=1)
+
+gpurdma_cuda_test(exchange-runtime runtime.cu)
