@@ -84,6 +84,12 @@
 #define GPURDMA_EXCHANGE_GUARD 2
 
 /**
+ * Saves about 2 us a move: an asynchronous move gets its CUDA event only when it is first polled, waited
+ * for or depended on, and so ends no sooner than the work that its stream holds by then.
+ */
+#define GPURDMA_EXCHANGE_LAZY_EVENTS 4
+
+/**
  * The import fills the whole buffer, and each part goes on to the device at once, on the context's stream.
  * The next move then copies only what is marked dirty afterwards; call gpurdma_exchange_host() before writing.
  */
