@@ -5,5 +5,6 @@
 #define GPURDMA_HPP
 
 #include "gpurdma/core.hpp"
+#include "gpurdma/exchange.hpp"
 
 #endif

@@ -9,4 +9,7 @@ foreach(suite IN LISTS suites)
 endforeach()
 gpurdma_test(exchange-moves-guarded test-exchange-moves ON cpu cuda ENVIRONMENT GPURDMA_EXCHANGE_GUARD=1)
 
+gpurdma_program(test-exchange-typestate typestate.cpp kit.c)
+gpurdma_test(exchange-typestate test-exchange-typestate ON cpu cuda)
+
 gpurdma_cuda_test(exchange-runtime runtime.cu)

@@ -4,6 +4,10 @@
 
 #include "check.h"
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
 #define PATIENCE_MS 20000
 
 /* Made by kit_main(), and alive in every case. */
@@ -48,5 +52,9 @@ void device_free(void *memory);
 /* Holds up a stream until resume(). One at a time. */
 void stall(gpurdma_stream *stream);
 void resume(void);
+
+#ifdef __cplusplus
+}
+#endif
 
 #endif

@@ -13,10 +13,16 @@ impl Inner {
     /// As for [`Exchange::new`].
     unsafe fn reshape(&mut self, index: usize, extent: Extent, deadline: &Deadline) -> Result<()> {
         self.require(Side::Host)?;
-        self.require_unheld(Access::Write)?;
+        self.require_unheld(
+            self.contents.buffer(index)?.host.iter().map(|place| &*place.block),
+            Access::Write,
+        )?;
         // SAFETY: as the caller promises.
         unsafe { self.contents.reshape(index, extent, deadline) }?;
-        self.set_gates();
+        let buffer = self.contents.buffer(index)?;
+        for side in [Side::Host, Side::Device] {
+            buffer.place(side).iter().for_each(|place| place.block.storage.set_gate(self.gate(side)));
+        }
         Ok(())
     }
 }

@@ -43,7 +43,7 @@ impl Exchange {
         self.check_device(stream)?;
         let mut inner = self.lock()?;
         inner.require(Side::Device)?;
-        inner.require_unheld(access)?;
+        inner.require_unheld(inner.contents.blocks(Side::Device), access)?;
         if !inner.loans.is_empty() {
             stream.check_uncaptured()?;
         }

@@ -181,7 +181,7 @@ impl Exchange {
     ) -> Result<Mark> {
         let mut inner = self.lock()?;
         inner.require(if destination == Side::Host { Side::Device } else { Side::Host })?;
-        inner.require_unheld(Access::Write)?;
+        inner.require_unheld(inner.contents.blocks(inner.owner), Access::Write)?;
         let moved = match destination {
             Side::Device => inner.leave_host(stream, fenced),
             Side::Host => inner.leave_device(stream, fields, fenced),

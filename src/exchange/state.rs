@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::Inner;
+use super::block::Block;
 use crate::device::{Access, Gate};
 use crate::error::{Cause, Result, Status};
 
@@ -95,36 +96,40 @@ impl Inner {
         Err(Refusal::NotOnHost { state, remedy }.into())
     }
 
-    /// Refuses `access` to the owner's side while work that no stream orders conflicts with it.
-    pub(super) fn require_unheld(&self, access: Access) -> Result<()> {
-        match self.contents.blocks(self.owner).map(|block| block.storage.holds_against(access)).sum() {
+    /// Refuses `access` to `blocks` while work that no stream orders conflicts with it.
+    pub(super) fn require_unheld<'a>(
+        &self,
+        blocks: impl Iterator<Item = &'a Block>,
+        access: Access,
+    ) -> Result<()> {
+        match blocks.map(|block| block.storage.holds_against(access)).sum() {
             0 => Ok(()),
             requests => Err(Refusal::Held { state: self.state(), requests }.into()),
         }
     }
 
-    /// Makes tensors and regions over the buffers obey the present state.
-    pub(super) fn set_gates(&self) {
+    /// What tensors and regions over one side may do now.
+    pub(super) fn gate(&self, side: Side) -> Gate {
         let lent = |wanted| self.loans.iter().any(|&(_, access)| access == wanted);
-        let (host, device) = match self.state() {
-            State::OnHost => (Gate::Open, Gate::Closed("its exchange is on the host; move it to the device")),
-            State::MovingToHost => {
-                let closed = Gate::Closed("its exchange is moving to the host");
-                (closed, closed)
+        match (self.state(), side) {
+            (State::OnHost, Side::Host) => Gate::Open,
+            (State::OnHost, Side::Device) => {
+                Gate::Closed("its exchange is on the host; move it to the device")
             }
-            State::MovingToDevice | State::OnDevice => {
-                let host =
-                    Gate::Closed("its exchange is on the device, or moving there; move it to the host");
-                if lent(Access::Write) {
-                    (host, Gate::Closed("its exchange is on the device and lent mutably; end the loan"))
-                } else if lent(Access::Read) {
-                    (host, Gate::ReadOnly("its exchange is on the device and lent read-only; end the loan"))
-                } else {
-                    (host, Gate::Open)
-                }
+            (State::MovingToHost, _) => Gate::Closed("its exchange is moving to the host"),
+            (_, Side::Host) => {
+                Gate::Closed("its exchange is on the device, or moving there; move it to the host")
             }
-        };
-        self.contents.blocks(Side::Host).for_each(|block| block.storage.set_gate(host));
-        self.contents.blocks(Side::Device).for_each(|block| block.storage.set_gate(device));
+            _ if lent(Access::Write) => Gate::Closed("its exchange is lent mutably; end the loan"),
+            _ if lent(Access::Read) => Gate::ReadOnly("its exchange is lent read-only; end the loan"),
+            _ => Gate::Open,
+        }
+    }
+
+    pub(super) fn set_gates(&self) {
+        for side in [Side::Host, Side::Device] {
+            let gate = self.gate(side);
+            self.contents.blocks(side).for_each(|block| block.storage.set_gate(gate));
+        }
     }
 }
