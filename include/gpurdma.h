@@ -22,6 +22,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* From dlpack.h, which is not needed unless you look inside. */
+struct DLManagedTensor;
+struct DLManagedTensorVersioned;
+
+#ifndef __cplusplus
+/* A shape or a list of axes as the two arguments that calls take: GPURDMA_DIMS(rows, 64). */
+#define GPURDMA_DIMS(...) (const int64_t[]){__VA_ARGS__}, sizeof((const int64_t[]){__VA_ARGS__}) / sizeof(int64_t)
+#endif
+
 /**
  * As a `timeout_ms`: the object's own time-out, which is GPURDMA_TIMEOUT_MS or five minutes unless set.
  */
@@ -101,6 +110,26 @@
 #define GPURDMA_MOVE_FIELDS 1
 
 /**
+ * The most axes that a tensor can have.
+ */
+#define GPURDMA_MAX_RANK 8
+
+/**
+ * Keep the graph, so that it can be differentiated once more.
+ */
+#define GPURDMA_GRAD_KEEP_GRAPH 1
+
+/**
+ * Give the gradients histories, so that they can be differentiated in turn. It keeps the graph too.
+ */
+#define GPURDMA_GRAD_DIFFERENTIABLE 2
+
+/**
+ * An open safetensors file.
+ */
+typedef struct gpurdma_archive gpurdma_archive;
+
+/**
  * A device, a stream on it, and the no-grad mode. There is no current device.
  */
 typedef struct gpurdma_context gpurdma_context;
@@ -111,9 +140,24 @@ typedef struct gpurdma_context gpurdma_context;
 typedef struct gpurdma_exchange gpurdma_exchange;
 
 /**
+ * Owns tensors and remembers the first failure, so an expression needs no check and no destroy per temporary.
+ *
+ * A gpurdma_op_* call records a tensor that the scope owns and returns it, or null on failure. It
+ * does not block, and computes nothing, unless it says so. Besides the errors that it lists, it can
+ * give INVALID_HANDLE, INVALID_ARGUMENT, OUT_OF_MEMORY, and WRONG_STATE for memory that an exchange
+ * holds. After a failure, every call that takes the scope fails in the same way until it is reset.
+ */
+typedef struct gpurdma_scope gpurdma_scope;
+
+/**
  * An in-order queue of work on a device: a CUDA stream, or its like on the CPU.
  */
 typedef struct gpurdma_stream gpurdma_stream;
+
+/**
+ * A lazy array of up to GPURDMA_MAX_RANK axes on one device. It behaves as a value.
+ */
+typedef struct gpurdma_tensor gpurdma_tensor;
 
 /**
  * What a call returns: GPURDMA_OK, or a GPURDMA_ERROR_* that gpurdma_last_error() explains.
@@ -274,6 +318,40 @@ typedef struct gpurdma_pool_info {
 } gpurdma_pool_info;
 
 /**
+ * The parts of CUDA that are found at run time. Versions are 1000 * major + 10 * minor.
+ */
+typedef struct gpurdma_cuda_info {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * How many GPUs can be used.
+   */
+  uint32_t device_count;
+  /**
+   * The newest CUDA that the driver supports, or 0 without a GPU.
+   */
+  uint32_t driver_version;
+  /**
+   * 0 without NVRTC, which tensor expressions on a GPU need.
+   */
+  uint32_t nvrtc_version;
+  /**
+   * 1 if cuBLAS is there, which matmul on a GPU needs, else 0.
+   */
+  uint32_t has_cublas;
+  /**
+   * Why there is no GPU and the remedy, or "".
+   */
+  char device_problem[256];
+  /**
+   * Why there is no NVRTC and the remedy, or "".
+   */
+  char nvrtc_problem[256];
+} gpurdma_cuda_info;
+
+/**
  * Work for a stream. It runs on another thread, and must call neither this library nor CUDA.
  */
 typedef void (*gpurdma_host_function)(void *user_data);
@@ -404,6 +482,166 @@ typedef void (*gpurdma_move_callback)(gpurdma_status status, void *user_data);
  * What a loan allows: a GPURDMA_LOAN_*.
  */
 typedef int32_t gpurdma_loan_kind;
+
+/**
+ * What a tensor is.
+ */
+typedef struct gpurdma_tensor_info {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * The number of axes.
+   */
+  size_t rank;
+  /**
+   * The size of each axis.
+   */
+  int64_t shape[GPURDMA_MAX_RANK];
+  /**
+   * In elements, at the address that gpurdma_tensor_begin_read() gives.
+   */
+  int64_t strides[GPURDMA_MAX_RANK];
+  /**
+   * The number of elements.
+   */
+  int64_t count;
+  /**
+   * Their type.
+   */
+  gpurdma_dtype dtype;
+  /**
+   * CPU or CUDA.
+   */
+  gpurdma_device_kind device;
+  /**
+   * Which GPU.
+   */
+  uint32_t device_index;
+  /**
+   * 1 if it requires a gradient or was computed from a tensor that does, else 0.
+   */
+  uint32_t requires_grad;
+  /**
+   * Its name, cut to fit, or "".
+   */
+  char name[128];
+} gpurdma_tensor_info;
+
+/**
+ * A tensor in a file.
+ */
+typedef struct gpurdma_archive_entry {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * The number of axes.
+   */
+  size_t rank;
+  /**
+   * The size of each axis.
+   */
+  int64_t shape[GPURDMA_MAX_RANK];
+  /**
+   * Its size in the file.
+   */
+  size_t bytes;
+  /**
+   * Its element type.
+   */
+  gpurdma_dtype dtype;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+} gpurdma_archive_entry;
+
+/**
+ * Zeros are the defaults.
+ */
+typedef struct gpurdma_archive_save_options {
+  /**
+   * sizeof this struct.
+   */
+  size_t struct_size;
+  /**
+   * The keys of the file's metadata, in UTF-8.
+   */
+  const char *const *metadata_keys;
+  /**
+   * The value of each.
+   */
+  const char *const *metadata_values;
+  /**
+   * How many there are.
+   */
+  size_t metadata_count;
+} gpurdma_archive_save_options;
+
+/**
+ * Tells that the library has finished with something of the caller's. It runs once, on any thread, and must not call the library.
+ */
+typedef void (*gpurdma_release_callback)(void *user_data);
+
+/**
+ * Sets `*output` from the inputs, and returns 0, or anything else for a failure.
+ *
+ * It runs on the calling thread and may use the library: typically gpurdma_tensor_begin_read(),
+ * gpurdma_op_empty() and gpurdma_tensor_begin_write(), and then a kernel on the context's stream.
+ * The scope and the tensors are lent for the call.
+ */
+typedef int32_t (*gpurdma_forward_callback)(struct gpurdma_scope *scope,
+                                            struct gpurdma_tensor *const *inputs,
+                                            size_t count,
+                                            void *user_data,
+                                            struct gpurdma_tensor **output);
+
+/**
+ * As gpurdma_forward_callback, and sets `gradients[i]` where `wanted[i]`; one left null is zeros.
+ *
+ * The inputs and the output have the values of the forward pass, whatever was written since.
+ */
+typedef int32_t (*gpurdma_backward_callback)(struct gpurdma_scope *scope,
+                                             struct gpurdma_tensor *const *inputs,
+                                             size_t count,
+                                             struct gpurdma_tensor *output,
+                                             struct gpurdma_tensor *upstream,
+                                             const bool *wanted,
+                                             void *user_data,
+                                             struct gpurdma_tensor **gradients);
+
+/**
+ * An op of the caller's own.
+ */
+typedef struct gpurdma_custom_op {
+  /**
+   * sizeof this struct.
+   */
+  size_t struct_size;
+  /**
+   * For errors. It may be null.
+   */
+  const char *name;
+  /**
+   * Runs within gpurdma_op_custom().
+   */
+  gpurdma_forward_callback forward;
+  /**
+   * Runs within each backward pass that needs it.
+   */
+  gpurdma_backward_callback backward;
+  /**
+   * Optional. Runs once no callback will run any more, if `forward` has run.
+   */
+  gpurdma_release_callback release;
+  /**
+   * For the three callbacks.
+   */
+  void *user_data;
+} gpurdma_custom_op;
 
 /**
  * One of a buffer's two copies: a GPURDMA_SIDE_*.
@@ -733,7 +971,7 @@ gpurdma_status gpurdma_context_create(const struct gpurdma_context_options *opti
 /**
  * Destroys the handle, and lets go of the caller's stream. What was made from it stays usable.
  *
- * Does not wait for enqueued work. Errors: INVALID_HANDLE, DEVICE.
+ * Starts deferred assignments, and does not wait for enqueued work. Errors: INVALID_HANDLE, DEVICE, UNSUPPORTED.
  */
 gpurdma_status gpurdma_context_destroy(struct gpurdma_context *context);
 
@@ -817,6 +1055,13 @@ gpurdma_status gpurdma_cpu_threads(uint32_t *count);
  * Errors: INVALID_ARGUMENT (also for an unknown GPURDMA_SIMD), UNAVAILABLE (the CPU lacks what it names).
  */
 gpurdma_status gpurdma_cpu_simd(const char **name);
+
+/**
+ * Looks for the driver, NVRTC and cuBLAS. What is missing is no error. Blocks while it loads them.
+ *
+ * Errors: INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_cuda_query(struct gpurdma_cuda_info *info);
 
 /**
  * Creates a stream on the context's device, which the caller destroys. Never blocks.
@@ -1114,6 +1359,887 @@ gpurdma_status gpurdma_exchange_lend(struct gpurdma_exchange *exchange,
  * Errors: WRONG_STATE if there is no such loan, DEVICE.
  */
 gpurdma_status gpurdma_exchange_end_loan(struct gpurdma_exchange *exchange, struct gpurdma_stream *stream);
+
+/**
+ * Another handle to the same tensor, which the caller destroys. Never blocks.
+ *
+ * Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_tensor_retain(struct gpurdma_tensor *tensor, struct gpurdma_tensor **other);
+
+/**
+ * Destroys the handle, also one that a scope owns. What was computed from the tensor keeps its value.
+ *
+ * Blocks only while work uses memory of the caller's that is then released. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_tensor_destroy(struct gpurdma_tensor *tensor);
+
+/**
+ * Describes the tensor without evaluating it. Never blocks.
+ *
+ * Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_tensor_query(struct gpurdma_tensor *tensor, struct gpurdma_tensor_info *info);
+
+/**
+ * Gives the tensor a name, which errors then use. The text is copied; null removes it. Never blocks.
+ *
+ * Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_tensor_set_name(struct gpurdma_scope *scope,
+                                       struct gpurdma_tensor *tensor,
+                                       const char *name);
+
+/**
+ * Enqueues the kernels that compute `tensors`, fused with pending gradients and deferred assignments.
+ *
+ * Reading does this by itself; call it to fuse several results, or to compute a long-lived one once.
+ * Blocks only while kernels compile. If it fails, deferred assignments are dropped.
+ *
+ * Errors: OUT_OF_MEMORY; UNAVAILABLE without NVRTC or cuBLAS; DEVICE; UNSUPPORTED; INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_tensor_eval(struct gpurdma_scope *scope,
+                                   struct gpurdma_tensor *const *tensors,
+                                   size_t count);
+
+/**
+ * What gpurdma_tensor_eval() would run: its kernels, the bytes that they move and, on a GPU, their source.
+ *
+ * As with snprintf, the text is cut to `capacity`, and the optional `length` gets its full length. Nothing
+ * is compiled or run. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_tensor_explain(struct gpurdma_scope *scope,
+                                      struct gpurdma_tensor *const *tensors,
+                                      size_t count,
+                                      size_t capacity,
+                                      char *text,
+                                      size_t *length);
+
+/**
+ * Blocks until the tensor is computed, and copies it to the host in row-major order.
+ *
+ * Errors: SHAPE unless `bytes` is its size; TIMEOUT; as gpurdma_tensor_eval().
+ */
+gpurdma_status gpurdma_tensor_read(struct gpurdma_scope *scope,
+                                   struct gpurdma_tensor *tensor,
+                                   size_t bytes,
+                                   void *data);
+
+/**
+ * Blocks until a tensor of one element is computed, and gives that.
+ *
+ * Errors: as gpurdma_tensor_read().
+ */
+gpurdma_status gpurdma_tensor_item(struct gpurdma_scope *scope, struct gpurdma_tensor *tensor, double *value);
+
+/**
+ * Blocks until the tensor is computed, and gives it as text to print. Of over 1000 elements it shows the
+ * edges.
+ *
+ * As with snprintf, the text is cut to `capacity`, and the optional `length` gets its full length. Errors:
+ * as gpurdma_tensor_read().
+ */
+gpurdma_status gpurdma_tensor_format(struct gpurdma_scope *scope,
+                                     struct gpurdma_tensor *tensor,
+                                     size_t capacity,
+                                     char *text,
+                                     size_t *length);
+
+/**
+ * Overwrites the tensor with row-major host data, which is the caller's again on return. Blocks while it
+ * copies.
+ *
+ * Errors: SHAPE unless `bytes` is its size; TIMEOUT; as gpurdma_tensor_assign().
+ */
+gpurdma_status gpurdma_tensor_write(struct gpurdma_scope *scope,
+                                    struct gpurdma_tensor *tensor,
+                                    const void *data,
+                                    size_t bytes);
+
+/**
+ * Overwrites `tensor` in place with `source`, broadcast and cast. The address stays, and no gradient
+ * flows.
+ *
+ * What was recorded earlier keeps the old values, and all later calls see the new ones. The write itself
+ * is deferred, so that an optimiser's assignments fuse: it starts with the context's next evaluation,
+ * scope reset or synchronize, or when anything else in the library uses the memory. Blocks only while
+ * kernels compile.
+ *
+ * Errors: SHAPE; WRONG_STATE for a tensor with a history outside no-grad mode; as gpurdma_tensor_eval().
+ */
+gpurdma_status gpurdma_tensor_assign(struct gpurdma_scope *scope,
+                                     struct gpurdma_tensor *tensor,
+                                     struct gpurdma_tensor *source);
+
+/**
+ * The address of the tensor's first element, for the caller's own code to read with its strides.
+ *
+ * It stays the same while the tensor lives. On a GPU the contents are ready for work that is enqueued next
+ * on the context's stream; on the CPU the call blocks until they are ready. Call it before each use.
+ *
+ * Errors: TIMEOUT; WRONG_STATE; as gpurdma_tensor_eval().
+ */
+gpurdma_status gpurdma_tensor_begin_read(struct gpurdma_scope *scope,
+                                         struct gpurdma_tensor *tensor,
+                                         const void **data);
+
+/**
+ * As gpurdma_tensor_begin_read(), and announces a write that the library cannot see.
+ *
+ * Call it before each write through a pointer, through DLPack or by a one-sided peer, so that what was
+ * recorded earlier keeps the old values. `data` may be null. Blocks and fails as that call does.
+ *
+ * Errors: TIMEOUT; WRONG_STATE; as gpurdma_tensor_eval().
+ */
+gpurdma_status gpurdma_tensor_begin_write(struct gpurdma_scope *scope,
+                                          struct gpurdma_tensor *tensor,
+                                          void **data);
+
+/**
+ * Opens a safetensors file and checks its header. The caller destroys the archive. Blocks while it reads
+ * that.
+ *
+ * Errors: IO; FORMAT if it is cut off, malformed or another kind of file.
+ */
+gpurdma_status gpurdma_archive_open(const char *path, struct gpurdma_archive **archive);
+
+/**
+ * Closes the file. Tensors loaded from it stay. Never blocks.
+ *
+ * Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_archive_destroy(struct gpurdma_archive *archive);
+
+/**
+ * How many tensors the file has. Never blocks.
+ *
+ * Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_archive_count(struct gpurdma_archive *archive, size_t *count);
+
+/**
+ * The name of tensor number `index`, in sorted order.
+ *
+ * As with snprintf, the text is cut to `capacity`, and the optional `length` gets its full length. Never
+ * blocks. Errors: INVALID_ARGUMENT, INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_archive_name(struct gpurdma_archive *archive,
+                                    size_t index,
+                                    size_t capacity,
+                                    char *text,
+                                    size_t *length);
+
+/**
+ * The value of `key` in the file's metadata.
+ *
+ * As with snprintf, the text is cut to `capacity`, and the optional `length` gets its full length. Never
+ * blocks. Errors: INVALID_ARGUMENT if there is none; INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_archive_metadata(struct gpurdma_archive *archive,
+                                        const char *key,
+                                        size_t capacity,
+                                        char *text,
+                                        size_t *length);
+
+/**
+ * Describes the tensor `name`. Never blocks.
+ *
+ * Errors: INVALID_ARGUMENT if there is none; UNSUPPORTED for its type; LIMIT; INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_archive_find(struct gpurdma_archive *archive,
+                                    const char *name,
+                                    struct gpurdma_archive_entry *entry);
+
+/**
+ * Reads `bytes` of the tensor `name`, from `offset` within it, into host memory. Blocks while it does.
+ *
+ * Errors: SHAPE past its end; IO; as gpurdma_archive_find().
+ */
+gpurdma_status gpurdma_archive_read(struct gpurdma_archive *archive,
+                                    const char *name,
+                                    size_t offset,
+                                    size_t bytes,
+                                    void *data);
+
+/**
+ * The tensor `name` of the file, which it is also named. Blocks while it reads. Errors: as
+ * gpurdma_archive_read().
+ */
+struct gpurdma_tensor *gpurdma_op_load(struct gpurdma_scope *scope,
+                                       struct gpurdma_archive *archive,
+                                       const char *name);
+
+/**
+ * Writes the tensors, from any devices, to a safetensors file under `names`. `options` may be null.
+ *
+ * Blocks until the file is on disk. If it fails, an earlier file at `path` stays whole.
+ *
+ * Errors: IO; INVALID_ARGUMENT for a name given twice; as gpurdma_tensor_read().
+ */
+gpurdma_status gpurdma_archive_save(struct gpurdma_scope *scope,
+                                    const char *path,
+                                    const char *const *names,
+                                    struct gpurdma_tensor *const *tensors,
+                                    size_t count,
+                                    const struct gpurdma_archive_save_options *options);
+
+/**
+ * A number for either side of an op. As a Python float does in PyTorch, it takes the float type of the
+ * tensor that it meets, and is f32 beside integers or alone. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_scalar(struct gpurdma_scope *scope, double value);
+
+/**
+ * A whole number for either side of an op. It takes the type of the tensor that it meets, and is i64
+ * beside bools or alone. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_integer(struct gpurdma_scope *scope, int64_t value);
+
+/**
+ * A copy of the row-major `data`, which is the caller's again on return. Blocks while it copies. Errors:
+ * SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_from_host(struct gpurdma_scope *scope,
+                                            gpurdma_dtype dtype,
+                                            const int64_t *shape,
+                                            size_t rank,
+                                            const void *data);
+
+/**
+ * A tensor over the caller's memory on the scope's device, without a copy.
+ *
+ * `strides` counts elements, may be negative, and is null for row-major. The memory must stay valid until
+ * the optional `release` runs, which it does not if the call fails; without one, until all that was made
+ * from the tensor is destroyed. Announce your own writes with gpurdma_tensor_begin_write(). Errors: SHAPE,
+ * LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_from_memory(struct gpurdma_scope *scope,
+                                              gpurdma_dtype dtype,
+                                              const int64_t *shape,
+                                              size_t rank,
+                                              const int64_t *strides,
+                                              void *data,
+                                              gpurdma_release_callback release,
+                                              void *user_data);
+
+/**
+ * New memory with any contents, for the caller's own kernel to fill. Errors: SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_empty(struct gpurdma_scope *scope,
+                                        gpurdma_dtype dtype,
+                                        const int64_t *shape,
+                                        size_t rank);
+
+/**
+ * Zeros. It takes no memory until it is written or read. Errors: SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_zeros(struct gpurdma_scope *scope,
+                                        gpurdma_dtype dtype,
+                                        const int64_t *shape,
+                                        size_t rank);
+
+/**
+ * Zeros, in the shape and type of `model`. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_zeros_like(struct gpurdma_scope *scope, struct gpurdma_tensor *model);
+
+/**
+ * Ones. It takes no memory until it is written or read. Errors: SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_ones(struct gpurdma_scope *scope,
+                                       gpurdma_dtype dtype,
+                                       const int64_t *shape,
+                                       size_t rank);
+
+/**
+ * Ones, in the shape and type of `model`. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_ones_like(struct gpurdma_scope *scope, struct gpurdma_tensor *model);
+
+/**
+ * `value` everywhere. It takes no memory until it is written or read. Errors: SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_full(struct gpurdma_scope *scope,
+                                       gpurdma_dtype dtype,
+                                       const int64_t *shape,
+                                       size_t rank,
+                                       double value);
+
+/**
+ * `value` everywhere, in the shape and type of `model`. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_full_like(struct gpurdma_scope *scope,
+                                            struct gpurdma_tensor *model,
+                                            double value);
+
+/**
+ * start, start + step and so on, up to but without `stop`. Errors: LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_arange(struct gpurdma_scope *scope,
+                                         gpurdma_dtype dtype,
+                                         double start,
+                                         double stop,
+                                         double step);
+
+/**
+ * Uniform random floats from `low` to `high`, enqueued at once. A seed gives the same values on every
+ * device. Errors: SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_uniform(struct gpurdma_scope *scope,
+                                          gpurdma_dtype dtype,
+                                          const int64_t *shape,
+                                          size_t rank,
+                                          double low,
+                                          double high,
+                                          uint64_t seed);
+
+/**
+ * Normal random floats, enqueued at once. A seed gives the same values on every device, up to rounding.
+ * Errors: SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_normal(struct gpurdma_scope *scope,
+                                         gpurdma_dtype dtype,
+                                         const int64_t *shape,
+                                         size_t rank,
+                                         double mean,
+                                         double deviation,
+                                         uint64_t seed);
+
+/**
+ * A copy of a on the scope's device, enqueued at once. Gradients flow back to a's device. Blocks while a
+ * CPU stream computes what goes to a GPU. Errors: as gpurdma_tensor_eval().
+ */
+struct gpurdma_tensor *gpurdma_op_to_device(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * Runs the forward callback of `custom` on the inputs now, and records its backward callback.
+ *
+ * The struct is copied. Blocks as the callback does. Errors: CALLBACK, or the failure of its scope.
+ */
+struct gpurdma_tensor *gpurdma_op_custom(struct gpurdma_scope *scope,
+                                         const struct gpurdma_custom_op *custom,
+                                         struct gpurdma_tensor *const *inputs,
+                                         size_t count);
+
+/**
+ * A tensor over a DLPack 1.x tensor's memory on the scope's device, without a copy.
+ *
+ * On success the library calls its deleter when done; on failure it stays the caller's. Its contents must
+ * be ready on the context's stream: give that to the producer's `__dlpack__`. Announce the producer's
+ * later writes with gpurdma_tensor_begin_write(). Errors: UNSUPPORTED, SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_from_dlpack(struct gpurdma_scope *scope,
+                                              struct DLManagedTensorVersioned *managed);
+
+/**
+ * Shares the tensor's memory as a DLPack 1.0 tensor, without a copy. The consumer calls its deleter.
+ *
+ * It blocks, and the contents are ready, as with gpurdma_tensor_begin_read(); so a consumer on another
+ * stream first waits for the context's.
+ *
+ * Errors: as that call.
+ */
+gpurdma_status gpurdma_tensor_to_dlpack(struct gpurdma_scope *scope,
+                                        struct gpurdma_tensor *tensor,
+                                        struct DLManagedTensorVersioned **managed);
+
+/**
+ * gpurdma_op_from_dlpack() for the struct from before DLPack 1.0. Errors: as that call.
+ */
+struct gpurdma_tensor *gpurdma_op_from_dlpack_legacy(struct gpurdma_scope *scope,
+                                                     struct DLManagedTensor *managed);
+
+/**
+ * gpurdma_tensor_to_dlpack() with the struct from before DLPack 1.0. It blocks as that call does.
+ *
+ * Errors: as that call.
+ */
+gpurdma_status gpurdma_tensor_to_dlpack_legacy(struct gpurdma_scope *scope,
+                                               struct gpurdma_tensor *tensor,
+                                               struct DLManagedTensor **managed);
+
+/**
+ * a + b, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_add(struct gpurdma_scope *scope,
+                                      struct gpurdma_tensor *a,
+                                      struct gpurdma_tensor *b);
+
+/**
+ * a - b, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_sub(struct gpurdma_scope *scope,
+                                      struct gpurdma_tensor *a,
+                                      struct gpurdma_tensor *b);
+
+/**
+ * a * b, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_mul(struct gpurdma_scope *scope,
+                                      struct gpurdma_tensor *a,
+                                      struct gpurdma_tensor *b);
+
+/**
+ * a / b, as floats, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_div(struct gpurdma_scope *scope,
+                                      struct gpurdma_tensor *a,
+                                      struct gpurdma_tensor *b);
+
+/**
+ * a to the power b, as floats, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_pow(struct gpurdma_scope *scope,
+                                      struct gpurdma_tensor *a,
+                                      struct gpurdma_tensor *b);
+
+/**
+ * The larger of a and b, or NaN if either is, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_maximum(struct gpurdma_scope *scope,
+                                          struct gpurdma_tensor *a,
+                                          struct gpurdma_tensor *b);
+
+/**
+ * The smaller of a and b, or NaN if either is, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_minimum(struct gpurdma_scope *scope,
+                                          struct gpurdma_tensor *a,
+                                          struct gpurdma_tensor *b);
+
+/**
+ * a == b, as bool, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_equal(struct gpurdma_scope *scope,
+                                        struct gpurdma_tensor *a,
+                                        struct gpurdma_tensor *b);
+
+/**
+ * a != b, as bool, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_not_equal(struct gpurdma_scope *scope,
+                                            struct gpurdma_tensor *a,
+                                            struct gpurdma_tensor *b);
+
+/**
+ * a < b, as bool, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_less(struct gpurdma_scope *scope,
+                                       struct gpurdma_tensor *a,
+                                       struct gpurdma_tensor *b);
+
+/**
+ * a <= b, as bool, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_less_equal(struct gpurdma_scope *scope,
+                                             struct gpurdma_tensor *a,
+                                             struct gpurdma_tensor *b);
+
+/**
+ * a > b, as bool, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_greater(struct gpurdma_scope *scope,
+                                          struct gpurdma_tensor *a,
+                                          struct gpurdma_tensor *b);
+
+/**
+ * a >= b, as bool, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_greater_equal(struct gpurdma_scope *scope,
+                                                struct gpurdma_tensor *a,
+                                                struct gpurdma_tensor *b);
+
+/**
+ * a where `condition` is not zero, and else b, with broadcasting. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_where(struct gpurdma_scope *scope,
+                                        struct gpurdma_tensor *condition,
+                                        struct gpurdma_tensor *a,
+                                        struct gpurdma_tensor *b);
+
+/**
+ * a, held between `low` and `high`, with broadcasting. One of the two may be null. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_clamp(struct gpurdma_scope *scope,
+                                        struct gpurdma_tensor *a,
+                                        struct gpurdma_tensor *low,
+                                        struct gpurdma_tensor *high);
+
+/**
+ * -a. Errors: SHAPE for a bool.
+ */
+struct gpurdma_tensor *gpurdma_op_neg(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * |a|. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_abs(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * -1, 0 or 1, by the sign of a; 0 for a NaN. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_sign(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * a, or 0 where that is negative. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_relu(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * e to the power a. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_exp(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * The natural logarithm. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_log(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * log(1 + a), exact also for a small a. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_log1p(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * The square root. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_sqrt(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * 1 / sqrt(a). Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_rsqrt(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * The sine, of radians. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_sin(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * The cosine, of radians. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_cos(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * The hyperbolic tangent. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_tanh(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * 1 / (1 + exp(-a)). Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_sigmoid(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * The error function. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_erf(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * a * (1 + erf(a / sqrt(2))) / 2, which is not the approximation by tanh. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_gelu(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * a in another type. Floats round to nearest; to an integer they are cut towards zero, saturate in i64 and
+ * then wrap, and NaN gives 0. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_cast(struct gpurdma_scope *scope,
+                                       struct gpurdma_tensor *a,
+                                       gpurdma_dtype dtype);
+
+/**
+ * The present value of a, dense and apart from it. Gradients flow through. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_copy(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * Turns no-grad mode off (true, the default) or on. In it, ops on the context's scopes record no history.
+ *
+ * The optional `previous` gets the earlier setting. Never blocks. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_context_set_grad_enabled(struct gpurdma_context *context,
+                                                bool enabled,
+                                                bool *previous);
+
+/**
+ * Whether backward passes accumulate this tensor's gradient. For an intermediate result, true keeps its
+ * gradient too.
+ *
+ * Never blocks. Errors: SHAPE unless it is a float; WRONG_STATE for false on an intermediate result;
+ * INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_tensor_set_requires_grad(struct gpurdma_scope *scope,
+                                                struct gpurdma_tensor *tensor,
+                                                bool required);
+
+/**
+ * A copy of a in memory of its own, enqueued at once, that has no history and requires a gradient. Errors:
+ * SHAPE unless it is a float; as gpurdma_tensor_eval().
+ */
+struct gpurdma_tensor *gpurdma_op_parameter(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * A view of a without its history. Errors: only those of every op.
+ */
+struct gpurdma_tensor *gpurdma_op_detach(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * The gradient that a has accumulated, which is zeros at first. Writing to it changes a's gradient; a
+ * later backward pass does not change it. Errors: WRONG_STATE unless a requires a gradient.
+ */
+struct gpurdma_tensor *gpurdma_op_grad(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * Makes the tensor's gradient zeros again, without a kernel. Never blocks.
+ *
+ * Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_tensor_zero_grad(struct gpurdma_scope *scope, struct gpurdma_tensor *tensor);
+
+/**
+ * Adds to the gradient of every tensor behind `output` that requires one.
+ *
+ * `upstream` has the output's shape, or is null for ones. `flags` may have GPURDMA_GRAD_KEEP_GRAPH. The
+ * gradients are recorded, and run fused with the forward pass at the next evaluation. Blocks only in
+ * custom ops and collectives, and while kernels compile.
+ *
+ * Errors: WRONG_STATE if the output has no history, or an earlier pass has freed it; SHAPE; CALLBACK; as
+ * gpurdma_tensor_eval().
+ */
+gpurdma_status gpurdma_tensor_backward(struct gpurdma_scope *scope,
+                                       struct gpurdma_tensor *output,
+                                       struct gpurdma_tensor *upstream,
+                                       uint32_t flags);
+
+/**
+ * The gradients of `output` with respect to `inputs`, as `count` tensors that the scope owns. Nothing
+ * accumulates.
+ *
+ * An input that the output does not depend on gets zeros. `flags` are GPURDMA_GRAD_*. Otherwise it works
+ * and blocks as gpurdma_tensor_backward().
+ *
+ * Errors: as that call; UNSUPPORTED for GPURDMA_GRAD_DIFFERENTIABLE through a custom op.
+ */
+gpurdma_status gpurdma_tensor_differentiate(struct gpurdma_scope *scope,
+                                            struct gpurdma_tensor *output,
+                                            struct gpurdma_tensor *upstream,
+                                            struct gpurdma_tensor *const *inputs,
+                                            size_t count,
+                                            uint32_t flags,
+                                            struct gpurdma_tensor **gradients);
+
+/**
+ * The sum over `axes`, which count from the end where negative; with none, over all. With `keep_axes` they
+ * stay, with size 1. Half types accumulate in f32, and integers and bools in i64. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_sum(struct gpurdma_scope *scope,
+                                      struct gpurdma_tensor *a,
+                                      const int64_t *axes,
+                                      size_t axis_count,
+                                      bool keep_axes);
+
+/**
+ * The mean, over axes as for gpurdma_op_sum(). Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_mean(struct gpurdma_scope *scope,
+                                       struct gpurdma_tensor *a,
+                                       const int64_t *axes,
+                                       size_t axis_count,
+                                       bool keep_axes);
+
+/**
+ * The largest element or a NaN, over axes as for gpurdma_op_sum(). Ties share the gradient. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_max(struct gpurdma_scope *scope,
+                                      struct gpurdma_tensor *a,
+                                      const int64_t *axes,
+                                      size_t axis_count,
+                                      bool keep_axes);
+
+/**
+ * The smallest element or a NaN, over axes as for gpurdma_op_sum(). Ties share the gradient. Errors:
+ * SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_min(struct gpurdma_scope *scope,
+                                      struct gpurdma_tensor *a,
+                                      const int64_t *axes,
+                                      size_t axis_count,
+                                      bool keep_axes);
+
+/**
+ * log(sum(exp(a))) without overflow, over axes as for gpurdma_op_sum(). Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_logsumexp(struct gpurdma_scope *scope,
+                                            struct gpurdma_tensor *a,
+                                            const int64_t *axes,
+                                            size_t axis_count,
+                                            bool keep_axes);
+
+/**
+ * exp(a), scaled to sum to 1 along `axis`. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_softmax(struct gpurdma_scope *scope,
+                                          struct gpurdma_tensor *a,
+                                          int64_t axis);
+
+/**
+ * The logarithm of gpurdma_op_softmax(), without its underflow. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_log_softmax(struct gpurdma_scope *scope,
+                                              struct gpurdma_tensor *a,
+                                              int64_t axis);
+
+/**
+ * The first position along `axis` of a NaN or else of the largest element, as i64. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_argmax(struct gpurdma_scope *scope,
+                                         struct gpurdma_tensor *a,
+                                         int64_t axis,
+                                         bool keep_axis);
+
+/**
+ * The first position along `axis` of a NaN or else of the smallest element, as i64. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_argmin(struct gpurdma_scope *scope,
+                                         struct gpurdma_tensor *a,
+                                         int64_t axis,
+                                         bool keep_axis);
+
+/**
+ * Undoes a broadcast: sums a down to `shape`, which must broadcast to a's. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_sum_to_shape(struct gpurdma_scope *scope,
+                                               struct gpurdma_tensor *a,
+                                               const int64_t *shape,
+                                               size_t rank);
+
+/**
+ * Creates a scope, which the caller destroys. Its tensors are on the context's device. Never blocks.
+ *
+ * Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_scope_create(struct gpurdma_context *context, struct gpurdma_scope **scope);
+
+/**
+ * Destroys the scope and its tensors. It does not report the scope's failure.
+ *
+ * Blocks only while work uses memory of the caller's that is then released. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_scope_destroy(struct gpurdma_scope *scope);
+
+/**
+ * The first failure since the last reset, which also becomes the last error again. Never blocks.
+ *
+ * Errors: that failure, or INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_scope_status(struct gpurdma_scope *scope);
+
+/**
+ * Ends a step: destroys the scope's tensors, then enqueues pending gradients and deferred assignments.
+ *
+ * It returns the first failure since the last reset and forgets it, so one check covers the step.
+ * Blocks only while kernels compile. Errors: that failure, or as gpurdma_tensor_eval().
+ */
+gpurdma_status gpurdma_scope_reset(struct gpurdma_scope *scope);
+
+/**
+ * Takes `tensor` out of the scope. The handle stays the same, and is now the caller's to destroy.
+ *
+ * Never blocks. Errors: the scope's failure; INVALID_ARGUMENT if the scope does not own it; INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_scope_keep(struct gpurdma_scope *scope, struct gpurdma_tensor *tensor);
+
+/**
+ * The shape to which two shapes broadcast, by NumPy's rule. `shape` needs room for the larger rank, and
+ * `rank` gets that.
+ *
+ * Never blocks. Errors: SHAPE, LIMIT, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_shape_broadcast(const int64_t *left,
+                                       size_t left_rank,
+                                       const int64_t *right,
+                                       size_t right_rank,
+                                       int64_t *shape,
+                                       size_t *rank);
+
+/**
+ * A view that repeats a to fill `shape`. It cannot be written. Errors: SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_broadcast_to(struct gpurdma_scope *scope,
+                                               struct gpurdma_tensor *a,
+                                               const int64_t *shape,
+                                               size_t rank);
+
+/**
+ * The same elements under `shape`, in which one size may be -1. It is a view, unless strides cannot
+ * express it; then it is a copy. Errors: SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_reshape(struct gpurdma_scope *scope,
+                                          struct gpurdma_tensor *a,
+                                          const int64_t *shape,
+                                          size_t rank);
+
+/**
+ * A view whose axis i is a's axis `order[i]`. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_permute(struct gpurdma_scope *scope,
+                                          struct gpurdma_tensor *a,
+                                          const int64_t *order,
+                                          size_t rank);
+
+/**
+ * A view of `start:stop:step` along `axis`, as in Python: negative positions count from the end, and
+ * positions past an end, such as INT64_MAX or INT64_MIN, mean that end. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_slice(struct gpurdma_scope *scope,
+                                        struct gpurdma_tensor *a,
+                                        int64_t axis,
+                                        int64_t start,
+                                        int64_t stop,
+                                        int64_t step);
+
+/**
+ * A view without `axis`, which must have size 1. Errors: SHAPE.
+ */
+struct gpurdma_tensor *gpurdma_op_squeeze(struct gpurdma_scope *scope,
+                                          struct gpurdma_tensor *a,
+                                          int64_t axis);
+
+/**
+ * A view with a new axis of size 1 at position `axis`. Errors: SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_unsqueeze(struct gpurdma_scope *scope,
+                                            struct gpurdma_tensor *a,
+                                            int64_t axis);
+
+/**
+ * The tensors joined along `axis`. Errors: SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_concat(struct gpurdma_scope *scope,
+                                         struct gpurdma_tensor *const *parts,
+                                         size_t count,
+                                         int64_t axis);
+
+/**
+ * The positions `indices` of a's `axis`, whose place the axes of `indices` take; with axis 0, rows by
+ * index.
+ *
+ * Negative indices count from the end. They may be on any device, and the call blocks until it has checked
+ * them. Errors: SHAPE for one out of range; LIMIT; as gpurdma_tensor_read().
+ */
+struct gpurdma_tensor *gpurdma_op_index_select(struct gpurdma_scope *scope,
+                                               struct gpurdma_tensor *a,
+                                               int64_t axis,
+                                               struct gpurdma_tensor *indices);
+
+/**
+ * The matrix product, as NumPy's: batch axes broadcast, and a vector is a row on the left and a column on
+ * the right. Integers are multiplied as f32. On a GPU its evaluation needs cuBLAS. Errors: SHAPE, LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_matmul(struct gpurdma_scope *scope,
+                                         struct gpurdma_tensor *a,
+                                         struct gpurdma_tensor *b);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -8,6 +8,7 @@ mod dtype;
 mod error;
 mod fault;
 mod logging;
+mod profile;
 mod settings;
 mod shape;
 mod wait;
@@ -19,6 +20,7 @@ mod rdma;
 
 mod graph;
 
+mod autograd;
 mod fuse;
 
 mod kernel;

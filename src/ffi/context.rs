@@ -101,10 +101,13 @@ pub unsafe extern "C" fn gpurdma_context_create(
 
 /// Destroys the handle, and lets go of the caller's stream. What was made from it stays usable.
 ///
-/// Does not wait for enqueued work. Errors: INVALID_HANDLE, DEVICE.
+/// Starts deferred assignments, and does not wait for enqueued work. Errors: INVALID_HANDLE, DEVICE, UNSUPPORTED.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_context_destroy(context: *mut gpurdma_context) -> gpurdma_status {
-    guard(|| handle::destroy_with(context, |context| context.stream().detach()))
+    guard(|| {
+        handle::get_optional(context)?.map_or(Ok(()), |context| context.stream().check_detachable())?;
+        handle::destroy_with(context, |context| context.close())
+    })
 }
 
 /// Starts deferred assignments, then blocks until all work on the context's stream has ended.

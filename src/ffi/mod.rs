@@ -15,6 +15,7 @@ mod dtype;
 
 mod context;
 mod cpu;
+mod cuda;
 mod stream;
 
 mod exchange;

@@ -1,3 +1,130 @@
-//! Runs one planned kernel on a device.
+//! Runs one step of a plan on a device.
 
 pub mod cpu;
+pub mod cuda;
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::device::{Access, Device, Queue, Span, Storage, Stream};
+use crate::error::Result;
+use crate::fault::{self, Site};
+use crate::fuse::{Matmul, RowMix, Work};
+
+/// Below this many operations, handing a job to the stream's thread takes longer than doing it.
+const SHORT_JOB: i64 = 1 << 19;
+
+enum CpuWork {
+    Kernel(Box<cpu::Program>),
+    Matmul(Box<Matmul>),
+    MixRows(RowMix),
+}
+
+enum Backend {
+    Cpu { work: Arc<CpuWork>, short: bool },
+    Cuda(cuda::Launcher),
+}
+
+/// Work that is ready to be launched on one device, any number of times.
+pub struct Compiled(Backend);
+
+impl CpuWork {
+    /// # Safety
+    /// The addresses cover all that the work touches, until it returns.
+    unsafe fn run(&self, buffers: &[usize], scalars: &[u64]) -> Result<()> {
+        let three = || buffers.try_into().expect("two operands and a result");
+        // SAFETY: as the caller promises.
+        unsafe {
+            match self {
+                Self::Kernel(program) => program.run(buffers, scalars),
+                Self::Matmul(product) => cpu::matmul(product, three()),
+                Self::MixRows(mix) => cpu::mix_rows(mix, three()),
+            }
+        }
+    }
+}
+
+impl Compiled {
+    /// Several at once, so that a GPU's kernels compile side by side.
+    pub fn all(device: &'static Device, works: &[&Work]) -> Result<Vec<Self>> {
+        if device.gpu().is_some() {
+            return Ok(cuda::Launcher::all(device, works)?
+                .into_iter()
+                .map(|launcher| Self(Backend::Cuda(launcher)))
+                .collect());
+        }
+        let on_cpu = |work: &&Work| {
+            let (work, cost) = match work {
+                Work::Kernel(kernel) => (
+                    CpuWork::Kernel(Box::new(cpu::Program::new(kernel))),
+                    kernel.shape.count() * kernel.values.len() as i64,
+                ),
+                Work::Matmul(product) => (
+                    CpuWork::Matmul(product.clone()),
+                    (product.batch.count() * product.m * product.n).saturating_mul(product.k),
+                ),
+                Work::MixRows(mix) => (CpuWork::MixRows(mix.clone()), mix.rows * mix.width),
+            };
+            Self(Backend::Cpu { work: Arc::new(work), short: cost < SHORT_JOB })
+        };
+        Ok(works.iter().map(on_cpu).collect())
+    }
+
+    pub fn new(device: &'static Device, work: &Work) -> Result<Self> {
+        Ok(Self::all(device, &[work])?.remove(0))
+    }
+
+    /// Enqueues the work, whose buffers are `reads` and then `writes`. It tells neither gates nor watchers.
+    ///
+    /// # Safety
+    /// The stream is of the device that it was compiled for. Each span is memory of that device,
+    /// holds all the elements that the work touches in it, and is as aligned as the work says.
+    pub unsafe fn launch(
+        &self,
+        stream: &Arc<Stream>,
+        reads: &[&Span],
+        writes: &[&Span],
+        scalars: &[u64],
+    ) -> Result<()> {
+        fault::check(Site::Launch)?;
+        let scratch = match &self.0 {
+            Backend::Cuda(launcher) if launcher.scratch_bytes() > 0 => {
+                Some(Storage::on_stream(stream, launcher.scratch_bytes())?)
+            }
+            _ => None,
+        };
+        let buffers: SmallVec<[usize; 8]> = reads.iter().chain(writes).map(|span| span.address()).collect();
+        let mut uses: SmallVec<[_; 12]> = reads.iter().map(|span| (&*span.storage, Access::Read)).collect();
+        uses.extend(
+            writes
+                .iter()
+                .map(|span| &span.storage)
+                .chain(&scratch)
+                .map(|storage| (&**storage, Access::Write)),
+        );
+        let counters = &stream.device().counters;
+        stream.enqueue(&uses, |queue| match (&self.0, queue) {
+            (Backend::Cpu { work, short }, Queue::Cpu(queue)) => {
+                let (work, scalars) = (Arc::clone(work), SmallVec::<[u64; 4]>::from_slice(scalars));
+                // SAFETY: as the caller promises, and the stream keeps the memory until the job ends.
+                let job = move || unsafe { work.run(&buffers, &scalars) };
+                counters.launches.add(1);
+                if *short { queue.run_or_push(job) } else { queue.push(job) }
+            }
+            (Backend::Cuda(launcher), Queue::Cuda(stream)) => {
+                counters.launches.add(launcher.launches());
+                // SAFETY: as above, and the scratch is as large as it asked.
+                unsafe {
+                    launcher.launch(
+                        stream,
+                        &buffers,
+                        scalars,
+                        scratch.as_ref().map_or(0, |scratch| scratch.address()),
+                    )
+                }
+            }
+            _ => unreachable!("work runs on the device that it was compiled for"),
+        })
+    }
+}

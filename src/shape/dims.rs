@@ -27,6 +27,11 @@ impl Dims {
         self.len += 1;
     }
 
+    /// With zeros past the last axis.
+    pub fn to_array(self) -> [i64; MAX_RANK] {
+        self.values
+    }
+
     /// The number of elements in this shape.
     pub fn count(&self) -> i64 {
         self.iter().product()

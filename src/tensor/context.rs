@@ -1,21 +1,50 @@
-//! A device, a stream and the modes that tensor calls follow.
+//! A device, a stream, the no-grad mode, and the work that has been promised but not started.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
+
+use super::evaluate::Engine;
+use super::handle::Base;
 use crate::device::{Device, Stream};
 use crate::error::Result;
+use crate::graph::{Node, Place};
 use crate::wait::Deadline;
+
+/// A write that waits for the next evaluation, so that several can share a kernel.
+pub(super) struct Assignment {
+    pub node: Arc<Node>,
+    pub place: Place,
+}
+
+#[derive(Default)]
+pub(super) struct Agenda {
+    pub assignments: Vec<Assignment>,
+    /// What backward passes have made. It joins the next evaluation if it is still alive by then.
+    pub expected: Vec<Weak<Base>>,
+}
 
 pub struct Context {
     stream: Arc<Stream>,
     /// Why this device was picked.
     pub reason: String,
+    grad_enabled: AtomicBool,
+    pub(super) engine: &'static Engine,
+    pub(super) agenda: Mutex<Agenda>,
 }
 
 impl Context {
     pub fn new(stream: Arc<Stream>, reason: String) -> Arc<Self> {
         log::info!("a context uses {} ({}): {reason}", stream.device(), stream.device().name());
-        Arc::new(Self { stream, reason })
+        let engine = Engine::of(stream.device());
+        Arc::new(Self {
+            stream,
+            reason,
+            grad_enabled: AtomicBool::new(true),
+            engine,
+            agenda: Mutex::default(),
+        })
     }
 
     pub fn stream(&self) -> &Arc<Stream> {
@@ -26,7 +55,40 @@ impl Context {
         self.stream.device()
     }
 
+    pub fn grad_enabled(&self) -> bool {
+        self.grad_enabled.load(Relaxed)
+    }
+
+    /// Returns the earlier mode.
+    pub fn set_grad_enabled(&self, enabled: bool) -> bool {
+        self.grad_enabled.swap(enabled, Relaxed)
+    }
+
+    pub(super) fn expect(&self, base: &Arc<Base>) {
+        let expected = &mut self.agenda.lock().expected;
+        if expected.len() == expected.capacity() {
+            expected.retain(|base| base.strong_count() > 0);
+            expected.reserve(expected.len());
+        }
+        expected.push(Arc::downgrade(base));
+    }
+
     pub fn synchronize(&self, deadline: &Deadline) -> Result<()> {
+        self.flush()?;
         self.stream.synchronize(deadline)
+    }
+
+    /// Starts what is deferred while the caller's stream is still there, and lets go of that.
+    pub fn close(&self) -> Result<()> {
+        self.start_assignments().and(self.stream.detach())
+    }
+}
+
+impl Drop for Context {
+    /// The memory that an assignment is for may outlive every tensor.
+    fn drop(&mut self) {
+        if let Err(cause) = self.start_assignments() {
+            log::error!("{cause}");
+        }
     }
 }

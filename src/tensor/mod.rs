@@ -1,5 +1,31 @@
 //! Tensors: evaluation, gradients, DLPack and safetensors.
+//!
+//! A tensor starts as a lazy value. It gets memory of its own when something needs an address
+//! that lasts, and from then on `watch` keeps lazy readers and later writers apart.
 
+mod archive;
+mod assign;
 mod context;
+mod create;
+mod custom;
+pub mod dlpack;
+mod elementwise;
+mod evaluate;
+mod format;
+mod gradients;
+mod handle;
+mod linear;
+mod reduce;
+mod transfer;
+mod views;
+mod watch;
 
+pub use archive::Archive;
 pub use context::Context;
+pub use create::Distribution;
+pub use custom::CustomOp;
+pub use handle::Tensor;
+pub use reduce::Reducer;
+
+#[cfg(test)]
+mod tests;

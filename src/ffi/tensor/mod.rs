@@ -1,1 +1,62 @@
-//! tensor
+//! Tensors, and the scopes that own them.
+
+mod access;
+mod archive;
+mod create;
+mod custom;
+mod dlpack;
+mod elementwise;
+mod gradients;
+mod reduce;
+mod scope;
+mod views;
+
+use std::sync::Arc;
+
+pub(crate) use scope::{gpurdma_scope, op, statement};
+
+use super::args;
+use super::handle::{self, handle_kind};
+use crate::error::Result;
+use crate::shape::{self, Dims};
+use crate::tensor::Tensor;
+
+/// A lazy array of up to GPURDMA_MAX_RANK axes on one device. It behaves as a value.
+pub struct gpurdma_tensor;
+handle_kind!(gpurdma_tensor => Tensor);
+
+/// The most axes that a tensor can have.
+pub const GPURDMA_MAX_RANK: usize = 8;
+
+/// # Safety
+/// As for [`args::array`].
+pub(crate) unsafe fn sizes<'a>(numbers: *const i64, count: usize, name: &str) -> Result<&'a [i64]> {
+    if count > GPURDMA_MAX_RANK {
+        return Err(shape::ShapeError::Rank(count).into());
+    }
+    // SAFETY: as the caller promises.
+    unsafe { args::array(numbers, count, name) }
+}
+
+/// # Safety
+/// As for [`args::array`].
+pub(crate) unsafe fn parse_shape(shape: *const i64, rank: usize) -> Result<Dims> {
+    // SAFETY: as the caller promises.
+    Ok(shape::checked(unsafe { sizes(shape, rank, "shape") }?)?)
+}
+
+/// Runs `work` on an array of tensors.
+///
+/// # Safety
+/// As for [`args::array`].
+pub(crate) unsafe fn with_tensors<T>(
+    tensors: *const *mut gpurdma_tensor,
+    count: usize,
+    work: impl FnOnce(&[&Tensor]) -> Result<T>,
+) -> Result<T> {
+    // SAFETY: as the caller promises.
+    let handles = unsafe { args::array(tensors, count, "the array of tensors") }?;
+    let held =
+        handles.iter().map(|&tensor| handle::get(tensor)).collect::<Result<smallvec::SmallVec<[_; 8]>>>()?;
+    work(&held.iter().map(|tensor| Arc::as_ref(tensor)).collect::<smallvec::SmallVec<[_; 8]>>())
+}

@@ -1,0 +1,11 @@
+//! Graph in, graph out: gradients are ordinary nodes, so they fuse with the forward pass.
+
+mod backward;
+mod composed;
+mod rules;
+mod tape;
+mod var;
+
+pub use backward::{Evaluator, Pass, Wanted};
+pub use tape::{CustomRule, RowTable, Sink, Tape};
+pub use var::Var;

@@ -1,0 +1,212 @@
+//! The gradient of each op with respect to one input, still at the shape that it was broadcast to.
+
+use std::cell::RefCell;
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::ops::{Add, Div, Mul, Neg, Sub};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::Var;
+use super::tape::{Rule, Step};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::graph::{Primitive, Reduction, View, primitives};
+use crate::shape::Dims;
+
+/// The values in the gradient expressions of one op.
+struct Terms {
+    values: RefCell<SmallVec<[Var; 16]>>,
+    dtype: DType,
+}
+
+/// A value in the table's gradient column. It is `Copy`, so that a rule reads like its formula.
+#[derive(Clone, Copy)]
+struct Term<'a> {
+    terms: &'a Terms,
+    number: usize,
+}
+
+impl Terms {
+    fn add(&self, value: Var) -> Term<'_> {
+        let mut values = self.values.borrow_mut();
+        values.push(value);
+        Term { terms: self, number: values.len() - 1 }
+    }
+
+    /// Gradients of half types are computed in f32.
+    fn widened(&self, value: &Var) -> Term<'_> {
+        self.add(if value.dtype().is_float() { value.cast(self.dtype) } else { value.clone() })
+    }
+
+    fn apply(&self, primitive: Primitive, operands: &[Term]) -> Term<'_> {
+        let result = {
+            let values = self.values.borrow();
+            let operands: SmallVec<[_; 3]> = operands.iter().map(|operand| &values[operand.number]).collect();
+            Var::apply(primitive, &operands, operands[operands.len() - 1].dtype())
+        };
+        self.add(result)
+    }
+}
+
+trait IntoTerm<'a> {
+    fn among(self, terms: &'a Terms) -> Term<'a>;
+}
+
+impl<'a> IntoTerm<'a> for Term<'a> {
+    fn among(self, _: &'a Terms) -> Self {
+        self
+    }
+}
+
+impl<'a> IntoTerm<'a> for f64 {
+    fn among(self, terms: &'a Terms) -> Term<'a> {
+        terms.add(Var::number(self, terms.dtype))
+    }
+}
+
+macro_rules! operators {
+    ($($operator:ident $method:ident),+) => {$(
+        impl<'a, R: IntoTerm<'a>> $operator<R> for Term<'a> {
+            type Output = Self;
+            fn $method(self, other: R) -> Self {
+                self.with(Primitive::$operator, other)
+            }
+        }
+    )+};
+}
+operators!(Add add, Sub sub, Mul mul, Div div);
+
+impl Neg for Term<'_> {
+    type Output = Self;
+    fn neg(self) -> Self {
+        self.map(Primitive::Neg)
+    }
+}
+
+impl<'a> Term<'a> {
+    fn map(self, primitive: Primitive) -> Self {
+        self.terms.apply(primitive, &[self])
+    }
+
+    fn with(self, primitive: Primitive, other: impl IntoTerm<'a>) -> Self {
+        self.terms.apply(primitive, &[self, other.among(self.terms)])
+    }
+
+    fn equal(self, other: impl IntoTerm<'a>) -> Self {
+        self.with(Primitive::Equal, other)
+    }
+
+    fn less(self, other: Self) -> Self {
+        self.with(Primitive::Less, other)
+    }
+
+    fn at_most(self, other: impl IntoTerm<'a>) -> Self {
+        self.with(Primitive::LessEqual, other)
+    }
+
+    fn at_least(self, other: impl IntoTerm<'a>) -> Self {
+        other.among(self.terms).at_most(self)
+    }
+
+    fn select(self, yes: impl IntoTerm<'a>, no: impl IntoTerm<'a>) -> Self {
+        self.terms.apply(Primitive::Where, &[self, yes.among(self.terms), no.among(self.terms)])
+    }
+
+    /// Nothing where the operand `lost`, and half at a `tie`.
+    fn share_unless(self, lost: Self, tie: Self) -> Self {
+        lost.select(0.0, tie.select(self * 0.5, self))
+    }
+}
+
+macro_rules! define_gradients {
+    (($g:ident, $y:ident) $($name:ident($($operand:ident),+): $class:ident, $cuda:literal, $cpu:expr, [$($gradient:expr),*];)+) => {
+        pub(super) fn has_gradient(primitive: Primitive) -> bool {
+            match primitive {
+                $(Primitive::$name => !stringify!($($gradient)*).is_empty()),+
+            }
+        }
+
+        #[allow(unused_variables)]
+        fn gradient<'a>(primitive: Primitive, operands: &[Term<'a>], $y: Term<'a>, $g: Term<'a>, input: usize) -> Term<'a> {
+            use Primitive::*;
+            match (primitive, operands) {
+                $(($name, &[$($operand),+]) => {
+                    let rules: &[&dyn Fn() -> Term<'a>] = &[$(&|| $gradient),*];
+                    rules[input]()
+                })+
+                _ => unreachable!("a primitive has its arity"),
+            }
+        }
+    };
+}
+primitives!(define_gradients);
+
+impl Step {
+    /// The gradient of each `wanted` input, from `upstream`, which is the gradient of `output`.
+    pub(super) fn gradients(
+        &self,
+        output: &Var,
+        upstream: &Var,
+        wanted: &[bool],
+    ) -> Result<SmallVec<[Option<Var>; 3]>> {
+        let each = |rule: &mut dyn FnMut(usize) -> Var| {
+            (0..wanted.len()).map(|input| wanted[input].then(|| rule(input))).collect()
+        };
+        let first = &self.inputs[0];
+        Ok(match &self.rule {
+            &Rule::Apply(primitive) => {
+                let terms = Terms { values: RefCell::default(), dtype: upstream.dtype() };
+                let operands: SmallVec<[_; 3]> =
+                    self.inputs.iter().map(|input| terms.widened(input)).collect();
+                let (y, g) = (terms.widened(output), terms.widened(upstream));
+                each(&mut |input| {
+                    let number = gradient(primitive, &operands, y, g, input).number;
+                    terms.values.borrow()[number].clone()
+                })
+            }
+            Rule::Identity => each(&mut |_| upstream.clone()),
+            &Rule::Reduce(reduction, axes) => each(&mut |_| {
+                let kept = first.shape().replaced(axes, 1);
+                if reduction == Reduction::Sum {
+                    return upstream.reshape(kept).broadcast_to(*first.shape());
+                }
+                let winners = first.with(Primitive::Equal, &output.reshape(kept)).cast(upstream.dtype());
+                upstream
+                    .reshape(kept)
+                    .with(Primitive::Div, &winners.sum_to(&kept))
+                    .with(Primitive::Mul, &winners)
+            }),
+            Rule::View(View::Permute(order)) => each(&mut |_| {
+                let mut back = Dims::filled(order.len(), 0);
+                order.iter().zip(0..).for_each(|(&from, to)| back[from as usize] = to);
+                upstream.view(View::Permute(back))
+            }),
+            &Rule::View(slice @ View::Slice { .. }) => each(&mut |_| upstream.pad(slice, *first.shape())),
+            Rule::View(_) => each(&mut |_| upstream.reshape(*first.shape())),
+            &Rule::Pad(slice) => each(&mut |_| upstream.view(slice)),
+            &Rule::Concat(axis) => {
+                let counts = self.inputs.iter().map(|part| part.shape()[axis]);
+                let parts: Vec<_> = counts
+                    .scan(0, |end, count| Some((std::mem::replace(end, *end + count), count)))
+                    .collect();
+                each(&mut |input| {
+                    upstream.view(View::Slice { axis, start: parts[input].0, count: parts[input].1, step: 1 })
+                })
+            }
+            Rule::Matmul => {
+                let (upstream, last) = (upstream.cast(output.dtype()), output.shape().len() - 1);
+                each(&mut |input| match input {
+                    0 => upstream.matmul(&self.inputs[1].swap_axes(last - 1, last)),
+                    _ => first.swap_axes(last - 1, last).matmul(&upstream),
+                })
+            }
+            Rule::MixRows { table, transposed } => {
+                smallvec::smallvec![Some(upstream.mix_rows(Arc::clone(table), !transposed)?)]
+            }
+            Rule::Custom(rule) => {
+                rule.backward(&self.inputs, output, &upstream.cast(output.dtype()), wanted)?.into()
+            }
+        })
+    }
+}

@@ -1,0 +1,172 @@
+//! Values with histories, and the ops that have a gradient rule of their own.
+//!
+//! Callers have checked shapes and types. An op is recorded when an input has a history.
+
+use std::sync::Arc;
+
+use super::tape::{History, Rule, Step};
+use super::{CustomRule, RowTable, Tape};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::graph::{Node, Number, Primitive, Reduction, View};
+use crate::shape::{self, Axes, Dims, Layout};
+
+#[derive(Clone)]
+pub struct Var {
+    pub node: Arc<Node>,
+    pub tape: Option<Arc<Tape>>,
+}
+
+impl From<Arc<Node>> for Var {
+    fn from(node: Arc<Node>) -> Self {
+        Self { node, tape: None }
+    }
+}
+
+impl Var {
+    fn made(node: Arc<Node>, rule: Rule, inputs: &[&Self]) -> Self {
+        let tape = (node.dtype.is_float() && inputs.iter().any(|input| input.tape.is_some())).then(|| {
+            let step = Step {
+                rule,
+                inputs: inputs.iter().map(|&input| input.clone()).collect(),
+                output: Arc::clone(&node),
+            };
+            Tape::new(node.shape, node.dtype, History::Step(step))
+        });
+        Self { node, tape }
+    }
+
+    pub fn shape(&self) -> &Dims {
+        &self.node.shape
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.node.dtype
+    }
+
+    pub fn detached(&self) -> Self {
+        Arc::clone(&self.node).into()
+    }
+
+    pub fn number(value: f64, dtype: DType) -> Self {
+        Node::scalar(Number::Float(value), dtype).into()
+    }
+
+    pub fn apply(primitive: Primitive, operands: &[&Self], dtype: DType) -> Self {
+        let nodes: smallvec::SmallVec<[_; 3]> = operands.iter().map(|operand| &operand.node).collect();
+        let node = Node::apply(primitive, &nodes, dtype);
+        if super::rules::has_gradient(primitive) {
+            Self::made(node, Rule::Apply(primitive), operands)
+        } else {
+            node.into()
+        }
+    }
+
+    /// `primitive` on this value and `others`, all of one type.
+    pub fn with(&self, primitive: Primitive, other: &Self) -> Self {
+        Self::apply(primitive, &[self, other], self.dtype())
+    }
+
+    pub fn map(&self, primitive: Primitive) -> Self {
+        Self::apply(primitive, &[self], self.dtype())
+    }
+
+    /// `yes` where this mask is set, else `no`.
+    pub fn select(&self, yes: &Self, no: &Self) -> Self {
+        Self::apply(Primitive::Where, &[self, yes, no], yes.dtype())
+    }
+
+    pub fn cast(&self, dtype: DType) -> Self {
+        if dtype == self.dtype() {
+            self.clone()
+        } else {
+            Self::made(self.node.cast(dtype), Rule::Identity, &[self])
+        }
+    }
+
+    pub fn copy(&self) -> Self {
+        Self::made(self.node.copy(), Rule::Identity, &[self])
+    }
+
+    pub fn reduce(&self, reduction: Reduction, axes: Axes, shape: Dims) -> Self {
+        Self::made(self.node.reduce(reduction, axes, shape), Rule::Reduce(reduction, axes), &[self])
+    }
+
+    /// Undoes the broadcast of `shape` to this value's.
+    pub fn sum_to(&self, shape: &Dims) -> Self {
+        if shape == self.shape() {
+            return self.clone();
+        }
+        let axes = shape.padded(self.shape().len(), 1).axes_where(|size| size == 1);
+        self.reduce(Reduction::Sum, axes, *shape)
+    }
+
+    pub fn view(&self, view: View) -> Self {
+        let rule = if matches!(view, View::Broadcast(_)) { Rule::Identity } else { Rule::View(view) };
+        Self::made(self.node.view(&view), rule, &[self])
+    }
+
+    pub fn reshape(&self, shape: Dims) -> Self {
+        if shape == *self.shape() { self.clone() } else { self.view(View::Reshape(shape)) }
+    }
+
+    pub fn broadcast_to(&self, shape: Dims) -> Self {
+        if shape == *self.shape() { self.clone() } else { self.view(View::Broadcast(shape)) }
+    }
+
+    pub fn swap_axes(&self, first: usize, second: usize) -> Self {
+        let mut order: Dims = (0..self.shape().len() as i64).collect();
+        order.swap(first, second);
+        if first == second { self.clone() } else { self.view(View::Permute(order)) }
+    }
+
+    /// Zeros of `shape`, with this value where `slice` looks.
+    pub(super) fn pad(&self, slice: View, shape: Dims) -> Self {
+        let part = slice.of(&Layout::dense(shape)).expect("a dense layout takes any view");
+        Self::made(
+            Node::assemble(shape, self.dtype(), [(Arc::clone(&self.node), part)]),
+            Rule::Pad(slice),
+            &[self],
+        )
+    }
+
+    pub fn concat(parts: &[&Self], axis: usize, shape: Dims) -> Self {
+        let mut end = 0;
+        let placed = parts.iter().map(|part| {
+            let (start, count) = (end, part.shape()[axis]);
+            end += count;
+            (Arc::clone(&part.node), Layout::dense(shape).slice(axis, start, count, 1))
+        });
+        Self::made(Node::assemble(shape, parts[0].dtype(), placed), Rule::Concat(axis), parts)
+    }
+
+    /// Both have rank 2 or more, and batch axes that broadcast.
+    pub fn matmul(&self, right: &Self) -> Self {
+        let split = |side: &Self| {
+            let (batch, matrix) = side.shape().split_at(side.shape().len() - 2);
+            (batch.iter().copied().collect::<Dims>(), [matrix[0], matrix[1]])
+        };
+        let ((left_batch, [m, k]), (right_batch, [_, n])) = (split(self), split(right));
+        let batch = shape::broadcast(&left_batch, &right_batch).expect("checked by the caller");
+        let batched = |matrix: [i64; 2]| batch.iter().copied().chain(matrix).collect();
+        if right_batch.count() == 1 && !batch.is_empty() {
+            // One tall product, whose gradient also sums over the batch by itself.
+            return self
+                .reshape([batch.count() * m, k].into())
+                .matmul(&right.reshape([k, n].into()))
+                .reshape(batched([m, n]));
+        }
+        let (left, right) = (self.broadcast_to(batched([m, k])), right.broadcast_to(batched([k, n])));
+        Self::made(left.node.matmul(&right.node), Rule::Matmul, &[&left, &right])
+    }
+
+    pub fn mix_rows(&self, table: Arc<dyn RowTable>, transposed: bool) -> Result<Self> {
+        let (numbers, rows) = table.table(transposed)?;
+        Ok(Self::made(self.node.mix_rows(&numbers, rows), Rule::MixRows { table, transposed }, &[self]))
+    }
+
+    /// `output`, as made from `inputs` by an op whose gradient is `rule`.
+    pub fn custom(output: Arc<Node>, inputs: &[&Self], rule: Arc<dyn CustomRule>) -> Self {
+        Self::made(output, Rule::Custom(rule), inputs)
+    }
+}

@@ -1,0 +1,242 @@
+//! safetensors files.
+
+use std::ffi::{OsStr, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::{GPURDMA_MAX_RANK, gpurdma_scope, gpurdma_tensor, op, statement, with_tensors};
+use crate::error::{Result, error};
+use crate::ffi::args::{self, Growable};
+use crate::ffi::dtype::{self, gpurdma_dtype};
+use crate::ffi::guard::{create, guard};
+use crate::ffi::handle::{self, handle_kind};
+use crate::ffi::status::gpurdma_status;
+use crate::tensor::Archive;
+
+/// An open safetensors file.
+pub struct gpurdma_archive;
+handle_kind!(gpurdma_archive => Archive);
+
+/// A tensor in a file.
+#[repr(C)]
+pub struct gpurdma_archive_entry {
+    /// sizeof this struct, set by the caller.
+    pub struct_size: usize,
+    /// The number of axes.
+    pub rank: usize,
+    /// The size of each axis.
+    pub shape: [i64; GPURDMA_MAX_RANK],
+    /// Its size in the file.
+    pub bytes: usize,
+    /// Its element type.
+    pub dtype: gpurdma_dtype,
+    /// Zero.
+    pub reserved: u32,
+}
+// SAFETY: plain integers.
+unsafe impl Growable for gpurdma_archive_entry {}
+
+/// Zeros are the defaults.
+#[repr(C)]
+pub struct gpurdma_archive_save_options {
+    /// sizeof this struct.
+    pub struct_size: usize,
+    /// The keys of the file's metadata, in UTF-8.
+    pub metadata_keys: *const *const c_char,
+    /// The value of each.
+    pub metadata_values: *const *const c_char,
+    /// How many there are.
+    pub metadata_count: usize,
+}
+// SAFETY: plain integers and pointers.
+unsafe impl Growable for gpurdma_archive_save_options {}
+
+/// # Safety
+/// As for [`args::optional_text`].
+unsafe fn parse_path<'a>(path: *const c_char) -> Result<&'a Path> {
+    // SAFETY: as the caller promises.
+    Ok(Path::new(OsStr::from_bytes(args::required(unsafe { args::optional_text(path) }, "path")?.to_bytes())))
+}
+
+/// # Safety
+/// `texts` has `count` C strings.
+unsafe fn parse_texts<'a>(texts: *const *const c_char, count: usize, name: &str) -> Result<Vec<&'a str>> {
+    // SAFETY: as the caller promises.
+    unsafe { args::array(texts, count, name)?.iter().map(|&text| args::text(text, name)).collect() }
+}
+
+/// Opens a safetensors file and checks its header. The caller destroys the archive. Blocks while it reads
+/// that.
+///
+/// Errors: IO; FORMAT if it is cut off, malformed or another kind of file.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_archive_open(
+    path: *const c_char,
+    archive: Option<&mut *mut gpurdma_archive>,
+) -> gpurdma_status {
+    create(archive, || {
+        // SAFETY: the header asks for C strings, and for arrays of the lengths given.
+        Archive::open(unsafe { parse_path(path) }?)
+    })
+}
+
+/// Closes the file. Tensors loaded from it stay. Never blocks.
+///
+/// Errors: INVALID_HANDLE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_archive_destroy(archive: *mut gpurdma_archive) -> gpurdma_status {
+    guard(|| handle::destroy(archive))
+}
+
+/// How many tensors the file has. Never blocks.
+///
+/// Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_archive_count(
+    archive: *mut gpurdma_archive,
+    count: Option<&mut usize>,
+) -> gpurdma_status {
+    guard(|| {
+        *args::required(count, "count")? = handle::get(archive)?.names.len();
+        Ok(())
+    })
+}
+
+/// The name of tensor number `index`, in sorted order.
+///
+/// As with snprintf, the text is cut to `capacity`, and the optional `length` gets its full length. Never
+/// blocks. Errors: INVALID_ARGUMENT, INVALID_HANDLE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_archive_name(
+    archive: *mut gpurdma_archive,
+    index: usize,
+    capacity: usize,
+    text: *mut c_char,
+    length: Option<&mut usize>,
+) -> gpurdma_status {
+    guard(|| {
+        let archive = handle::get(archive)?;
+        let name = archive.names.get(index).ok_or_else(|| {
+            error!(InvalidArgument, "there is no tensor {index} among {}", archive.names.len())
+        })?;
+        // SAFETY: the header asks for arrays of the lengths given.
+        unsafe { args::write_text(name, capacity, text, length) }
+    })
+}
+
+/// The value of `key` in the file's metadata.
+///
+/// As with snprintf, the text is cut to `capacity`, and the optional `length` gets its full length. Never
+/// blocks. Errors: INVALID_ARGUMENT if there is none; INVALID_HANDLE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_archive_metadata(
+    archive: *mut gpurdma_archive,
+    key: *const c_char,
+    capacity: usize,
+    text: *mut c_char,
+    length: Option<&mut usize>,
+) -> gpurdma_status {
+    guard(|| {
+        // SAFETY: the header asks for C strings, and for arrays of the lengths given.
+        unsafe {
+            args::write_text(handle::get(archive)?.metadata(args::text(key, "key")?)?, capacity, text, length)
+        }
+    })
+}
+
+/// Describes the tensor `name`. Never blocks.
+///
+/// Errors: INVALID_ARGUMENT if there is none; UNSUPPORTED for its type; LIMIT; INVALID_HANDLE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_archive_find(
+    archive: *mut gpurdma_archive,
+    name: *const c_char,
+    entry: *mut gpurdma_archive_entry,
+) -> gpurdma_status {
+    guard(|| {
+        // SAFETY: the header asks for C strings, and for arrays of the lengths given.
+        let found = handle::get(archive)?.entry(unsafe { args::text(name, "name") }?)?;
+        let answer = gpurdma_archive_entry {
+            struct_size: 0,
+            rank: found.shape.len(),
+            shape: found.shape.to_array(),
+            bytes: found.bytes,
+            dtype: dtype::code(found.dtype),
+            reserved: 0,
+        };
+        // SAFETY: the header asks for a valid struct.
+        unsafe { args::answer(entry, || Ok(answer)) }
+    })
+}
+
+/// Reads `bytes` of the tensor `name`, from `offset` within it, into host memory. Blocks while it does.
+///
+/// Errors: SHAPE past its end; IO; as gpurdma_archive_find().
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_archive_read(
+    archive: *mut gpurdma_archive,
+    name: *const c_char,
+    offset: usize,
+    bytes: usize,
+    data: *mut c_void,
+) -> gpurdma_status {
+    guard(|| {
+        // SAFETY: the header asks for C strings, and for arrays of the lengths given.
+        unsafe {
+            handle::get(archive)?.read(
+                args::text(name, "name")?,
+                offset,
+                args::array_mut(data.cast(), bytes, "data")?,
+            )
+        }
+    })
+}
+
+/// The tensor `name` of the file, which it is also named. Blocks while it reads. Errors: as
+/// gpurdma_archive_read().
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_op_load(
+    scope: *mut gpurdma_scope,
+    archive: *mut gpurdma_archive,
+    name: *const c_char,
+) -> *mut gpurdma_tensor {
+    op(scope, |context| {
+        // SAFETY: the header asks for C strings, and for arrays of the lengths given.
+        handle::get(archive)?.load(context, unsafe { args::text(name, "name") }?)
+    })
+}
+
+/// Writes the tensors, from any devices, to a safetensors file under `names`. `options` may be null.
+///
+/// Blocks until the file is on disk. If it fails, an earlier file at `path` stays whole.
+///
+/// Errors: IO; INVALID_ARGUMENT for a name given twice; as gpurdma_tensor_read().
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_archive_save(
+    scope: *mut gpurdma_scope,
+    path: *const c_char,
+    names: *const *const c_char,
+    tensors: *const *mut gpurdma_tensor,
+    count: usize,
+    options: *const gpurdma_archive_save_options,
+) -> gpurdma_status {
+    statement(scope, |_| {
+        // SAFETY: the header asks for C strings, and for arrays of the lengths given.
+        unsafe {
+            let (path, names, options) =
+                (parse_path(path)?, parse_texts(names, count, "names")?, args::options(options)?);
+            let keys = parse_texts(options.metadata_keys, options.metadata_count, "metadata_keys")?;
+            let metadata: Vec<_> = keys
+                .into_iter()
+                .zip(parse_texts(options.metadata_values, options.metadata_count, "metadata_values")?)
+                .collect();
+            with_tensors(tensors, count, |tensors| {
+                Archive::save(
+                    path,
+                    &names.into_iter().zip(tensors.iter().copied()).collect::<Vec<_>>(),
+                    &metadata,
+                )
+            })
+        }
+    })
+}

@@ -1,0 +1,156 @@
+//! Ops over axes.
+
+use std::sync::Arc;
+
+use super::{gpurdma_scope, gpurdma_tensor, op, sizes};
+use crate::error::Result;
+use crate::ffi::handle;
+use crate::graph::Reduction;
+use crate::tensor::{Context, Reducer, Tensor};
+
+/// # Safety
+/// `axes` has `count` entries.
+unsafe fn reduce(
+    context: &Arc<Context>,
+    reducer: Reducer,
+    a: *mut gpurdma_tensor,
+    axes: *const i64,
+    count: usize,
+    keep_axes: bool,
+) -> Result<Arc<Tensor>> {
+    // SAFETY: as the caller promises.
+    handle::get(a)?.reduce(context, reducer, unsafe { sizes(axes, count, "axes") }?, keep_axes)
+}
+
+/// The sum over `axes`, which count from the end where negative; with none, over all. With `keep_axes` they
+/// stay, with size 1. Half types accumulate in f32, and integers and bools in i64. Errors: SHAPE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_op_sum(
+    scope: *mut gpurdma_scope,
+    a: *mut gpurdma_tensor,
+    axes: *const i64,
+    axis_count: usize,
+    keep_axes: bool,
+) -> *mut gpurdma_tensor {
+    op(scope, |context| {
+        // SAFETY: the header asks for arrays of the lengths given.
+        unsafe { reduce(context, Reducer::Sum, a, axes, axis_count, keep_axes) }
+    })
+}
+
+/// The mean, over axes as for gpurdma_op_sum(). Errors: SHAPE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_op_mean(
+    scope: *mut gpurdma_scope,
+    a: *mut gpurdma_tensor,
+    axes: *const i64,
+    axis_count: usize,
+    keep_axes: bool,
+) -> *mut gpurdma_tensor {
+    op(scope, |context| {
+        // SAFETY: the header asks for arrays of the lengths given.
+        unsafe { reduce(context, Reducer::Mean, a, axes, axis_count, keep_axes) }
+    })
+}
+
+/// The largest element or a NaN, over axes as for gpurdma_op_sum(). Ties share the gradient. Errors: SHAPE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_op_max(
+    scope: *mut gpurdma_scope,
+    a: *mut gpurdma_tensor,
+    axes: *const i64,
+    axis_count: usize,
+    keep_axes: bool,
+) -> *mut gpurdma_tensor {
+    op(scope, |context| {
+        // SAFETY: the header asks for arrays of the lengths given.
+        unsafe { reduce(context, Reducer::Extreme(Reduction::Max), a, axes, axis_count, keep_axes) }
+    })
+}
+
+/// The smallest element or a NaN, over axes as for gpurdma_op_sum(). Ties share the gradient. Errors:
+/// SHAPE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_op_min(
+    scope: *mut gpurdma_scope,
+    a: *mut gpurdma_tensor,
+    axes: *const i64,
+    axis_count: usize,
+    keep_axes: bool,
+) -> *mut gpurdma_tensor {
+    op(scope, |context| {
+        // SAFETY: the header asks for arrays of the lengths given.
+        unsafe { reduce(context, Reducer::Extreme(Reduction::Min), a, axes, axis_count, keep_axes) }
+    })
+}
+
+/// log(sum(exp(a))) without overflow, over axes as for gpurdma_op_sum(). Errors: SHAPE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_op_logsumexp(
+    scope: *mut gpurdma_scope,
+    a: *mut gpurdma_tensor,
+    axes: *const i64,
+    axis_count: usize,
+    keep_axes: bool,
+) -> *mut gpurdma_tensor {
+    op(scope, |context| {
+        // SAFETY: the header asks for arrays of the lengths given.
+        unsafe { reduce(context, Reducer::LogSumExp, a, axes, axis_count, keep_axes) }
+    })
+}
+
+/// exp(a), scaled to sum to 1 along `axis`. Errors: SHAPE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_op_softmax(
+    scope: *mut gpurdma_scope,
+    a: *mut gpurdma_tensor,
+    axis: i64,
+) -> *mut gpurdma_tensor {
+    op(scope, |context| handle::get(a)?.softmax(context, axis, false))
+}
+
+/// The logarithm of gpurdma_op_softmax(), without its underflow. Errors: SHAPE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_op_log_softmax(
+    scope: *mut gpurdma_scope,
+    a: *mut gpurdma_tensor,
+    axis: i64,
+) -> *mut gpurdma_tensor {
+    op(scope, |context| handle::get(a)?.softmax(context, axis, true))
+}
+
+/// The first position along `axis` of a NaN or else of the largest element, as i64. Errors: SHAPE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_op_argmax(
+    scope: *mut gpurdma_scope,
+    a: *mut gpurdma_tensor,
+    axis: i64,
+    keep_axis: bool,
+) -> *mut gpurdma_tensor {
+    op(scope, |context| handle::get(a)?.position_of(context, Reduction::Max, axis, keep_axis))
+}
+
+/// The first position along `axis` of a NaN or else of the smallest element, as i64. Errors: SHAPE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_op_argmin(
+    scope: *mut gpurdma_scope,
+    a: *mut gpurdma_tensor,
+    axis: i64,
+    keep_axis: bool,
+) -> *mut gpurdma_tensor {
+    op(scope, |context| handle::get(a)?.position_of(context, Reduction::Min, axis, keep_axis))
+}
+
+/// Undoes a broadcast: sums a down to `shape`, which must broadcast to a's. Errors: SHAPE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_op_sum_to_shape(
+    scope: *mut gpurdma_scope,
+    a: *mut gpurdma_tensor,
+    shape: *const i64,
+    rank: usize,
+) -> *mut gpurdma_tensor {
+    op(scope, |context| {
+        // SAFETY: the header asks for arrays of the lengths given.
+        handle::get(a)?.sum_to_shape(context, unsafe { sizes(shape, rank, "shape") }?)
+    })
+}

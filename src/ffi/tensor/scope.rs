@@ -1,0 +1,173 @@
+//! Scopes: they own the handles of temporaries, and remember the first failure.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::gpurdma_tensor;
+use crate::error::{Error, Result, error};
+use crate::ffi::context::gpurdma_context;
+use crate::ffi::guard::{create, export_name, guard, protect, report};
+use crate::ffi::handle::{self, handle_kind};
+use crate::ffi::status::{GPURDMA_OK, gpurdma_status};
+use crate::tensor::{Context, Tensor};
+
+/// Owns tensors and remembers the first failure, so an expression needs no check and no destroy per temporary.
+///
+/// A gpurdma_op_* call records a tensor that the scope owns and returns it, or null on failure. It
+/// does not block, and computes nothing, unless it says so. Besides the errors that it lists, it can
+/// give INVALID_HANDLE, INVALID_ARGUMENT, OUT_OF_MEMORY, and WRONG_STATE for memory that an exchange
+/// holds. After a failure, every call that takes the scope fails in the same way until it is reset.
+pub struct gpurdma_scope;
+handle_kind!(gpurdma_scope => Scope);
+
+#[derive(Default)]
+struct State {
+    tensors: Vec<usize>,
+    failure: Option<Error>,
+}
+
+pub(crate) struct Scope {
+    context: Arc<Context>,
+    state: Mutex<State>,
+}
+
+impl Scope {
+    pub(super) fn new(context: &Arc<Context>) -> Self {
+        Self { context: Arc::clone(context), state: Mutex::default() }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.state.lock().failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn own(&self, tensor: Arc<Tensor>) -> Result<*mut gpurdma_tensor> {
+        let handle = handle::insert(tensor)?;
+        self.state.lock().tensors.push(handle as usize);
+        Ok(handle)
+    }
+
+    /// Destroys its tensors, and gives the failure that it then forgets.
+    fn clear(&self) -> Option<Error> {
+        let State { mut tensors, failure } = std::mem::take(&mut *self.state.lock());
+        // The caller may have destroyed some already.
+        tensors.drain(..).rev().for_each(|tensor| drop(handle::destroy(tensor as *mut gpurdma_tensor)));
+        let mut state = self.state.lock();
+        if state.tensors.is_empty() {
+            state.tensors = tensors;
+        }
+        failure
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+/// Runs the body of the export in which the closure `F` is written.
+pub(super) fn within<F, T>(
+    scope: *mut gpurdma_scope,
+    body: impl FnOnce(&Scope) -> Result<T>,
+) -> std::result::Result<T, gpurdma_status> {
+    let named = |failure: Error| failure.context(export_name::<F>());
+    let outcome = protect(|| handle::get(scope)).map_err(named).and_then(|scope| {
+        scope.check()?;
+        protect(|| body(&scope))
+            .map_err(|failure| scope.state.lock().failure.get_or_insert(named(failure)).clone())
+    });
+    outcome.map_err(|failure| report(&failure))
+}
+
+/// The body of a `gpurdma_op_*`.
+pub(crate) fn op<F: FnOnce(&Arc<Context>) -> Result<Arc<Tensor>>>(
+    scope: *mut gpurdma_scope,
+    make: F,
+) -> *mut gpurdma_tensor {
+    within::<F, _>(scope, |scope| scope.own(make(&scope.context)?)).unwrap_or(std::ptr::null_mut())
+}
+
+/// The body of an export that takes a scope and returns a status.
+pub(crate) fn statement<F: FnOnce(&Arc<Context>) -> Result<()>>(
+    scope: *mut gpurdma_scope,
+    body: F,
+) -> gpurdma_status {
+    within::<F, _>(scope, |scope| body(&scope.context)).err().unwrap_or(GPURDMA_OK)
+}
+
+/// The body of an export that makes several tensors. They are null unless it succeeds.
+pub(super) fn several<F: FnOnce(&Arc<Context>) -> Result<Vec<Arc<Tensor>>>>(
+    scope: *mut gpurdma_scope,
+    out: &mut [*mut gpurdma_tensor],
+    make: F,
+) -> gpurdma_status {
+    let made = within::<F, _>(scope, |scope| {
+        make(&scope.context)?.into_iter().map(|tensor| scope.own(tensor)).collect::<Result<Vec<_>>>()
+    });
+    match &made {
+        Ok(handles) => out.copy_from_slice(handles),
+        Err(_) => out.fill(std::ptr::null_mut()),
+    }
+    made.err().unwrap_or(GPURDMA_OK)
+}
+
+/// Creates a scope, which the caller destroys. Its tensors are on the context's device. Never blocks.
+///
+/// Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_scope_create(
+    context: *mut gpurdma_context,
+    scope: Option<&mut *mut gpurdma_scope>,
+) -> gpurdma_status {
+    create(scope, || Ok(Scope::new(&*handle::get(context)?)))
+}
+
+/// Destroys the scope and its tensors. It does not report the scope's failure.
+///
+/// Blocks only while work uses memory of the caller's that is then released. Errors: INVALID_HANDLE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_scope_destroy(scope: *mut gpurdma_scope) -> gpurdma_status {
+    guard(|| handle::destroy(scope))
+}
+
+/// The first failure since the last reset, which also becomes the last error again. Never blocks.
+///
+/// Errors: that failure, or INVALID_HANDLE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_scope_status(scope: *mut gpurdma_scope) -> gpurdma_status {
+    statement(scope, |_| Ok(()))
+}
+
+/// Ends a step: destroys the scope's tensors, then enqueues pending gradients and deferred assignments.
+///
+/// It returns the first failure since the last reset and forgets it, so one check covers the step.
+/// Blocks only while kernels compile. Errors: that failure, or as gpurdma_tensor_eval().
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_scope_reset(scope: *mut gpurdma_scope) -> gpurdma_status {
+    let mut earlier = None;
+    let status = guard(|| {
+        let scope = handle::get(scope)?;
+        earlier = scope.clear();
+        scope.context.flush()
+    });
+    earlier.map_or(status, |failure| report(&failure))
+}
+
+/// Takes `tensor` out of the scope. The handle stays the same, and is now the caller's to destroy.
+///
+/// Never blocks. Errors: the scope's failure; INVALID_ARGUMENT if the scope does not own it; INVALID_HANDLE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_scope_keep(
+    scope: *mut gpurdma_scope,
+    tensor: *mut gpurdma_tensor,
+) -> gpurdma_status {
+    statement(scope, |_| {
+        let (scope, kept) = (handle::get(scope)?, handle::get(tensor)?);
+        let tensors = &mut scope.state.lock().tensors;
+        let position = tensors.iter().rposition(|&owned| owned == tensor as usize);
+        tensors
+            .remove(position.ok_or_else(|| error!(InvalidArgument, "this scope does not own {}", **kept))?);
+        Ok(())
+    })
+}

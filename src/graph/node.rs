@@ -1,0 +1,208 @@
+//! A node is an immutable value: a recipe until it is evaluated, and dense bytes afterwards.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::{Primitive, Reduction};
+use crate::device::Span;
+use crate::dtype::DType;
+use crate::shape::{Axes, Dims, Layout};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// Only in sketches: a stored node, whose address is a multiple of `alignment`.
+    Input { alignment: usize },
+    /// The bits of its lane. Sketches hold 0, so that plans do not depend on values.
+    Scalar(u64),
+    /// Each element's row-major number.
+    Index,
+    /// Over inputs that broadcast to the node's shape.
+    Apply(Primitive),
+    /// Also a copy, where the type stays.
+    Cast,
+    /// Over axes of the input. The node's shape may keep or drop them.
+    Reduce(Reduction, Axes),
+    /// Elements of the input, by their row-major numbers.
+    View(Layout),
+    /// Each input goes to its part of the node. Any gaps are zero.
+    Assemble { parts: Arc<[Layout]>, gaps: bool },
+    /// Over inputs with equal batch axes.
+    Matmul,
+    /// Over a source and a table, as `fuse::RowMix` describes.
+    MixRows,
+}
+
+pub(super) type Inputs = SmallVec<[Arc<Node>; 3]>;
+
+pub(super) enum State {
+    Lazy {
+        op: Op,
+        inputs: Inputs,
+    },
+    /// `private` while no tensor can write the span, so that one may still take it over.
+    Stored {
+        span: Span,
+        private: bool,
+    },
+    /// Its bytes were overwritten by an evaluation that then failed.
+    Lost,
+}
+
+pub struct Node {
+    pub shape: Dims,
+    pub dtype: DType,
+    /// The longest chain of unevaluated nodes that ends here, as of when it was recorded.
+    depth: AtomicU32,
+    /// The most elements in any stored node that it is computed from.
+    largest_source: i64,
+    pub(super) state: Mutex<State>,
+}
+
+/// Elements in memory.
+#[derive(Clone)]
+pub struct Place {
+    /// Exactly the extent of `layout`.
+    pub span: Span,
+    pub dtype: DType,
+    pub layout: Layout,
+}
+
+impl Place {
+    /// `layout` counts elements from the start of `span`, and lies inside it.
+    pub fn new(span: &Span, dtype: DType, mut layout: Layout) -> Self {
+        let extent = layout.extent();
+        layout.offset = if extent.is_empty() { 0 } else { layout.offset - extent.start };
+        Self {
+            span: span.part(extent.start as usize * dtype.size()..extent.end as usize * dtype.size()),
+            dtype,
+            layout,
+        }
+    }
+
+    /// The address of the element at index zero.
+    pub fn address(&self) -> usize {
+        self.span.address() + self.layout.offset as usize * self.dtype.size()
+    }
+}
+
+impl Node {
+    pub(super) fn lazy(op: Op, inputs: Inputs, shape: Dims, dtype: DType) -> Arc<Self> {
+        let depth = inputs.iter().map(|input| input.depth() + 1).max().unwrap_or(1);
+        let source =
+            |input: &Arc<Self>| if input.depth() == 0 { input.shape.count() } else { input.largest_source };
+        let largest_source = match op {
+            Op::Reduce(..) | Op::Assemble { .. } | Op::Matmul | Op::MixRows => shape.count(),
+            _ => inputs.iter().map(source).max().unwrap_or(1),
+        };
+        Arc::new(Self {
+            shape,
+            dtype,
+            depth: depth.into(),
+            largest_source,
+            state: Mutex::new(State::Lazy { op, inputs }),
+        })
+    }
+
+    /// The dense contents of `span`. Unless it is `private`, the caller sees to it that they stay.
+    pub fn stored(span: Span, shape: Dims, dtype: DType, private: bool) -> Arc<Self> {
+        Arc::new(Self {
+            shape,
+            dtype,
+            depth: 0.into(),
+            largest_source: shape.count(),
+            state: Mutex::new(State::Stored { span, private }),
+        })
+    }
+
+    pub fn depth(&self) -> u32 {
+        self.depth.load(Relaxed)
+    }
+
+    /// Whether the graph behind it should be evaluated now, so that it stays quick to plan and to
+    /// free. A broadcast of smaller sources gets more room, since storing it is what fusion avoids.
+    pub fn is_overdue(&self) -> bool {
+        self.depth() >= 96 && (self.depth() >= 384 || self.shape.count() <= self.largest_source.max(1 << 12))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.shape.count() as usize * self.dtype.size()
+    }
+
+    /// From now on the value lies in `span`, and its recipe is forgotten.
+    pub fn store(&self, span: Span, private: bool) {
+        self.replace(State::Stored { span, private });
+    }
+
+    pub fn lose(&self) {
+        self.replace(State::Lost);
+    }
+
+    fn replace(&self, state: State) {
+        let earlier = std::mem::replace(&mut *self.state.lock(), state);
+        self.depth.store(0, Relaxed);
+        drop(earlier);
+    }
+
+    pub fn span(&self) -> Option<Span> {
+        match &*self.state.lock() {
+            State::Stored { span, .. } => Some(span.clone()),
+            _ => None,
+        }
+    }
+
+    /// The node that this one views, and how.
+    pub fn as_view(&self) -> Option<(Arc<Self>, Layout)> {
+        match &*self.state.lock() {
+            State::Lazy { op: Op::View(layout), inputs } => Some((Arc::clone(&inputs[0]), *layout)),
+            _ => None,
+        }
+    }
+
+    /// Where its elements lie, if reading them takes no kernel.
+    pub fn place(&self) -> Option<Place> {
+        match self.as_view() {
+            Some((viewed, layout)) => Some(Place::new(&viewed.span()?, self.dtype, layout)),
+            None => Some(Place { span: self.span()?, dtype: self.dtype, layout: Layout::dense(self.shape) }),
+        }
+    }
+
+    /// The node that holds the same bytes in the same order: what a reshape reshapes.
+    pub fn unshaped(self: &Arc<Self>) -> Arc<Self> {
+        match self.as_view() {
+            Some((viewed, layout)) if layout.is_dense() && layout.shape.count() == viewed.shape.count() => {
+                viewed
+            }
+            _ => Arc::clone(self),
+        }
+    }
+
+    /// Hands its span to the one tensor that may write it, if nobody has it yet.
+    pub fn claim(&self) -> Option<Span> {
+        match &mut *self.state.lock() {
+            State::Stored { span, private } => std::mem::take(private).then(|| span.clone()),
+            _ => None,
+        }
+    }
+
+    fn take_inputs(&mut self) -> Inputs {
+        match self.state.get_mut() {
+            State::Lazy { inputs, .. } => std::mem::take(inputs),
+            _ => Inputs::new(),
+        }
+    }
+}
+
+impl Drop for Node {
+    /// Without recursion, which a long chain would turn into a stack overflow.
+    fn drop(&mut self) {
+        let mut orphans: SmallVec<[Arc<Self>; 8]> = self.take_inputs().into_iter().collect();
+        while let Some(orphan) = orphans.pop() {
+            if let Some(mut node) = Arc::into_inner(orphan) {
+                orphans.extend(node.take_inputs());
+            }
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Recording: each call makes a node and computes nothing. Callers have checked shapes and types.
+
+use std::sync::Arc;
+
+use half::{bf16, f16};
+use smallvec::smallvec;
+
+use super::{Class, Node, Op, Primitive, Reduction};
+use crate::dtype::{DType, Lane};
+use crate::shape::{self, Axes, Dims, Layout};
+
+/// A number from the program, before it has an element type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Number {
+    Float(f64),
+    Integer(i64),
+}
+
+impl Number {
+    pub fn as_f64(self) -> f64 {
+        match self {
+            Self::Float(value) => value,
+            Self::Integer(value) => value as f64,
+        }
+    }
+
+    /// The nearest value of `dtype`, as the bits of its lane.
+    fn bits(self, dtype: DType) -> u64 {
+        let float = self.as_f64();
+        let integer = if let Self::Integer(value) = self { value } else { float as i64 };
+        match dtype {
+            DType::Bool => f32::from(float != 0.0).to_bits().into(),
+            DType::U8 => (integer as u8).into(),
+            DType::I32 => i64::from(integer as i32) as u64,
+            DType::I64 => integer as u64,
+            DType::F16 => f16::from_f32(float as f32).to_f32().to_bits().into(),
+            DType::BF16 => bf16::from_f32(float as f32).to_f32().to_bits().into(),
+            DType::F32 => (float as f32).to_bits().into(),
+            DType::F64 => float.to_bits(),
+        }
+    }
+}
+
+/// A rearrangement of elements that needs no arithmetic.
+#[derive(Clone, Copy, Debug)]
+pub enum View {
+    Reshape(Dims),
+    Permute(Dims),
+    Slice { axis: usize, start: i64, count: i64, step: i64 },
+    Broadcast(Dims),
+}
+
+impl View {
+    /// `None` for a reshape that strides cannot express.
+    pub fn of(&self, layout: &Layout) -> Option<Layout> {
+        match *self {
+            Self::Reshape(shape) => layout.reshape(&shape),
+            Self::Permute(order) => Some(layout.permute(&order)),
+            Self::Slice { axis, start, count, step } => Some(layout.slice(axis, start, count, step)),
+            Self::Broadcast(shape) => Some(layout.broadcast_to(&shape)),
+        }
+    }
+}
+
+impl Node {
+    pub fn scalar(value: Number, dtype: DType) -> Arc<Self> {
+        Self::lazy(Op::Scalar(value.bits(dtype)), smallvec![], Dims::SCALAR, dtype)
+    }
+
+    pub fn full(value: Number, shape: Dims, dtype: DType) -> Arc<Self> {
+        Self::scalar(value, dtype).view(&View::Broadcast(shape))
+    }
+
+    pub fn index(shape: Dims) -> Arc<Self> {
+        Self::lazy(Op::Index, smallvec![], shape, DType::I64)
+    }
+
+    /// `primitive` in `dtype`. The operands have that type's lane, apart from a mask.
+    pub fn apply(primitive: Primitive, operands: &[&Arc<Self>], dtype: DType) -> Arc<Self> {
+        debug_assert!(
+            operands.len() == primitive.arity() && operands[operands.len() - 1].dtype.lane() == dtype.lane()
+        );
+        let widen = |shape, operand: &&Arc<Self>| {
+            shape::broadcast(&shape, &operand.shape).expect("checked by the caller")
+        };
+        let shape = operands[1..].iter().fold(operands[0].shape, widen);
+        let primitive =
+            if (primitive, dtype) == (Primitive::Add, DType::Bool) { Primitive::Maximum } else { primitive };
+        let dtype = if primitive.class() == Class::Compare { DType::Bool } else { dtype };
+        Self::lazy(
+            Op::Apply(primitive),
+            operands.iter().map(|&operand| Arc::clone(operand)).collect(),
+            shape,
+            dtype,
+        )
+    }
+
+    pub fn cast(self: &Arc<Self>, dtype: DType) -> Arc<Self> {
+        match dtype {
+            _ if dtype == self.dtype => Arc::clone(self),
+            DType::Bool => Self::apply(
+                Primitive::NotEqual,
+                &[self, &Self::scalar(Number::Integer(0), self.dtype)],
+                self.dtype,
+            ),
+            _ => Self::lazy(Op::Cast, smallvec![Arc::clone(self)], self.shape, dtype),
+        }
+    }
+
+    /// The same value in a node of its own, which gets dense bytes of its own.
+    pub fn copy(self: &Arc<Self>) -> Arc<Self> {
+        Self::lazy(Op::Cast, smallvec![Arc::clone(self)], self.shape, self.dtype)
+    }
+
+    /// `shape` holds as many elements as remain. Only a sum may be over nothing.
+    pub fn reduce(self: &Arc<Self>, reduction: Reduction, axes: Axes, shape: Dims) -> Arc<Self> {
+        debug_assert!(reduction != Reduction::Sum || self.dtype.lane() == Lane::I64 || self.dtype.is_float());
+        match axes & self.shape.axes_where(|size| size != 1) {
+            _ if self.shape.count() == 0 => Self::full(Number::Integer(0), shape, self.dtype),
+            Axes::NONE => self.view(&View::Reshape(shape)),
+            axes => Self::lazy(Op::Reduce(reduction, axes), smallvec![Arc::clone(self)], shape, self.dtype),
+        }
+    }
+
+    /// Picks elements by their row-major numbers. `self` is not itself a view.
+    pub fn window(self: &Arc<Self>, layout: Layout) -> Arc<Self> {
+        if layout.shape == self.shape && layout.is_dense() {
+            return Arc::clone(self);
+        }
+        Self::lazy(Op::View(layout), smallvec![Arc::clone(self)], layout.shape, self.dtype)
+    }
+
+    pub fn view(self: &Arc<Self>, view: &View) -> Arc<Self> {
+        match self.as_view().and_then(|(viewed, layout)| Some((viewed, view.of(&layout)?))) {
+            Some((viewed, layout)) => viewed.window(layout),
+            None => self.window(view.of(&Layout::dense(self.shape)).expect("a dense layout takes any view")),
+        }
+    }
+
+    /// Puts each node at its layout within `shape`. The layouts are apart, and the rest is zero.
+    pub fn assemble(
+        shape: Dims,
+        dtype: DType,
+        parts: impl IntoIterator<Item = (Arc<Self>, Layout)>,
+    ) -> Arc<Self> {
+        let (inputs, parts): (_, Vec<Layout>) =
+            parts.into_iter().filter(|(node, _)| node.shape.count() > 0).unzip();
+        match parts.iter().map(|part| part.shape.count()).sum() {
+            0 => Self::full(Number::Integer(0), shape, dtype),
+            filled => Self::lazy(
+                Op::Assemble { parts: parts.into(), gaps: filled < shape.count() },
+                inputs,
+                shape,
+                dtype,
+            ),
+        }
+    }
+
+    /// Both have one float type and equal batch axes.
+    pub fn matmul(self: &Arc<Self>, right: &Arc<Self>) -> Arc<Self> {
+        let (mut shape, last) = (self.shape, self.shape.len() - 1);
+        shape[last] = right.shape[last];
+        if self.shape.count() == 0 || right.shape.count() == 0 {
+            return Self::full(Number::Integer(0), shape, self.dtype);
+        }
+        Self::lazy(Op::Matmul, smallvec![Arc::clone(self), Arc::clone(right)], shape, self.dtype)
+    }
+
+    /// `rows` rows, each a sum of this node's as `table` says.
+    pub fn mix_rows(self: &Arc<Self>, table: &Arc<Self>, rows: i64) -> Arc<Self> {
+        let mut shape = self.shape;
+        shape[0] = rows;
+        if self.shape.count() == 0 || rows == 0 {
+            return Self::full(Number::Integer(0), shape, self.dtype);
+        }
+        Self::lazy(Op::MixRows, smallvec![Arc::clone(self), Arc::clone(table)], shape, self.dtype)
+    }
+}

@@ -1,0 +1,162 @@
+//! A graph's structure without its addresses and scalars: all that a plan depends on.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::node::State;
+use super::{Node, Op, Place};
+use crate::device::Span;
+use crate::dtype::DType;
+use crate::error::{Result, bail};
+use crate::shape::{Dims, Layout};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Item {
+    pub op: Op,
+    /// Earlier items.
+    pub inputs: SmallVec<[usize; 3]>,
+    pub shape: Dims,
+    pub dtype: DType,
+}
+
+/// Memory that an assignment overwrites.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Destination {
+    pub layout: Layout,
+    pub alignment: usize,
+    /// The inputs that overlap it, and whether each starts where it does and has its type.
+    pub aliases: Vec<(usize, bool)>,
+}
+
+/// An item whose value is wanted: in new memory, or at a destination.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Root {
+    pub item: usize,
+    pub destination: Option<Box<Destination>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Sketch {
+    pub items: Vec<Item>,
+    pub roots: Vec<Root>,
+}
+
+/// A sketch, and for each of its items what the sketch leaves out.
+#[derive(Default)]
+pub struct Capture {
+    pub sketch: Sketch,
+    pub nodes: Vec<Option<Arc<Node>>>,
+    pub spans: Vec<Option<Span>>,
+    pub scalars: Vec<u64>,
+    numbers: FxHashMap<usize, usize>,
+    /// Nodes that wait for their inputs to get numbers.
+    stack: Vec<Arc<Node>>,
+}
+
+fn alignment(span: &Span) -> usize {
+    1 << span.address().trailing_zeros().min(4)
+}
+
+impl Capture {
+    /// Empties it but keeps its memory, so that a loop's capture allocates nothing.
+    pub fn clear(&mut self) {
+        self.sketch.items.clear();
+        self.sketch.roots.clear();
+        self.nodes.clear();
+        self.spans.clear();
+        self.scalars.clear();
+        self.numbers.clear();
+        self.stack.clear();
+    }
+
+    pub fn number(&self, node: &Arc<Node>) -> Option<usize> {
+        self.numbers.get(&(Arc::as_ptr(node) as usize)).copied()
+    }
+
+    /// Adds a root, unless it is stored or is one already.
+    pub fn want(&mut self, node: &Arc<Node>) -> Result<()> {
+        let known = self.number(node);
+        let item = self.visit(node)?;
+        let repeated = known.is_some() && self.sketch.roots.iter().any(|root| root.item == item);
+        if !repeated && self.spans[item].is_none() {
+            self.sketch.roots.push(Root { item, destination: None });
+        }
+        Ok(())
+    }
+
+    /// Adds a lazy node as a root that goes to `place`. Assignments come first, and then [`Self::find_aliases`].
+    pub fn assign(&mut self, node: &Arc<Node>, place: &Place) -> Result<()> {
+        let item = self.visit(node)?;
+        let destination =
+            Destination { layout: place.layout, alignment: alignment(&place.span), aliases: Vec::new() };
+        self.sketch.roots.push(Root { item, destination: Some(Box::new(destination)) });
+        Ok(())
+    }
+
+    /// Notes which of `readers`, the stored nodes that overlap `place`, root number `root` must mind.
+    pub fn find_aliases(&mut self, root: usize, place: &Place, readers: &[Arc<Node>]) {
+        let alias = |reader: &Arc<Node>| {
+            let item = self.number(reader)?;
+            Some((
+                item,
+                self.spans[item].as_ref()?.address() == place.span.address() && reader.dtype == place.dtype,
+            ))
+        };
+        let mut aliases: Vec<_> = readers.iter().filter_map(alias).collect();
+        aliases.sort_unstable();
+        self.sketch.roots[root].destination.as_mut().expect("an assignment").aliases = aliases;
+    }
+
+    /// For each item, whether anything can still reach its node once the roots are stored.
+    pub fn survivors(&self) -> Vec<bool> {
+        let items = &self.sketch.items;
+        let mut outside: Vec<_> =
+            self.nodes.iter().flatten().map(|node| Arc::strong_count(node) - 1).collect();
+        items.iter().flat_map(|item| &item.inputs).for_each(|&input| outside[input] -= 1);
+        let mut survives: Vec<_> = outside.into_iter().map(|holders| holders > 0).collect();
+        let mut keeps_recipe = vec![true; items.len()];
+        self.sketch.roots.iter().for_each(|root| keeps_recipe[root.item] = false);
+        for (number, item) in items.iter().enumerate().rev() {
+            if survives[number] && keeps_recipe[number] {
+                item.inputs.iter().for_each(|&input| survives[input] = true);
+            }
+        }
+        survives
+    }
+
+    /// Numbers `root` and all that it needs, inputs first.
+    fn visit(&mut self, root: &Arc<Node>) -> Result<usize> {
+        self.stack.push(Arc::clone(root));
+        while let Some(node) = self.stack.pop() {
+            if self.number(&node).is_some() {
+                continue;
+            }
+            let (op, inputs, span, bits) = match &*node.state.lock() {
+                State::Lost => bail!(
+                    WrongState,
+                    "this value needs memory that a failed assignment has overwritten; compute it afresh"
+                ),
+                State::Stored { span, .. } => {
+                    (Op::Input { alignment: alignment(span) }, SmallVec::new(), Some(span.clone()), 0)
+                }
+                &State::Lazy { op: Op::Scalar(bits), .. } => (Op::Scalar(0), SmallVec::new(), None, bits),
+                State::Lazy { op, inputs } => {
+                    let Some(numbers) = inputs.iter().map(|input| self.number(input)).collect() else {
+                        self.stack.push(Arc::clone(&node));
+                        self.stack.extend(inputs.iter().rev().cloned());
+                        continue;
+                    };
+                    (op.clone(), numbers, None, 0)
+                }
+            };
+            self.numbers.insert(Arc::as_ptr(&node) as usize, self.nodes.len());
+            self.sketch.items.push(Item { op, inputs, shape: node.shape, dtype: node.dtype });
+            self.nodes.push(Some(node));
+            self.spans.push(span);
+            self.scalars.push(bits);
+        }
+        Ok(self.number(root).expect("it has just been visited"))
+    }
+}

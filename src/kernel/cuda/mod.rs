@@ -1,0 +1,57 @@
+//! Kernels on a GPU: `tiling` and `cost` choose a schedule, `source` writes CUDA for it, and
+//! `module` compiles and loads that.
+
+mod blas;
+mod cost;
+mod disk_cache;
+mod launch;
+mod module;
+mod nvrtc;
+mod reduce;
+mod search;
+mod source;
+mod tiling;
+
+use std::path::PathBuf;
+
+use cudarc::driver::sys;
+
+pub use blas::is_available as has_cublas;
+pub use launch::{Launcher, describe};
+pub use nvrtc::version as nvrtc_version;
+
+use crate::device::cuda::Gpu;
+use crate::error::{Result, ensure};
+use crate::settings;
+
+/// Loads a library of the CUDA toolkit from where its installer puts it, which is often not on the
+/// loader's path. cudarc then finds it by name.
+fn preload_from_toolkit(name: &str) {
+    let root = PathBuf::from(settings::text("CUDA_HOME").unwrap_or("/usr/local/cuda".into()));
+    let files = ["lib64", "lib"]
+        .into_iter()
+        .flat_map(|folder| [13, 12].map(|major| root.join(folder).join(format!("lib{name}.so.{major}"))));
+    // SAFETY: loading runs only the toolkit's own initialisers. It stays loaded for good.
+    std::mem::forget(files.into_iter().find_map(|file| unsafe { libloading::Library::new(file) }.ok()));
+}
+
+/// Refuses the caller's memory unless kernels on `gpu` can use it: a fault there would end CUDA for the process.
+pub fn check_reachable(gpu: &Gpu, start: usize, len: usize) -> Result<()> {
+    let _current = gpu.make_current()?;
+    for address in [start, start + len - 1] {
+        let (mut on_device, wanted) = (0_u64, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
+        // SAFETY: the driver only looks the address up, and the output is a live device pointer.
+        let code = unsafe { sys::cuPointerGetAttribute((&raw mut on_device).cast(), wanted, address as u64) };
+        let reachable = code == sys::CUresult::CUDA_SUCCESS && on_device == address as u64;
+        ensure!(
+            reachable,
+            InvalidArgument,
+            "GPU {} cannot reach the address {address:#x}; is it host memory, or is the shape too large?",
+            gpu.index
+        );
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,91 @@
+//! From source to loaded functions: by way of memory, the disk cache or NVRTC.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::CStr;
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+use parking_lot::Mutex;
+
+use super::disk_cache::{self, CachedKernel};
+use super::nvrtc;
+use super::source::PRELUDE;
+use crate::device::Device;
+use crate::device::cuda::{Gpu, check};
+use crate::error::{Result, error};
+use crate::wait;
+
+/// Loaded for good: a kernel may be running at any time.
+#[derive(Clone, Copy)]
+pub struct Module(usize);
+
+impl Module {
+    fn load(gpu: &Gpu, code: &[u8]) -> Result<Self> {
+        let (_current, mut module) = (gpu.make_current_beside_captures()?, std::ptr::null_mut());
+        // SAFETY: the code is NVRTC's own output, whole, and the driver copies it.
+        check(unsafe { sys::cuModuleLoadData(&mut module, code.as_ptr().cast()) }, "cuModuleLoadData")?;
+        Ok(Self(module as usize))
+    }
+
+    pub fn function(self, gpu: &Gpu, name: &CStr) -> Result<usize> {
+        let (_current, mut function) = (gpu.make_current_beside_captures()?, std::ptr::null_mut());
+        // SAFETY: the module is loaded, and the output is live.
+        let code = unsafe { sys::cuModuleGetFunction(&mut function, self.0 as sys::CUmodule, name.as_ptr()) };
+        check(code, "cuModuleGetFunction")?;
+        Ok(function as usize)
+    }
+
+    fn build(device: &Device, gpu: &Gpu, source: &str) -> Result<Self> {
+        let source = format!("{PRELUDE}{source}");
+        let cached = disk_cache::folder().map(|folder| CachedKernel::new(&folder, &source, gpu.architecture));
+        if let Some(module) =
+            cached.as_ref().and_then(CachedKernel::read).and_then(|code| Self::load(gpu, &code).ok())
+        {
+            device.counters.disk_cache_hits.add(1);
+            return Ok(module);
+        }
+        let code = nvrtc::compile(&source, gpu.architecture)?;
+        device.counters.compilations.add(1);
+        if let Some(Err(cause)) = cached.map(|cached| cached.write(&code)) {
+            log::warn!(
+                "cannot keep a compiled kernel in the disk cache: {cause}; set GPURDMA_CACHE_DIR to a folder that can be written"
+            );
+        }
+        Self::load(gpu, &code).map_err(|cause| {
+            cause.context("the driver refuses a compiled kernel; is NVRTC newer than the driver?")
+        })
+    }
+
+    /// One for each source. Those that are new are built side by side.
+    pub fn all(device: &'static Device, gpu: &'static Gpu, sources: &[&str]) -> Result<Vec<Self>> {
+        static LOADED: Mutex<BTreeMap<usize, BTreeMap<String, Module>>> = Mutex::new(BTreeMap::new());
+        let find = |source: &str| LOADED.lock().get(&gpu.index)?.get(source).copied();
+        let missing: BTreeSet<String> =
+            sources.iter().filter(|source| find(source).is_none()).map(|&source| source.to_owned()).collect();
+        let helpers = missing.len().saturating_sub(1);
+        let helpers = if helpers == 0 {
+            0
+        } else {
+            helpers.min(std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1))
+        };
+        let queue = Arc::new(Mutex::new(missing.into_iter()));
+        let work = move || -> Result<()> {
+            while let Some(source) = { queue.lock().next() } {
+                let module = Self::build(device, gpu, &source)?;
+                LOADED.lock().entry(gpu.index).or_default().insert(source, module);
+            }
+            Ok(())
+        };
+        let threads: Vec<_> =
+            (0..helpers).filter_map(|_| wait::spawn("gpurdma-nvrtc", work.clone()).ok()).collect();
+        let own = work();
+        let others: Vec<_> = threads
+            .into_iter()
+            .map(|thread| {
+                thread.join().unwrap_or_else(|_| Err(error!(Internal, "a compiling thread panicked")))
+            })
+            .collect();
+        others.into_iter().chain([own]).collect::<Result<()>>()?;
+        Ok(sources.iter().map(|source| find(source).expect("it has just been built")).collect())
+    }
+}

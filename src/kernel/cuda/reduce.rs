@@ -1,0 +1,263 @@
+//! The source of reductions: within a thread, across a block, and over the blocks' partial results.
+//! No step uses atomics, so every run adds in the same order.
+
+use std::fmt::Write;
+
+use super::source::{Argument, Entry, Writer, lane_type, line, stored_type};
+use super::tiling::{Meeting, WARP, divide_up};
+use crate::dtype::Lane;
+use crate::fuse::{Instruction, Operand, Output};
+use crate::graph::{Primitive, Reduction};
+use crate::shape::Axes;
+
+const FOLD_THREADS: i64 = 512;
+
+/// How the second launch spreads `parts` rows of partial results over its threads.
+pub struct Fold {
+    parts: i64,
+    width: i64,
+}
+
+impl Fold {
+    pub fn new(results: i64, parts: i64) -> Self {
+        let power_of_two = |count: i64| (count as u64).next_power_of_two() as i64;
+        let rows = power_of_two(divide_up(parts, 8)).min(FOLD_THREADS / 8);
+        Self { parts, width: (FOLD_THREADS / rows).min(power_of_two(results)) }
+    }
+
+    pub fn serial_steps(&self) -> i64 {
+        divide_up(self.parts, FOLD_THREADS / self.width)
+    }
+}
+
+/// The second launch, which folds the partial results of all outputs.
+#[derive(Default)]
+pub struct Folds {
+    entry: Entry,
+    body: String,
+    pub scratch_bytes: usize,
+}
+
+impl Folds {
+    /// Where `output`'s partial results go.
+    fn add(&mut self, output: &Output, results: i64, parts: i64) -> Argument {
+        let (partial, lane) = (Argument::Scratch(self.scratch_bytes as i64), output.to.dtype.lane());
+        self.scratch_bytes += ((results * parts) as usize * lane.dtype().size()).next_multiple_of(256);
+        let width = Fold::new(results, parts).width;
+        let (entry, blocks) = (&mut self.entry, divide_up(results, width));
+        entry.blocks += blocks;
+        let from = entry.parameter(&format!("const {} *", lane_type(lane)), partial);
+        let to = entry
+            .parameter(&format!("{} *", stored_type(output.to.dtype)), Argument::Buffer(output.to.buffer, 0));
+        let [results, parts, width_bits, blocks] = [results, parts, width.ilog2().into(), blocks]
+            .map(|number| entry.parameter("i64", Argument::Number(number)));
+        let call = format!(
+            "fold_rows<{}, {FOLD_THREADS}>({from}, {to}, {results}, {parts}, {width_bits}, block, shared)",
+            combiner(output)
+        );
+        line!(self, "if (block < {blocks}) return {call};\n  block -= {blocks};");
+        partial
+    }
+
+    pub fn finish(self) -> Option<(Entry, String)> {
+        let body =
+            format!("  __shared__ i64 shared[{FOLD_THREADS}];\n  i64 block = blockIdx.x;\n{}", self.body);
+        (self.entry.blocks > 0).then_some((Entry { threads: FOLD_THREADS, ..self.entry }, body))
+    }
+}
+
+fn combiner(output: &Output) -> String {
+    format!("{:?}", output.reduction.expect("a reduction"))
+}
+
+impl<'a> Writer<'a> {
+    /// With their numbers: those that run on over the block's tiles, or those that end with each.
+    fn reductions(&self, over_tiles: bool) -> impl Iterator<Item = (usize, &'a Output)> + Clone + use<'a> {
+        let (kernel, axis) = (self.kernel, self.tiling.loop_axis);
+        kernel.outputs.iter().enumerate().filter(move |(_, output)| {
+            output.reduction.is_some() && kernel.reduced_axes(output).contains(axis) == over_tiles
+        })
+    }
+
+    fn start(&mut self, number: usize, output: &Output) {
+        let (kind, combiner) = (lane_type(output.to.dtype.lane()), combiner(output));
+        let sums: Vec<_> = (0..self.tiling.slots(output.to.varies()))
+            .map(|slot| format!("r{number}_{slot} = {combiner}::start<{kind}>()"))
+            .collect();
+        line!(self, "{kind} {};", sums.join(", "));
+    }
+
+    fn accumulate(&mut self, number: usize, output: &Output) {
+        let value = &self.kernel.values[output.value];
+        for slot in self.slots(self.tiling.all()) {
+            let sum = format!("r{number}_{}", self.slot_number(&slot, output.to.varies()));
+            let next = match (&value.instruction, output.reduction) {
+                // A sum is never recomputed, so it may round differently from its terms.
+                (&Instruction::Apply(Primitive::Mul, [left, right, _]), Some(Reduction::Sum))
+                    if value.lane != Lane::I64 =>
+                {
+                    format!("fma({}, {}, {sum})", self.value(left, &slot), self.value(right, &slot))
+                }
+                _ => format!("{}::of({sum}, {})", combiner(output), self.value(output.value, &slot)),
+            };
+            line!(self, "{}{sum} = {next};", self.guard(&slot, self.kernel.reduced_axes(output), &[]));
+        }
+    }
+
+    /// Where the block's results go: the output, or its row of the partial results.
+    fn destination(&mut self, output: &Output, folds: &mut Folds) -> (Operand, String) {
+        let (shape, reduced) = (self.kernel.shape, self.kernel.reduced_axes(output));
+        let (results, parts) = (
+            output.to.varies().iter().map(|axis| shape[axis]).product(),
+            self.tiling.blocks(&shape, reduced),
+        );
+        let (dtype, argument) = match parts {
+            1 => (output.to.dtype, Argument::Buffer(output.to.buffer, 0)),
+            _ => (output.to.dtype.lane().dtype(), folds.add(output, results, parts)),
+        };
+        let mut pointer = self.entry.parameter(&format!("{} *", stored_type(dtype)), argument);
+        let mut step = results;
+        for axis in reduced.iter() {
+            pointer += &format!(" + b{axis} * {}", self.number("i64", step));
+            step *= self.tiling.blocks(&shape, Axes::one(axis));
+        }
+        (Operand { dtype, ..output.to }, pointer)
+    }
+
+    /// Puts the thread's results into shared memory at `bytes`, if that is where they meet.
+    fn deposit(&mut self, number: usize, output: &Output, bytes: &str) {
+        if self.tiling.meeting(self.kernel.reduced_axes(output)) == Meeting::Shared {
+            let kind = lane_type(output.to.dtype.lane());
+            line!(self, "{kind} *const s{number} = ({kind} *)((char *)shared + {bytes});");
+            for slot in 0..self.tiling.slots(output.to.varies()) {
+                line!(
+                    self,
+                    "s{number}[{} + t + t / {WARP}] = r{number}_{slot};",
+                    slot * self.tiling.shared_pitch()
+                );
+            }
+        }
+    }
+
+    fn finish(&mut self, number: usize, output: &Output, folds: &mut Folds) {
+        let ((to, pointer), kept) = (self.destination(output, folds), output.to.varies());
+        let mut tests = self.working();
+        match self.tiling.meeting(self.kernel.reduced_axes(output)) {
+            Meeting::Shared => return self.gather(number, output, &to, &pointer),
+            Meeting::None => {}
+            Meeting::Shuffle(lanes) => {
+                for slot in 0..self.tiling.slots(kept) {
+                    line!(
+                        self,
+                        "r{number}_{slot} = across_lanes<{}, {lanes}>(r{number}_{slot});",
+                        combiner(output)
+                    );
+                }
+                tests.push(format!("t % {lanes} == 0"));
+            }
+        }
+        self.store(&to, &pointer, &tests, |writer, slot| {
+            format!("r{number}_{}", writer.slot_number(slot, kept))
+        });
+    }
+
+    /// Combines what was deposited. Each result of the tile gets a team of neighbouring threads.
+    fn gather(&mut self, number: usize, output: &Output, to: &Operand, pointer: &str) {
+        let (tiling, kept, reduced) = (self.tiling, to.varies(), self.kernel.reduced_axes(output));
+        let (results, terms) = (tiling.slots(kept) * tiling.threads(kept), tiling.threads(reduced));
+        let team = 1_i64 << (tiling.block_size() / results).min(terms).clamp(1, WARP).ilog2();
+        let (teams, kind, combiner) =
+            (tiling.block_size() / team, lane_type(to.dtype.lane()), combiner(output));
+        line!(self, "#pragma unroll {}", if results <= 2 * teams { 2 } else { 1 });
+        line!(self, "for (unsigned round = 0; round < {}; round++) {{", divide_up(results, teams));
+        line!(self, "  const unsigned result = round * {teams} + t / {team};");
+
+        let (mut slot, mut thread, mut offset) = ("0".to_owned(), "0".to_owned(), "0".to_owned());
+        let (mut tests, mut step, mut slot_step) =
+            (vec![format!("result < {results}"), format!("t % {team} == 0")], 1, 1);
+        for axis in kept.iter().rev() {
+            let split = tiling.splits[axis];
+            line!(self, "  const int c{axis} = result / {step} % {};", split.extent());
+            let _ = write!(
+                slot,
+                " + (c{axis} / {} * {vector} + c{axis} % {vector}) * {slot_step}",
+                split.vector * split.threads,
+                vector = split.vector
+            );
+            let _ = write!(
+                thread,
+                " + c{axis} / {} % {} * {}",
+                split.vector,
+                split.threads,
+                tiling.thread_step(axis)
+            );
+            let _ = write!(offset, " + (first{axis} + c{axis}) * {}", self.steps(&to.strides).names[axis]);
+            tests.extend(self.ragged.contains(axis).then(|| format!("first{axis} + c{axis} < n{axis}")));
+            (step, slot_step) = (step * split.extent(), slot_step * split.slots());
+        }
+        let mut step = 1;
+        for axis in reduced.iter().rev() {
+            let _ = write!(
+                thread,
+                " + term / {step} % {} * {}",
+                tiling.splits[axis].threads,
+                tiling.thread_step(axis)
+            );
+            step *= tiling.splits[axis].threads;
+        }
+        line!(self, "  {kind} total = {combiner}::start<{kind}>();");
+        line!(self, "  #pragma unroll 8");
+        line!(self, "  for (unsigned turn = 0; turn < {}; turn++) {{", divide_up(terms, team));
+        line!(self, "    const unsigned term = turn * {team} + t % {team}, thread = {thread};");
+        let term = format!("s{number}[({slot}) * {} + thread + thread / {WARP}]", tiling.shared_pitch());
+        line!(
+            self,
+            "    if ({} || term < {terms}) total = {combiner}::of(total, {term});\n    }}",
+            terms % team == 0
+        );
+        line!(self, "  total = across_lanes<{combiner}, {team}>(total);");
+        line!(
+            self,
+            "  if ({}) ({pointer})[{offset}] = narrow<{}>(total);\n  }}",
+            tests.join(" && "),
+            stored_type(to.dtype)
+        );
+    }
+
+    /// Before the loop over tiles.
+    pub fn open_reductions(&mut self) {
+        let (each_tile, at_end) = self.tiling.shared_bytes(self.kernel);
+        if each_tile + at_end > 0 {
+            line!(self, "__shared__ i64 shared[{}];", (2 * each_tile).max(at_end) / 8);
+        }
+        self.reductions(true).for_each(|(number, output)| self.start(number, output));
+    }
+
+    /// At the end of each tile. Tiles take turns with two halves of shared memory, so one barrier does.
+    pub fn reduce_tile(&mut self, folds: &mut Folds) {
+        self.reductions(true).for_each(|(number, output)| self.accumulate(number, output));
+        let (half, mut used) = (self.tiling.shared_bytes(self.kernel).0, 0);
+        for (number, output) in self.reductions(false) {
+            self.start(number, output);
+            self.accumulate(number, output);
+            self.deposit(number, output, &format!("turn * {half} + {used}"));
+            used += self.tiling.meeting_bytes(self.kernel, output);
+        }
+        if used > 0 {
+            line!(self, "__syncthreads();");
+        }
+        self.reductions(false).for_each(|(number, output)| self.finish(number, output, folds));
+    }
+
+    /// After the loop over tiles.
+    pub fn close_reductions(&mut self, folds: &mut Folds) {
+        for (number, output) in self.reductions(true) {
+            if self.tiling.meeting_bytes(self.kernel, output) > 0 {
+                line!(self, "__syncthreads();");
+                self.deposit(number, output, "0");
+                line!(self, "__syncthreads();");
+            }
+            self.finish(number, output, folds);
+        }
+    }
+}

@@ -1,0 +1,424 @@
+//! Writes the CUDA source of a tiled kernel. Sizes, strides and scalars are arguments, so that
+//! kernels which differ only in those share one binary.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+
+use super::reduce::Folds;
+use super::tiling::Tiling;
+use crate::dtype::{DType, Lane};
+use crate::fuse::{Instruction, Kernel, Operand, Value};
+use crate::shape::{Axes, Dims};
+
+pub const PRELUDE: &str = include_str!("prelude.cuh");
+/// A launch has 4 KiB for them. Numbers past this are written into the source.
+const MOST_ARGUMENTS: usize = 300;
+
+/// What a launch passes for a parameter.
+#[derive(Clone, Copy, Debug)]
+pub enum Argument {
+    /// A buffer's address, plus bytes.
+    Buffer(usize, i64),
+    /// The scratch's address, plus bytes.
+    Scratch(i64),
+    Scalar(usize),
+    Number(i64),
+}
+
+/// A `__global__` function's parameters, and its launch.
+#[derive(Clone, Default)]
+pub struct Entry {
+    pub declarations: Vec<String>,
+    pub arguments: Vec<Argument>,
+    pub blocks: i64,
+    pub threads: i64,
+}
+
+pub struct Generated {
+    /// Without the prelude.
+    pub source: String,
+    /// `gpurdma_kernel`, and then `gpurdma_fold` if there are partial results.
+    pub entries: Vec<Entry>,
+    pub scratch_bytes: usize,
+}
+
+impl Entry {
+    /// Adds a parameter, and gives its name.
+    pub fn parameter(&mut self, kind: &str, argument: Argument) -> String {
+        let name = format!("p{}", self.arguments.len());
+        self.declarations.push(format!("{kind} {name}"));
+        self.arguments.push(argument);
+        name
+    }
+
+    pub fn function(&self, name: &str, body: &str) -> String {
+        format!(
+            "extern \"C\" __global__ __launch_bounds__({}) void {name}({}) {{\n{body}}}\n",
+            self.threads,
+            self.declarations.join(", ")
+        )
+    }
+}
+
+pub fn stored_type(dtype: DType) -> &'static str {
+    match dtype {
+        DType::Bool => "mask",
+        DType::U8 => "unsigned char",
+        DType::I32 => "int",
+        DType::F32 => "float",
+        DType::F64 => "double",
+        DType::I64 | DType::F16 | DType::BF16 => dtype.name(),
+    }
+}
+
+pub fn lane_type(lane: Lane) -> &'static str {
+    stored_type(lane.dtype())
+}
+
+/// One of a thread's positions: a number on each axis, below that axis's `Split::slots`.
+pub type Slot = Dims;
+
+/// Strides as the source names them.
+pub struct Steps {
+    strides: Dims,
+    pub names: Vec<String>,
+}
+
+pub struct Writer<'a> {
+    pub kernel: &'a Kernel,
+    pub tiling: &'a Tiling,
+    pub entry: Entry,
+    pub body: String,
+    /// The axes on which a tile can stick out of the space.
+    pub ragged: Axes,
+    steps: Vec<Steps>,
+}
+
+macro_rules! line {
+    ($writer:expr, $($text:tt)+) => {{
+        let text = format!($($text)+);
+        let _ = writeln!($writer.body, "  {text}");
+    }};
+}
+pub(super) use line;
+
+impl Writer<'_> {
+    pub fn number(&mut self, kind: &str, value: i64) -> String {
+        if self.entry.arguments.len() < MOST_ARGUMENTS {
+            self.entry.parameter(kind, Argument::Number(value))
+        } else {
+            format!("{kind}({value})")
+        }
+    }
+
+    /// Every slot that differs on `axes`, the innermost fastest.
+    pub fn slots(&self, axes: Axes) -> Vec<Slot> {
+        let along = |slots: Vec<Slot>, axis: usize| {
+            let count = self.tiling.splits[axis].slots();
+            slots
+                .iter()
+                .flat_map(|slot| (0..count).map(move |at| slot.replaced(Axes::one(axis), at)))
+                .collect()
+        };
+        axes.iter().fold(vec![Dims::filled(self.tiling.rank, 0)], along)
+    }
+
+    /// The position of `slot` among [`Self::slots`] of `axes`.
+    pub fn slot_number(&self, slot: &Slot, axes: Axes) -> i64 {
+        axes.iter().fold(0, |number, axis| number * self.tiling.splits[axis].slots() + slot[axis])
+    }
+
+    pub fn value(&self, number: usize, slot: &Slot) -> String {
+        format!("v{number}_{}", self.slot_number(slot, self.kernel.values[number].varies))
+    }
+
+    /// `if (...) ` for `slot` being inside the space on `axes`, and for `more`.
+    pub fn guard(&self, slot: &Slot, axes: Axes, more: &[String]) -> String {
+        let inside = (axes & self.ragged)
+            .iter()
+            .map(|axis| format!("in{axis}_{}", slot[axis] / self.tiling.splits[axis].vector));
+        let tests: Vec<_> = inside.chain(more.iter().cloned()).collect();
+        if tests.is_empty() { String::new() } else { format!("if ({}) ", tests.join(" && ")) }
+    }
+
+    /// The test that leaves out the threads that only fill up the last warp.
+    pub fn working(&self) -> Vec<String> {
+        let threads = self.tiling.threads(self.tiling.all());
+        (threads < self.tiling.block_size()).then(|| format!("t < {threads}")).into_iter().collect()
+    }
+
+    pub fn steps(&mut self, strides: &Dims) -> &Steps {
+        let known = self.steps.iter().position(|steps| steps.strides == *strides).unwrap_or_else(|| {
+            let names = strides
+                .iter()
+                .map(|&stride| if stride.abs() <= 1 { stride.to_string() } else { self.number("I", stride) })
+                .collect();
+            self.steps.push(Steps { strides: *strides, names });
+            self.steps.len() - 1
+        });
+        &self.steps[known]
+    }
+
+    /// The thread's first element. The compiler shares it between operands with the same strides.
+    fn origin(&mut self, strides: &Dims) -> String {
+        let steps = self.steps(strides);
+        let terms: Vec<_> = strides
+            .axes_where(|stride| stride != 0)
+            .iter()
+            .map(|axis| format!("i{axis} * {}", steps.names[axis]))
+            .collect();
+        if terms.is_empty() { "0".into() } else { terms.join(" + ") }
+    }
+
+    /// How far `slot` lies from the thread's first element.
+    fn distance(&mut self, strides: &Dims, slot: &Slot) -> String {
+        let (tiling, steps) = (self.tiling, self.steps(strides));
+        let moved = slot.axes_where(|at| at > 0) & strides.axes_where(|stride| stride != 0);
+        let terms: Vec<_> = moved
+            .iter()
+            .map(|axis| format!("{} * {}", tiling.splits[axis].position(slot[axis]), steps.names[axis]))
+            .collect();
+        if terms.is_empty() { "0".into() } else { terms.join(" + ") }
+    }
+
+    /// The slots of `operand`, in the groups that one instruction moves.
+    fn packs(&self, operand: &Operand) -> Vec<Vec<Slot>> {
+        let (axis, width) = self.tiling.packing(operand).unwrap_or((0, 1));
+        let firsts = self.slots(operand.varies()).into_iter().filter(|slot| slot[axis] % width == 0);
+        firsts
+            .map(|first| (0..width).map(|lane| first.replaced(Axes::one(axis), first[axis] + lane)).collect())
+            .collect()
+    }
+
+    pub fn pointer(&mut self, operand: &Operand, constness: &str) -> String {
+        let argument = Argument::Buffer(operand.buffer, operand.offset * operand.dtype.size() as i64);
+        self.entry.parameter(&format!("{constness}{} *", stored_type(operand.dtype)), argument)
+    }
+
+    fn load(&mut self, number: usize, operand: &Operand) {
+        let (pointer, origin, stored) =
+            (self.pointer(operand, "const "), self.origin(&operand.strides), stored_type(operand.dtype));
+        line!(self, "const {stored} *from{number} = {pointer} + ({origin});");
+        for (count, pack) in self.packs(operand).iter().enumerate() {
+            let (kind, distance) =
+                (format!("Pack<{stored}, {}>", pack.len()), self.distance(&operand.strides, &pack[0]));
+            let guard = self.guard(&pack[0], operand.varies(), &[]);
+            line!(
+                self,
+                "{kind} l{number}_{count} = {{}}; {guard}l{number}_{count} = *(const {kind} *)(from{number} + ({distance}));"
+            );
+        }
+    }
+
+    /// Writes `value` of each slot at `pointer`, where `tests` hold.
+    pub fn store(
+        &mut self,
+        to: &Operand,
+        pointer: &str,
+        tests: &[String],
+        value: impl Fn(&Self, &Slot) -> String,
+    ) {
+        let (origin, stored) = (self.origin(&to.strides), stored_type(to.dtype));
+        line!(self, "{{ {stored} *to = {pointer} + ({origin});");
+        for pack in self.packs(to) {
+            let lanes: Vec<_> =
+                pack.iter().map(|slot| format!("narrow<{stored}>({})", value(self, slot))).collect();
+            let (guard, distance) =
+                (self.guard(&pack[0], to.varies(), tests), self.distance(&to.strides, &pack[0]));
+            line!(
+                self,
+                "  {guard}*(Pack<{stored}, {}> *)(to + ({distance})) = {{{{{}}}}};",
+                pack.len(),
+                lanes.join(", ")
+            );
+        }
+        line!(self, "}}");
+    }
+
+    fn compute(&mut self, number: usize, Value { instruction, lane, varies }: &Value) {
+        let kind = lane_type(*lane);
+        if let Instruction::Load(operand) = instruction {
+            for (count, pack) in self.packs(operand).iter().enumerate() {
+                let lanes: Vec<_> = pack
+                    .iter()
+                    .enumerate()
+                    .map(|(at, slot)| {
+                        format!("{} = widen(l{number}_{count}.at[{at}])", self.value(number, slot))
+                    })
+                    .collect();
+                line!(self, "const {kind} {};", lanes.join(", "));
+            }
+            return;
+        }
+        let given = match *instruction {
+            Instruction::Scalar(scalar) => self.entry.parameter(kind, Argument::Scalar(scalar)),
+            Instruction::Index { offset, strides } => {
+                format!("{} + ({})", self.number("i64", offset), self.origin(&strides))
+            }
+            _ => String::new(),
+        };
+        let mut definitions = Vec::new();
+        for slot in self.slots(*varies) {
+            let operands = instruction
+                .operands()
+                .iter()
+                .map(|&operand| self.value(operand, &slot))
+                .collect::<Vec<_>>()
+                .join(", ");
+            let expression = match instruction {
+                Instruction::Index { strides, .. } => {
+                    format!("{given} + ({})", self.distance(strides, &slot))
+                }
+                Instruction::Apply(primitive, _) => format!("{primitive:?}_({operands})"),
+                Instruction::Convert(_) if *lane == Lane::I64 => {
+                    format!("{operands} == {operands} ? i64({operands}) : 0")
+                }
+                Instruction::Convert(_) => format!("{kind}({operands})"),
+                Instruction::Narrow(dtype, _) => {
+                    format!("widen(narrow<{}>({operands}))", stored_type(*dtype))
+                }
+                Instruction::Scalar(_) | Instruction::Load(_) => given.clone(),
+            };
+            definitions.push(format!("{} = {expression}", self.value(number, &slot)));
+        }
+        line!(self, "const {kind} {};", definitions.join(", "));
+    }
+
+    /// The values that change from tile to tile, or those that do not. All loads come first, so
+    /// that they are in flight together, and precede any store in place.
+    fn values(&mut self, in_loop: bool) {
+        let (kernel, loop_axis) = (self.kernel, self.tiling.loop_axis);
+        let values =
+            kernel.values.iter().enumerate().filter(|(_, value)| value.varies.contains(loop_axis) == in_loop);
+        for (number, value) in values.clone() {
+            if let Instruction::Load(operand) = &value.instruction {
+                self.load(number, operand);
+            }
+        }
+        values.for_each(|(number, value)| self.compute(number, value));
+    }
+
+    /// `i`: the thread's first position on an axis, given `first`, the tile's.
+    fn coordinates(&mut self, axis: usize) {
+        let split = self.tiling.splits[axis];
+        line!(self, "const I i{axis} = first{axis} + t{axis} * {};", split.vector);
+        for repeat in (0..split.repeats).take_while(|_| self.ragged.contains(axis)).collect::<Vec<_>>() {
+            line!(
+                self,
+                "const bool in{axis}_{repeat} = i{axis} + {} < n{axis};",
+                split.position(repeat * split.vector)
+            );
+        }
+    }
+
+    fn prologue(&mut self) {
+        let (tiling, shape) = (self.tiling, self.kernel.shape);
+        line!(self, "const unsigned t = threadIdx.x; unsigned block = blockIdx.x;");
+        for axis in (0..tiling.rank).rev() {
+            let size = self.number("I", shape[axis]);
+            line!(
+                self,
+                "const I n{axis} = {size}; const int t{axis} = t / {} % {};",
+                tiling.thread_step(axis),
+                tiling.splits[axis].threads
+            );
+            match tiling.blocks(&shape, Axes::one(axis)) {
+                _ if axis == 0 => line!(self, "const unsigned b0 = block;"),
+                1 => line!(self, "const unsigned b{axis} = 0;"),
+                blocks => {
+                    let blocks = self.number("unsigned", blocks);
+                    line!(self, "const unsigned b{axis} = block % {blocks}; block /= {blocks};");
+                }
+            }
+            if axis != tiling.loop_axis {
+                line!(self, "const I first{axis} = I(b{axis}) * {};", tiling.reach(axis));
+                self.coordinates(axis);
+            }
+        }
+    }
+}
+
+/// Whether any offset, also of a position that sticks out, needs more than 32 bits.
+fn needs_wide_indices(kernel: &Kernel, tiling: &Tiling) -> bool {
+    let indices = kernel.values.iter().filter_map(|value| {
+        if let Instruction::Index { strides, .. } = &value.instruction { Some(strides) } else { None }
+    });
+    let reach = |strides: &Dims| {
+        (0..tiling.rank)
+            .map(|axis| {
+                i128::from(kernel.shape[axis] + tiling.reach(axis)) * i128::from(strides[axis].abs().max(1))
+            })
+            .sum::<i128>()
+    };
+    kernel
+        .operands()
+        .map(|operand| &operand.strides)
+        .chain(indices)
+        .any(|strides| reach(strides) > i32::MAX.into())
+}
+
+fn definitions(kernel: &Kernel, tiling: &Tiling) -> String {
+    let mut text = format!("typedef {} I;\n", if needs_wide_indices(kernel, tiling) { "i64" } else { "int" });
+    let used: BTreeSet<_> = kernel
+        .values
+        .iter()
+        .filter_map(|value| {
+            if let Instruction::Apply(primitive, _) = value.instruction { Some(primitive) } else { None }
+        })
+        .collect();
+    for primitive in used {
+        let operands: Vec<_> = primitive.operand_names().iter().map(|name| format!("T {name}")).collect();
+        let _ = writeln!(
+            text,
+            "template <class T> INLINE T {primitive:?}_({}) {{ return {}; }}",
+            operands.join(", "),
+            primitive.cuda()
+        );
+    }
+    text
+}
+
+pub fn generate(kernel: &Kernel, tiling: &Tiling) -> Generated {
+    let entry = Entry {
+        blocks: tiling.blocks(&kernel.shape, tiling.all()),
+        threads: tiling.block_size(),
+        ..Entry::default()
+    };
+    // The outermost axis counts as ragged whatever its size, so that a changing batch keeps its kernel.
+    let sticks_out = |&axis: &usize| {
+        tiling.splits[axis].extent() > tiling.splits[axis].vector
+            && (axis == 0 || kernel.shape[axis] % tiling.splits[axis].extent() != 0)
+    };
+    let ragged = tiling.all().iter().filter(sticks_out).collect();
+    let mut writer = Writer { kernel, tiling, entry, body: String::new(), ragged, steps: Vec::new() };
+    let (axis, mut folds) = (tiling.loop_axis, Folds::default());
+
+    writer.prologue();
+    writer.values(false);
+    writer.open_reductions();
+    let reach = writer.number("I", tiling.reach(axis));
+    line!(writer, "const I start = I(b{axis}) * {reach}, end = min(start + {reach}, n{axis});");
+    line!(writer, "#pragma unroll 1");
+    line!(
+        writer,
+        "for (I first{axis} = start, turn = 0; first{axis} < end; first{axis} += {}, turn ^= 1) {{",
+        tiling.splits[axis].extent()
+    );
+    writer.coordinates(axis);
+    writer.values(true);
+    for output in kernel.outputs.iter().filter(|output| output.reduction.is_none()) {
+        let (pointer, working) = (writer.pointer(&output.to, ""), writer.working());
+        writer.store(&output.to, &pointer, &working, |writer, slot| writer.value(output.value, slot));
+    }
+    writer.reduce_tile(&mut folds);
+    line!(writer, "}}");
+    writer.close_reductions(&mut folds);
+
+    let mut source = definitions(kernel, tiling) + &writer.entry.function("gpurdma_kernel", &writer.body);
+    let (mut entries, scratch_bytes) = (vec![writer.entry], folds.scratch_bytes);
+    if let Some((entry, body)) = folds.finish() {
+        source += &entry.function("gpurdma_fold", &body);
+        entries.push(entry);
+    }
+    Generated { source, entries, scratch_bytes }
+}

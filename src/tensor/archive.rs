@@ -1,0 +1,205 @@
+//! safetensors files.
+
+use std::fs::{File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorView};
+
+use super::{Context, Tensor};
+use crate::device::Access;
+use crate::dtype::DType;
+use crate::error::{Error, Result, ensure, error};
+use crate::shape::{self, Dims};
+
+/// The format's own limit.
+const LARGEST_HEADER: u64 = 100_000_000;
+const LENGTH_BYTES: u64 = 8;
+
+fn stored_type(dtype: DType) -> Dtype {
+    match dtype {
+        DType::Bool => Dtype::BOOL,
+        DType::U8 => Dtype::U8,
+        DType::I32 => Dtype::I32,
+        DType::I64 => Dtype::I64,
+        DType::F16 => Dtype::F16,
+        DType::BF16 => Dtype::BF16,
+        DType::F32 => Dtype::F32,
+        DType::F64 => Dtype::F64,
+    }
+}
+
+/// An open file. Tensors are read on demand and not mapped, so a file that shrinks is an error and no fault.
+pub struct Archive {
+    path: PathBuf,
+    file: File,
+    header: Metadata,
+    data_start: u64,
+    /// Sorted.
+    pub names: Vec<String>,
+}
+
+pub struct Entry {
+    pub dtype: DType,
+    pub shape: Dims,
+    pub bytes: usize,
+    start: u64,
+}
+
+impl Archive {
+    pub fn open(path: &Path) -> Result<Self> {
+        let shown = path.display();
+        let unreadable = |cause| Error::os(format_args!("read {shown}"), cause);
+        // Asked before opening, which would wait for ever on a pipe.
+        let facts = path.metadata().map_err(unreadable)?;
+        ensure!(facts.is_file(), Io, "cannot read {shown}: it is not a regular file");
+        let (file, size) = (File::open(path).map_err(unreadable)?, facts.len());
+        let mut start = [0; LENGTH_BYTES as usize + 1];
+        ensure!(
+            size >= start.len() as u64,
+            Format,
+            "{shown} is cut off or is not a safetensors file: it has only {size} bytes"
+        );
+        file.read_exact_at(&mut start, 0).map_err(unreadable)?;
+        let [length @ .., opening] = start;
+        let length = u64::from_le_bytes(length);
+        let plausible = length <= LARGEST_HEADER && (opening == b'{' || opening.is_ascii_whitespace());
+        ensure!(
+            plausible,
+            Format,
+            "{shown} is not a safetensors file: it starts with \"{}\"",
+            start.escape_ascii()
+        );
+        let data_start = LENGTH_BYTES + length;
+        ensure!(
+            data_start <= size,
+            Format,
+            "{shown} is cut off: its header needs {data_start} bytes, and it has {size}"
+        );
+        let mut text = vec![0; length as usize];
+        file.read_exact_at(&mut text, LENGTH_BYTES).map_err(unreadable)?;
+        let header: Metadata = serde_json::from_slice(&text)
+            .map_err(|cause| error!(Format, "{shown} has a malformed safetensors header: {cause}"))?;
+        let needed = data_start.saturating_add(header.data_len() as u64);
+        ensure!(
+            needed <= size,
+            Format,
+            "{shown} is cut off: its tensors need {needed} bytes, and it has {size}"
+        );
+        ensure!(
+            needed == size,
+            Format,
+            "{shown} is malformed: {} bytes follow its last tensor",
+            size - needed
+        );
+        let mut names = header.offset_keys();
+        names.sort_unstable();
+        Ok(Self { path: path.to_owned(), file, header, data_start, names })
+    }
+
+    pub fn metadata(&self, key: &str) -> Result<&str> {
+        let value = self.header.metadata().as_ref().and_then(|all| all.get(key));
+        value
+            .map(String::as_str)
+            .ok_or_else(|| error!(InvalidArgument, "{} has no metadata \"{key}\"", self.path.display()))
+    }
+
+    pub fn entry(&self, name: &str) -> Result<Entry> {
+        const MOST_LISTED: usize = 12;
+        let shown = self.path.display();
+        let info = self.header.info(name).ok_or_else(|| {
+            let more = if self.names.len() > MOST_LISTED { " and more" } else { "" };
+            error!(
+                InvalidArgument,
+                "{shown} has no tensor \"{name}\"; it has {:?}{more}",
+                &self.names[..self.names.len().min(MOST_LISTED)]
+            )
+        })?;
+        let dtype = DType::ALL.into_iter().find(|&dtype| stored_type(dtype) == info.dtype);
+        let dtype = dtype.ok_or_else(|| {
+            error!(
+                Unsupported,
+                "\"{name}\" in {shown} is of type {}, which gpurdma does not have", info.dtype
+            )
+        })?;
+        let sizes: Vec<_> = info.shape.iter().map(|&size| i64::try_from(size).unwrap_or(i64::MAX)).collect();
+        let shape = shape::checked(&sizes)
+            .map_err(|cause| Error::from(cause).context(format_args!("\"{name}\" in {shown}")))?;
+        let (start, end) = info.data_offsets;
+        Ok(Entry { dtype, shape, bytes: end - start, start: self.data_start + start as u64 })
+    }
+
+    /// Some of a tensor's bytes, from `offset` within it.
+    pub fn read(&self, name: &str, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let entry = self.entry(name)?;
+        let fits = offset.checked_add(bytes.len()).is_some_and(|end| end <= entry.bytes);
+        ensure!(
+            fits,
+            Shape,
+            "\"{name}\" has {} bytes, so {} cannot be read from byte {offset}",
+            entry.bytes,
+            bytes.len()
+        );
+        let read = self.file.read_exact_at(bytes, entry.start + offset as u64);
+        read.map_err(|cause| Error::os(format_args!("read \"{name}\" from {}", self.path.display()), cause))
+    }
+
+    pub fn load(&self, context: &Arc<Context>, name: &str) -> Result<Arc<Tensor>> {
+        let Entry { dtype, shape, .. } = self.entry(name)?;
+        let tensor = Tensor::empty(context, dtype, shape)?;
+        tensor.set_name(Some(name));
+        let span = tensor.dense_span(context, Access::Write)?;
+        super::transfer::upload_with(context.stream(), &span, |offset, piece| {
+            self.read(name, offset, piece)
+        })?;
+        Ok(tensor)
+    }
+
+    /// Writes a new file beside `path` and then renames it, so that a failure leaves the old one whole.
+    pub fn save(path: &Path, tensors: &[(&str, &Tensor)], metadata: &[(&str, &str)]) -> Result<()> {
+        let mut names = std::collections::HashSet::from(["__metadata__"]);
+        if let Some((name, _)) = tensors.iter().find(|(name, _)| !names.insert(name)) {
+            return Err(error!(
+                InvalidArgument,
+                "the name \"{name}\" is given twice, or is reserved by the format"
+            ));
+        }
+        let contents = tensors
+            .iter()
+            .map(|(_, tensor)| tensor.to_vec::<u8>(tensor.context(), tensor.dtype()))
+            .collect::<Result<Vec<_>>>()?;
+        let views = tensors.iter().zip(&contents).map(|(&(name, tensor), bytes)| {
+            let sizes = tensor.shape().iter().map(|&size| size as usize).collect();
+            Ok((name, TensorView::new(stored_type(tensor.dtype()), sizes, bytes)?))
+        });
+        let metadata = (!metadata.is_empty())
+            .then(|| metadata.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect());
+        let encoded = views
+            .collect::<std::result::Result<Vec<_>, _>>()
+            .and_then(|views| safetensors::serialize(views, metadata));
+        let encoded = encoded.map_err(|cause| error!(Format, "cannot encode {}: {cause}", path.display()))?;
+        drop(contents);
+        replace_file(path, &encoded)
+            .map_err(|cause| Error::os(format_args!("write {}", path.display()), cause))
+    }
+}
+
+fn replace_file(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    // Through a link, and not over it.
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let mut file = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(path.parent().unwrap_or(&path))?;
+    if let Ok(old) = path.metadata() {
+        if !old.is_file() {
+            return Err(std::io::Error::other("it is not a regular file"));
+        }
+        file.as_file().set_permissions(old.permissions())?;
+    }
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    Ok(file.persist(path).map(drop)?)
+}

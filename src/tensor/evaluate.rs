@@ -1,0 +1,296 @@
+//! Evaluation: capture the graph, find its plan, and launch the steps.
+
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
+
+use super::context::Assignment;
+use super::watch::{Watch, preserve};
+use super::{Context, Tensor};
+use crate::autograd::Evaluator;
+use crate::device::{Device, Span, Storage};
+use crate::error::{Result, error};
+use crate::fuse::{Buffer, Cache, Plan, Step};
+use crate::graph::{Capture, Node, Sketch};
+use crate::kernel::{self, Compiled};
+use crate::profile;
+
+/// In graph nodes. With their kernels, that is some tens of megabytes.
+const PLAN_CACHE_CAPACITY: usize = 1 << 14;
+
+type Nodes = SmallVec<[Arc<Node>; 8]>;
+
+struct Executable {
+    plan: Plan,
+    steps: Vec<Compiled>,
+}
+
+pub(super) struct EngineState {
+    plans: Cache<Sketch, Arc<Executable>>,
+    capture: Capture,
+}
+
+/// A device's plans. Its lock also keeps nodes from changing under an evaluation.
+pub(super) struct Engine(Mutex<EngineState>);
+
+impl Engine {
+    pub fn of(device: &'static Device) -> &'static Self {
+        static ENGINES: Mutex<Vec<(&'static Device, &'static Engine)>> = Mutex::new(Vec::new());
+        let mut engines = ENGINES.lock();
+        engines.iter().find(|(owner, _)| *owner == device).map(|&(_, engine)| engine).unwrap_or_else(|| {
+            let state = EngineState { plans: Cache::new(PLAN_CACHE_CAPACITY), capture: Capture::default() };
+            let engine = &*Box::leak(Box::new(Self(Mutex::new(state))));
+            engines.push((device, engine));
+            engine
+        })
+    }
+
+    pub fn lock(&self, timeout: Duration) -> Result<MutexGuard<'_, EngineState>> {
+        let stuck = || {
+            error!(
+                Timeout,
+                "timed out waiting for another evaluation on this device; does a callback call the library?"
+            )
+        };
+        self.0.try_lock_for(timeout).ok_or_else(stuck)
+    }
+}
+
+impl EngineState {
+    fn executable(&mut self, device: &'static Device) -> Result<Arc<Executable>> {
+        let sketch = &self.capture.sketch;
+        if let Some(known) = self.plans.get(sketch, sketch.items.len()) {
+            return Ok(known);
+        }
+        let _range = profile::range(c"gpurdma plan and compile");
+        let plan = Plan::new(sketch);
+        device.counters.plans.add(1);
+        let works: Vec<_> = plan.steps.iter().map(|step| &step.work).collect();
+        works.iter().for_each(|work| log::debug!("planned {work}"));
+        let made = Arc::new(Executable { steps: Compiled::all(device, &works)?, plan });
+        self.plans.insert(sketch.clone(), Arc::clone(&made), sketch.items.len());
+        Ok(made)
+    }
+}
+
+/// One evaluation under way.
+struct Run<'a> {
+    context: &'a Context,
+    assignments: &'a [Assignment],
+    /// Readers of what is assigned that nothing will need afterwards, so they got no copy.
+    doomed: Nodes,
+    overwrote: bool,
+    /// The caller's memory, whose release callbacks must not run under the engine's lock.
+    borrowed: Vec<Span>,
+}
+
+impl Run<'_> {
+    fn capture(&self, capture: &mut Capture, roots: &[Arc<Node>]) -> Result<()> {
+        for Assignment { node, place } in self.assignments {
+            // Another context may have evaluated it already, on the way to something else.
+            capture.assign(&if node.depth() == 0 { node.copy() } else { Arc::clone(node) }, place)?;
+        }
+        roots.iter().try_for_each(|root| capture.want(root))
+    }
+
+    /// Finds who reads what is about to be overwritten, and keeps the old bytes for those who last.
+    fn protect_readers(&mut self, capture: &mut Capture) -> Result<()> {
+        let survives = if self.assignments.is_empty() { Vec::new() } else { capture.survivors() };
+        for (root, Assignment { place, .. }) in self.assignments.iter().enumerate() {
+            let readers = Watch::of(&place.span).readers(&place.span.bytes);
+            capture.find_aliases(root, place, &readers);
+            for reader in readers {
+                match capture.number(&reader) {
+                    Some(item) if !survives[item] => self.doomed.push(reader),
+                    _ => preserve(&reader, self.context.stream())?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn execute(&mut self, engine: &mut EngineState, roots: &[Arc<Node>]) -> Result<()> {
+        self.capture(&mut engine.capture, roots)?;
+        self.borrowed
+            .extend(engine.capture.spans.iter().flatten().filter(|span| span.storage.is_borrowed()).cloned());
+        if engine.capture.sketch.roots.is_empty() {
+            return Ok(());
+        }
+        self.protect_readers(&mut engine.capture)?;
+        let executable = engine.executable(self.context.device())?;
+        let capture = &mut engine.capture;
+        // Nodes that are not stored would only keep their inputs' memory from being reused.
+        let completed = executable.plan.steps.iter().flat_map(|step| &step.completes);
+        let mut nodes = completed
+            .map(|&(item, _)| capture.nodes[item].take())
+            .collect::<SmallVec<[_; 8]>>()
+            .into_iter()
+            .flatten();
+        capture.nodes.clear();
+        for (step, compiled) in executable.plan.steps.iter().zip(&executable.steps) {
+            self.launch(step, compiled, capture)?;
+            for (&(_, buffer), node) in step.completes.iter().zip(&mut nodes) {
+                match buffer {
+                    Buffer::Item(_) => node.store(self.span(buffer, capture).clone(), true),
+                    Buffer::Destination(root) if self.assignments[root].place.layout.is_dense() => {
+                        node.store(self.span(buffer, capture).clone(), false);
+                        Watch::protect(&node, self.span(buffer, capture), self.context.stream());
+                    }
+                    Buffer::Destination(_) => {}
+                }
+            }
+            step.releases.iter().for_each(|&item| capture.spans[item] = None);
+        }
+        Ok(())
+    }
+
+    fn span<'a>(&'a self, buffer: Buffer, capture: &'a Capture) -> &'a Span {
+        match buffer {
+            Buffer::Item(item) => capture.spans[item].as_ref().expect("a plan reads what it has written"),
+            Buffer::Destination(root) => &self.assignments[root].place.span,
+        }
+    }
+
+    fn launch(&mut self, step: &Step, compiled: &Compiled, capture: &mut Capture) -> Result<()> {
+        let stream = self.context.stream();
+        for &buffer in &step.writes {
+            if let Buffer::Item(number) = buffer
+                && capture.spans[number].is_none()
+            {
+                let item = &capture.sketch.items[number];
+                let storage = Storage::on_stream(stream, item.shape.count() as usize * item.dtype.size());
+                let storage = storage.map_err(|cause| {
+                    cause.context(format_args!("a result of shape {} in {}", item.shape, item.dtype))
+                })?;
+                capture.spans[number] = Some(Span::whole(storage));
+            }
+        }
+        let spans = |buffers: &[Buffer]| {
+            buffers.iter().map(|&buffer| self.span(buffer, capture)).collect::<SmallVec<[_; 8]>>()
+        };
+        let scalars: SmallVec<[u64; 8]> = step.scalars.iter().map(|&item| capture.scalars[item]).collect();
+        // SAFETY: the plan was made for this device and for a sketch with these sizes and alignments.
+        unsafe { compiled.launch(stream, &spans(&step.reads), &spans(&step.writes), &scalars) }?;
+        self.overwrote |= step.writes.iter().any(|buffer| matches!(buffer, Buffer::Destination(_)));
+        Ok(())
+    }
+}
+
+impl Context {
+    /// Enqueues what stores `nodes`, and with it the deferred assignments.
+    pub(super) fn store(&self, nodes: &[Arc<Node>]) -> Result<()> {
+        let (empty, roots): (Nodes, Nodes) = nodes.iter().cloned().partition(|node| node.shape.count() == 0);
+        for node in empty {
+            node.store(Span::whole(Storage::on_stream(self.stream(), 0)?), true);
+        }
+        let mut engine = self.engine.lock(self.stream().timeout())?;
+        let assignments = std::mem::take(&mut self.agenda.lock().assignments);
+        if assignments.is_empty() && roots.is_empty() {
+            return Ok(());
+        }
+        let _range = profile::range(c"gpurdma eval");
+        let mut run = Run {
+            context: self,
+            assignments: &assignments,
+            doomed: Nodes::new(),
+            overwrote: false,
+            borrowed: Vec::new(),
+        };
+        // A panic must not leave its nodes for the next evaluation.
+        let outcome = crate::error::catch_panic(|| run.execute(&mut engine, &roots));
+        engine.capture.clear();
+        if outcome.is_err() && run.overwrote {
+            run.doomed.iter().for_each(|reader| reader.lose());
+        }
+        assignments.iter().for_each(|assignment| Watch::settle(&assignment.place));
+        drop(engine);
+        outcome.map_err(|cause| match (assignments.len(), run.overwrote) {
+            (0, _) => cause,
+            (count, false) => cause.context(format_args!("{count} deferred assignment(s) were dropped")),
+            (count, true) => {
+                cause.context(format_args!("{count} deferred assignment(s) were only done in part"))
+            }
+        })
+    }
+
+    /// Enqueues what makes `nodes` readable without a kernel, and what backward passes have made.
+    pub(super) fn evaluate_nodes(&self, mut nodes: Nodes, with_expected: bool) -> Result<()> {
+        if with_expected {
+            let expected: SmallVec<[_; 8]> = self.agenda.lock().expected.drain(..).collect();
+            nodes.extend(expected.iter().filter_map(|base| base.upgrade()?.lazy_node()));
+        }
+        self.store(&Self::unreadable(nodes))
+    }
+
+    fn unreadable(nodes: Nodes) -> Nodes {
+        nodes.iter().filter(|node| node.depth() > 0 && node.place().is_none()).map(Node::unshaped).collect()
+    }
+
+    fn lazy_nodes(&self, tensors: &[&Tensor]) -> Result<Nodes> {
+        tensors.iter().try_for_each(|tensor| tensor.check_device(self))?;
+        Ok(tensors.iter().filter_map(|tensor| tensor.base.lazy_node()).collect())
+    }
+
+    /// Enqueues `tensors` in one plan with pending gradients and deferred assignments.
+    pub fn evaluate(&self, tensors: &[&Tensor]) -> Result<()> {
+        self.evaluate_nodes(self.lazy_nodes(tensors)?, true)
+    }
+
+    /// [`Context::evaluate`] that leaves other gradients for later.
+    pub fn evaluate_only(&self, tensors: &[&Tensor]) -> Result<()> {
+        self.evaluate_nodes(self.lazy_nodes(tensors)?, false)
+    }
+
+    /// Enqueues pending gradients and deferred assignments.
+    pub fn flush(&self) -> Result<()> {
+        self.evaluate(&[])
+    }
+
+    pub fn start_assignments(&self) -> Result<()> {
+        self.store(&[])
+    }
+
+    /// What [`Context::evaluate`] would run, as text.
+    pub fn explain(&self, tensors: &[&Tensor]) -> Result<String> {
+        let mut nodes = self.lazy_nodes(tensors)?;
+        let mut capture = Capture::default();
+        let engine = self.engine.lock(self.stream().timeout())?;
+        let agenda = self.agenda.lock();
+        nodes.extend(agenda.expected.iter().filter_map(|base| base.upgrade()?.lazy_node()));
+        nodes.retain(|node| node.shape.count() > 0);
+        let run = Run {
+            context: self,
+            assignments: &agenda.assignments,
+            doomed: Nodes::new(),
+            overwrote: false,
+            borrowed: Vec::new(),
+        };
+        run.capture(&mut capture, &Self::unreadable(nodes))?;
+        for (root, Assignment { place, .. }) in agenda.assignments.iter().enumerate() {
+            capture.find_aliases(root, place, &Watch::of(&place.span).readers(&place.span.bytes));
+        }
+        drop(run);
+        drop((agenda, engine));
+        let plan = Plan::new(&capture.sketch);
+        let mut text = format!("{} step(s) on {}\n", plan.steps.len(), self.device());
+        for (number, step) in plan.steps.iter().enumerate() {
+            let _ = writeln!(
+                text,
+                "step {}: {}\n{}",
+                number + 1,
+                step.work,
+                kernel::cuda::describe(self.device(), &step.work)
+            );
+        }
+        Ok(text)
+    }
+}
+
+impl Evaluator for Context {
+    fn evaluate_node(&self, node: &Arc<Node>) -> Result<()> {
+        self.store(std::slice::from_ref(node))
+    }
+}

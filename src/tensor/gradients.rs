@@ -1,0 +1,164 @@
+//! Which tensors want gradients, and where backward passes leave them.
+
+use std::sync::{Arc, Weak};
+
+use super::handle::Base;
+use super::{Context, Tensor};
+use crate::autograd::{Evaluator, Pass, Sink, Tape, Var, Wanted};
+use crate::error::{Result, ensure, error};
+use crate::graph::{Node, Number, Primitive};
+
+impl Sink for Tensor {
+    fn receive(&self, gradient: Arc<Node>) -> Result<()> {
+        let earlier = self.notes.lock().gradient.clone();
+        let total = match earlier {
+            None => gradient,
+            Some(earlier) => {
+                // Left lazy, the sum would hold on to the inputs of every pass since it was zeroed.
+                let earlier = earlier.node(self.context())?;
+                if earlier.depth() > 0 && earlier.place().is_none() {
+                    self.context().evaluate_nodes(smallvec::smallvec![Arc::clone(&earlier)], true)?;
+                }
+                Node::apply(Primitive::Add, &[&earlier, &gradient], self.dtype())
+            }
+        };
+        let total = Base::value(total);
+        self.context().expect(&total);
+        let replaced = self.notes.lock().gradient.replace(total);
+        drop(replaced);
+        Ok(())
+    }
+}
+
+impl Tensor {
+    pub fn requires_grad(&self) -> bool {
+        self.notes.lock().tape.is_some()
+    }
+
+    fn tape(&self) -> Result<Arc<Tape>> {
+        let tape = self.notes.lock().tape.clone();
+        tape.ok_or_else(|| error!(WrongState, "{self} neither requires a gradient nor was computed, outside no-grad mode, from a tensor that does"))
+    }
+
+    /// Makes it a leaf that accumulates gradients, or stops that.
+    pub fn set_requires_grad(self: &Arc<Self>, wanted: bool) -> Result<()> {
+        match self.tape().ok() {
+            Some(tape) if wanted => tape.set_sink(Some(Arc::downgrade(self) as Weak<dyn Sink>)),
+            Some(tape) => {
+                ensure!(
+                    tape.is_leaf(),
+                    WrongState,
+                    "{self} has a history; use gpurdma_op_detach for a tensor without it"
+                );
+                tape.set_sink(None);
+                self.notes.lock().tape = None;
+            }
+            None if wanted => {
+                ensure!(
+                    self.dtype().is_float(),
+                    Shape,
+                    "{self} is not of a float type, so it cannot have a gradient"
+                );
+                ensure!(
+                    self.literal.is_none(),
+                    InvalidArgument,
+                    "a plain number cannot have a gradient; use gpurdma_op_full"
+                );
+                self.notes.lock().tape.get_or_insert_with(|| Tape::leaf(*self.shape(), self.dtype()));
+                return self.set_requires_grad(true);
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// A new leaf with this value, in memory of its own.
+    pub fn parameter(&self, context: &Arc<Context>) -> Result<Arc<Self>> {
+        let leaf = Self::from_var(context, self.var(context)?.node.copy().into())?;
+        leaf.set_name(self.name().as_deref());
+        leaf.set_requires_grad(true)?;
+        leaf.claim(context)?;
+        Ok(leaf)
+    }
+
+    /// What has accumulated so far, which is zeros at first. Writes to it change the gradient.
+    pub fn grad(&self, context: &Arc<Context>) -> Result<Arc<Self>> {
+        self.check_device(context)?;
+        ensure!(
+            self.tape()?.has_sink(),
+            WrongState,
+            "{self} is an intermediate result; call gpurdma_tensor_set_requires_grad on it before backward to keep its gradient"
+        );
+        let zeros = || Base::value(Node::full(Number::Integer(0), *self.shape(), self.dtype()));
+        let base = Arc::clone(self.notes.lock().gradient.get_or_insert_with(zeros));
+        Ok(Arc::new(Self::new(context, base, *self.shape(), self.dtype(), None)))
+    }
+
+    /// Replaces the gradient with the present value of `gradient`, or with zeros.
+    pub fn set_grad(&self, gradient: Option<&Self>) -> Result<()> {
+        let value = |gradient: &Self| {
+            ensure!(gradient.shape() == self.shape(), Shape, "{gradient} cannot be the gradient of {self}");
+            Ok(Base::value(gradient.operand(self.context(), self.dtype(), self.dtype())?.node))
+        };
+        let base = gradient.map(value).transpose()?;
+        let replaced = std::mem::replace(&mut self.notes.lock().gradient, base);
+        drop(replaced);
+        Ok(())
+    }
+
+    fn upstream(&self, context: &Context, given: Option<&Self>) -> Result<Var> {
+        self.check_device(context)?;
+        let Some(given) = given else {
+            return Ok(Node::full(Number::Integer(1), *self.shape(), self.dtype()).into());
+        };
+        ensure!(
+            given.shape() == self.shape(),
+            Shape,
+            "the upstream gradient, {given}, does not have the shape of {self}"
+        );
+        given.operand(context, self.dtype(), self.dtype())
+    }
+
+    /// Adds to the gradient of every tensor behind this one that wants it. Nothing is computed yet.
+    pub fn backward(&self, context: &Context, upstream: Option<&Self>, keep_graph: bool) -> Result<()> {
+        let pass = Pass { wanted: Wanted::Sinks, keep_graph, differentiable: false };
+        let gradients =
+            pass.run(&self.tape()?, &self.upstream(context, upstream)?, context as &dyn Evaluator)?;
+        // A loss is nearly always read, and then costs nothing beside its gradients.
+        if self.shape().count() == 1 {
+            context.expect(&self.base);
+        }
+        gradients.sinks().try_for_each(|(sink, gradient)| sink.receive(Arc::clone(gradient)))?;
+        gradients.finish();
+        Ok(())
+    }
+
+    /// The gradients with respect to `inputs`, without accumulating any.
+    pub fn differentiate(
+        &self,
+        context: &Context,
+        upstream: Option<&Self>,
+        inputs: &[&Self],
+        keep_graph: bool,
+        differentiable: bool,
+    ) -> Result<Vec<Arc<Self>>> {
+        let tapes = inputs.iter().map(|input| input.tape()).collect::<Result<Vec<_>>>()?;
+        let pass =
+            Pass { wanted: Wanted::Only(&tapes), keep_graph: keep_graph || differentiable, differentiable };
+        let gradients = pass.run(&self.tape()?, &self.upstream(context, upstream)?, context)?;
+        let result = |(input, tape): (&&Self, &Arc<Tape>)| {
+            let zeros = || Node::full(Number::Integer(0), *input.shape(), input.dtype()).into();
+            let mut gradient: Var = gradients.of(tape).unwrap_or_else(zeros);
+            if differentiable {
+                // A constant gradient has the derivative zero, which is no error.
+                gradient.tape.get_or_insert_with(|| Tape::leaf(*input.shape(), input.dtype()));
+            }
+            let gradient = Self::from_var(input.context(), gradient)?;
+            input.context().expect(&gradient.base);
+            Ok(gradient)
+        };
+        let results = inputs.iter().zip(&tapes).map(result).collect::<Result<_>>()?;
+        gradients.finish();
+        Ok(results)
+    }
+}

@@ -1,0 +1,97 @@
+//! Ops over axes.
+
+use std::sync::Arc;
+
+use super::elementwise::as_float;
+use super::{Context, Tensor};
+use crate::autograd::Var;
+use crate::error::{Error, Result, ensure};
+use crate::graph::Reduction;
+use crate::shape::{self, Axes, Dims};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reducer {
+    Sum,
+    Mean,
+    Extreme(Reduction),
+    LogSumExp,
+}
+
+impl Tensor {
+    pub(super) fn axis(&self, axis: i64) -> Result<usize> {
+        shape::axis(axis, self.shape().len()).map_err(|cause| Error::from(cause).context(self))
+    }
+
+    pub(super) fn axes(&self, axes: &[i64]) -> Result<Axes> {
+        shape::axes(axes, self.shape().len()).map_err(|cause| Error::from(cause).context(self))
+    }
+
+    fn reduced_shape(&self, axes: Axes, keep_axes: bool) -> Dims {
+        if keep_axes { self.shape().replaced(axes, 1) } else { self.shape().without(axes) }
+    }
+
+    fn check_has_extreme(&self, axes: Axes) -> Result<()> {
+        ensure!(
+            axes.iter().all(|axis| self.shape()[axis] > 0),
+            Shape,
+            "{self} is empty along an axis, which then has no largest or smallest element"
+        );
+        Ok(())
+    }
+
+    fn float_var(&self, context: &Context) -> Result<Var> {
+        Ok(self.var(context)?.cast(as_float(self.dtype())))
+    }
+
+    /// No axes means all of them.
+    pub fn reduce(
+        &self,
+        context: &Arc<Context>,
+        reducer: Reducer,
+        axes: &[i64],
+        keep_axes: bool,
+    ) -> Result<Arc<Self>> {
+        let axes = if axes.is_empty() { Axes::all(self.shape().len()) } else { self.axes(axes)? };
+        let shape = self.reduced_shape(axes, keep_axes);
+        let result = match reducer {
+            Reducer::Sum => self.var(context)?.sum(axes, shape),
+            Reducer::Mean => self.float_var(context)?.mean(axes, shape),
+            Reducer::LogSumExp => self.float_var(context)?.logsumexp(axes, shape),
+            Reducer::Extreme(extreme) => {
+                self.check_has_extreme(axes).and(self.var(context))?.reduce(extreme, axes, shape)
+            }
+        };
+        Self::from_var(context, result)
+    }
+
+    pub fn softmax(&self, context: &Arc<Context>, axis: i64, logarithm: bool) -> Result<Arc<Self>> {
+        let (axes, value) = (Axes::one(self.axis(axis)?), self.float_var(context)?);
+        Self::from_var(context, if logarithm { value.log_softmax(axes) } else { value.softmax(axes) })
+    }
+
+    pub fn position_of(
+        &self,
+        context: &Arc<Context>,
+        extreme: Reduction,
+        axis: i64,
+        keep_axis: bool,
+    ) -> Result<Arc<Self>> {
+        let axis = self.axis(axis)?;
+        self.check_has_extreme(Axes::one(axis))?;
+        Self::from_var(
+            context,
+            self.var(context)?.position_of(extreme, axis, self.reduced_shape(Axes::one(axis), keep_axis)),
+        )
+    }
+
+    pub fn sum_to_shape(&self, context: &Arc<Context>, sizes: &[i64]) -> Result<Arc<Self>> {
+        let shape = shape::checked(sizes)?;
+        ensure!(
+            shape::broadcasts_to(&shape, self.shape()),
+            Shape,
+            "shape {shape} does not broadcast to {self}"
+        );
+        let axes = shape.padded(self.shape().len(), 1).axes_where(|size| size == 1);
+        Self::from_var(context, self.var(context)?.sum(axes, shape))
+    }
+}

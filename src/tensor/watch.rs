@@ -1,0 +1,148 @@
+//! Keeps lazy values true while the memory that they read is written.
+//!
+//! Running the readers before a write would store every temporary that still has a handle, however
+//! large its broadcast. Instead they get a copy of the old bytes, which also serves backward.
+
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::Context;
+use super::evaluate::Engine;
+use crate::device::{Span, Storage, Stream, Watcher};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::graph::{Node, Place};
+use crate::shape::Layout;
+
+/// An assignment that its context has not started.
+struct Deferred {
+    bytes: Range<usize>,
+    dtype: DType,
+    layout: Layout,
+    node: Weak<Node>,
+    context: Weak<Context>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Stored nodes whose bytes lie here.
+    readers: Vec<(Range<usize>, Weak<Node>)>,
+    /// For the copies.
+    stream: Option<Arc<Stream>>,
+    deferred: Vec<Deferred>,
+}
+
+#[derive(Default)]
+pub(super) struct Watch(Mutex<State>);
+
+fn overlap(first: &Range<usize>, second: &Range<usize>) -> bool {
+    first.start.max(second.start) < first.end.min(second.end)
+}
+
+/// Gives `reader` its own copy of its bytes. The device's engine must be locked.
+pub(super) fn preserve(reader: &Node, stream: &Arc<Stream>) -> Result<()> {
+    let Some(original) = reader.span() else { return Ok(()) };
+    let copy = Span::whole(Storage::on_stream(stream, original.len())?);
+    stream.copy(&original, &copy)?;
+    reader.store(copy, true);
+    Watch::of(&original).0.lock().readers.retain(|(_, node)| !std::ptr::eq(node.as_ptr(), reader));
+    Ok(())
+}
+
+impl Watch {
+    pub fn of(span: &Span) -> &Self {
+        span.storage.watcher()
+    }
+
+    /// `node` lies in `span`, and must keep its value whatever is written there.
+    pub fn protect(node: &Arc<Node>, span: &Span, stream: &Arc<Stream>) {
+        let State { readers, stream: known, .. } = &mut *Self::of(span).0.lock();
+        if readers.len() == readers.capacity() {
+            readers.retain(|(_, node)| node.strong_count() > 0);
+            readers.reserve(readers.len());
+        }
+        readers.push((span.bytes.clone(), Arc::downgrade(node)));
+        if !known.as_ref().is_some_and(|known| Arc::ptr_eq(known, stream)) {
+            *known = Some(Arc::clone(stream));
+        }
+    }
+
+    pub fn readers(&self, bytes: &Range<usize>) -> Vec<Arc<Node>> {
+        self.0
+            .lock()
+            .readers
+            .iter()
+            .filter(|(own, _)| overlap(own, bytes))
+            .filter_map(|(_, node)| node.upgrade())
+            .collect()
+    }
+
+    pub fn defer(place: &Place, node: &Arc<Node>, context: &Arc<Context>) {
+        let Place { span, dtype, layout } = place;
+        let (node, context) = (Arc::downgrade(node), Arc::downgrade(context));
+        Self::of(span).0.lock().deferred.push(Deferred {
+            bytes: span.bytes.clone(),
+            dtype: *dtype,
+            layout: *layout,
+            node,
+            context,
+        });
+        span.storage.note_write();
+    }
+
+    /// The assignment to `place` has been started, or has failed.
+    pub fn settle(place: &Place) {
+        Self::of(&place.span).0.lock().deferred.retain(|deferred| deferred.bytes != place.span.bytes);
+        place.span.storage.note_write();
+    }
+
+    /// The value that `place` has once all that has been asked for is done.
+    pub fn value(place: &Place, stream: &Arc<Stream>) -> Result<Arc<Node>> {
+        let Place { span, dtype, layout } = place;
+        let watch = Self::of(span);
+        let is_same = |deferred: &&Deferred| {
+            (&deferred.bytes, deferred.dtype, &deferred.layout) == (&span.bytes, *dtype, layout)
+        };
+        let assigned =
+            watch.0.lock().deferred.iter().find(is_same).and_then(|deferred| deferred.node.upgrade());
+        if let Some(node) = assigned.filter(|_| layout.is_dense()) {
+            return Ok(node);
+        }
+        watch.before_read(&span.bytes)?;
+        let shape =
+            if layout.is_dense() { layout.shape } else { [(span.len() / dtype.size()) as i64].into() };
+        let node = Node::stored(span.clone(), shape, *dtype, false);
+        Self::protect(&node, span, stream);
+        Ok(if layout.is_dense() { node } else { node.window(*layout) })
+    }
+}
+
+impl Watcher for Watch {
+    fn before_read(&self, bytes: &Range<usize>) -> Result<()> {
+        let owners: Vec<_> = self
+            .0
+            .lock()
+            .deferred
+            .iter()
+            .filter(|deferred| overlap(&deferred.bytes, bytes))
+            .map(|deferred| deferred.context.clone())
+            .collect();
+        owners.iter().filter_map(Weak::upgrade).try_for_each(|context| context.start_assignments())
+    }
+
+    fn before_write(&self, bytes: &Range<usize>) -> Result<()> {
+        self.before_read(bytes)?;
+        if self.readers(bytes).is_empty() {
+            return Ok(());
+        }
+        let stream = self.0.lock().stream.clone().expect("a reader has left its stream");
+        // An evaluation on another thread may have taken a reader's address and not yet launched.
+        let engine = Engine::of(stream.device()).lock(stream.timeout())?;
+        let readers = self.readers(bytes);
+        let preserved = readers.iter().try_for_each(|reader| preserve(reader, &stream));
+        drop(engine);
+        preserved
+    }
+}
