@@ -170,13 +170,14 @@ static void pinned_memory_is_pooled_capped_and_trimmed(void) {
   OK(gpurdma_pool_set_cache_limit(context, GPURDMA_POOL_PINNED, 1 << 30));
 }
 
-/* Asks the kernel, which reports what would be a fault without raising one. */
 static bool is_readable(const void *memory) {
-  int ends[2];
-  CHECK(!pipe(ends));
-  bool readable = write(ends[1], memory, 1) == 1;
-  close(ends[0]);
-  close(ends[1]);
+  FILE *maps = fopen("/proc/self/maps", "r");
+  size_t start, end;
+  char right;
+  bool readable = false;
+  while (fscanf(maps, "%zx-%zx %c%*[^\n]", &start, &end, &right) == 3)
+    readable |= start <= (size_t)memory && (size_t)memory < end && right == 'r';
+  fclose(maps);
   return readable;
 }
 

@@ -121,9 +121,12 @@ static void a_forked_child_gets_errors_and_harms_nothing(void) {
   stall(main_stream);
   OK(gpurdma_exchange_to_device_async(exchange, NULL));
   pid_t child = fork();
-  if (child == 0)
-    _exit(gpurdma_exchange_wait(exchange, PATIENCE_MS) != GPURDMA_ERROR_WRONG_STATE ||
-          gpurdma_exchange_destroy(exchange) != GPURDMA_ERROR_WRONG_STATE);
+  if (child == 0) {
+    FAILS(gpurdma_exchange_wait(exchange, PATIENCE_MS), WRONG_STATE, "forked");
+    FAILS(gpurdma_exchange_destroy(exchange), WRONG_STATE, "forked");
+    /* At an exit, leak checkers would miss the threads that stayed with the parent. */
+    _exit(execlp("true", "true", NULL));
+  }
   int status;
   CHECK(waitpid(child, &status, 0) == child && status == 0);
   resume();

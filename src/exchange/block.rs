@@ -106,18 +106,6 @@ impl Block {
         self.arrival_version.store(self.storage.version(), Relaxed);
     }
 
-    /// Lets lazy tensors take their values before the gate shuts, without counting that as a write.
-    pub fn announce_departure(&self) -> Result<()> {
-        // Deferred assignments come first, and do count.
-        self.announce(Access::Read)?;
-        let written = self.was_written();
-        self.announce(Access::Write)?;
-        if !written {
-            self.note_arrival();
-        }
-        Ok(())
-    }
-
     /// Whether a mutable loan, an assignment or a receive has touched it since it arrived.
     pub fn was_written(&self) -> bool {
         self.arrival_version.load(Relaxed) != self.storage.version()

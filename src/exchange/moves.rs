@@ -10,6 +10,12 @@ use crate::device::{Access, Mark, Queue, Stream};
 use crate::error::Result;
 use crate::wait::Deadline;
 
+impl Side {
+    fn access_in_move_to(self, destination: Self) -> Access {
+        if self == destination { Access::Write } else { Access::Read }
+    }
+}
+
 /// Bytes to copy between the sides.
 struct Piece {
     host: usize,
@@ -96,9 +102,8 @@ impl Contents {
     ) -> Result<Mark> {
         let marked = self.buffers.iter_mut().filter(|buffer| buffer.dirty.ranges().len() > 1);
         marked.for_each(|buffer| buffer.dirty.merge());
-        let uses = |side| {
-            let access = if side == destination { Access::Write } else { Access::Read };
-            self.blocks(side).map(move |block| (&*block.storage, access))
+        let uses = |side: Side| {
+            self.blocks(side).map(move |block| (&*block.storage, side.access_in_move_to(destination)))
         };
         let moved = stream.enqueue_marked(uses(Side::Host).chain(uses(Side::Device)), fenced, |queue| {
             let mut copier = Copier { stream, queue, destination, run: None };
@@ -120,11 +125,12 @@ impl Contents {
         Ok(moved)
     }
 
-    /// Lets lazy tensors over both sides take their values, before a move shuts or overwrites them.
-    fn announce_move(&self) -> Result<()> {
-        self.blocks(Side::Host)
-            .chain(self.blocks(Side::Device))
-            .try_for_each(|block| block.announce(Access::Write))
+    /// Starts deferred assignments to the source, and lets lazy tensors keep what the move overwrites.
+    fn announce_move(&self, destination: Side) -> Result<()> {
+        let announce = |side: Side| {
+            self.blocks(side).try_for_each(|block| block.announce(side.access_in_move_to(destination)))
+        };
+        announce(Side::Host).and_then(|()| announce(Side::Device))
     }
 }
 
@@ -132,7 +138,7 @@ impl Inner {
     fn leave_host(&mut self, stream: &Arc<Stream>, fenced: bool) -> Result<Mark> {
         let contents = &mut self.contents;
         contents.check_pointers()?;
-        contents.announce_move()?;
+        contents.announce_move(Side::Device)?;
         contents.refresh_image();
         let moved = contents
             .expose_host(false)
@@ -151,8 +157,7 @@ impl Inner {
             stream.check_uncaptured()?;
             self.end_loans(false, |holder, _| elsewhere(holder))?;
         }
-        self.contents.blocks(Side::Host).try_for_each(|block| block.announce(Access::Write))?;
-        self.contents.blocks(Side::Device).try_for_each(|block| block.announce_departure())?;
+        self.contents.announce_move(Side::Host)?;
         let moved = self.contents.enqueue_move(stream, Side::Host, fields, fenced)?;
         self.loans.clear();
         self.fields_returning = fields;

@@ -6,6 +6,7 @@ mod create;
 mod custom;
 mod dlpack;
 mod elementwise;
+mod exchange;
 mod gradients;
 mod reduce;
 mod scope;
