@@ -1,4 +1,4 @@
-set(suites states moves ordering memory refusals)
+set(suites states moves ordering memory refusals tensors)
 if(NOT GPURDMA_SANITIZE)
   # It replaces malloc, as the sanitizers do.
   list(APPEND suites no-allocation)

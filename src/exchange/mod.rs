@@ -24,7 +24,7 @@ pub use loans::Loan;
 pub use state::{Side, State};
 
 use self::contents::Contents;
-use crate::device::{Access, Mark, Span, Stream};
+use crate::device::{Access, Gate, Mark, Span, Stream};
 use crate::error::{Result, ensure, error};
 use crate::wait::Deadline;
 
@@ -127,6 +127,9 @@ impl Exchange {
         // Spans outlive the exchange, and from here on streams alone order their use.
         inner.pending = None;
         inner.set_gates();
+        let other = if inner.owner == Side::Host { Side::Device } else { Side::Host };
+        let gone = Gate::Closed("its exchange was destroyed while the other side owned it");
+        inner.contents.blocks(other).for_each(|block| block.storage.set_gate(gone));
         ended.and(inner.contents.release_foreign(&self.stream.deadline()))
     }
 

@@ -116,7 +116,9 @@ impl Inner {
             (State::OnHost, Side::Device) => {
                 Gate::Closed("its exchange is on the host; move it to the device")
             }
-            (State::MovingToHost, _) => Gate::Closed("its exchange is moving to the host"),
+            (State::MovingToHost, _) => {
+                Gate::Closed("its exchange is moving to the host; wait for the exchange")
+            }
             (_, Side::Host) => {
                 Gate::Closed("its exchange is on the device, or moving there; move it to the host")
             }

@@ -1,0 +1,30 @@
+//! Tensors over the buffers of an exchange.
+
+use super::{gpurdma_scope, gpurdma_tensor, op, parse_shape};
+use crate::ffi::dtype::{self, gpurdma_dtype};
+use crate::ffi::exchange::{buffer_span, gpurdma_exchange, gpurdma_side};
+use crate::shape::Layout;
+use crate::tensor::Tensor;
+
+/// A row-major tensor over the start of one side of an exchange's buffer, without a copy. Any state.
+///
+/// The host side needs a scope on the CPU, and the device side one on the exchange's device. Using the tensor
+/// gives WRONG_STATE unless its side owns the exchange, and it always has the buffer's present contents. What
+/// was computed from it keeps its value through later moves and loans. It keeps the library's memory alive.
+/// Errors: SHAPE if the buffer is too small; LIMIT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_op_from_exchange(
+    scope: *mut gpurdma_scope,
+    exchange: *mut gpurdma_exchange,
+    buffer: usize,
+    side: gpurdma_side,
+    dtype: gpurdma_dtype,
+    shape: *const i64,
+    rank: usize,
+) -> *mut gpurdma_tensor {
+    op(scope, |context| {
+        // SAFETY: the header asks for arrays of the lengths given.
+        let (dtype, shape) = (dtype::parse(dtype)?, unsafe { parse_shape(shape, rank) }?);
+        Tensor::over(context, &buffer_span(exchange, buffer, side)?, dtype, Layout::dense(shape))
+    })
+}
