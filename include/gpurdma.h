@@ -1075,7 +1075,7 @@ gpurdma_status gpurdma_stream_create(struct gpurdma_context *context, struct gpu
 /**
  * Makes a handle, which the caller destroys, for the caller's cudaStream_t or CUstream. Never blocks.
  *
- * Null is CUDA's default stream. The CUDA stream must stay valid until the handle is destroyed.
+ * Null is CUDA's legacy default stream. The CUDA stream must stay valid until the handle is destroyed.
  *
  * Errors: INVALID_ARGUMENT if it is not of the context's GPU, UNSUPPORTED for cudaStreamPerThread, DEVICE.
  */
@@ -1952,6 +1952,22 @@ struct gpurdma_tensor *gpurdma_op_cast(struct gpurdma_scope *scope,
  * The present value of a, dense and apart from it. Gradients flow through. Errors: only those of every op.
  */
 struct gpurdma_tensor *gpurdma_op_copy(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
+
+/**
+ * A row-major tensor over the start of one side of an exchange's buffer, without a copy. Any state.
+ *
+ * The host side needs a scope on the CPU, and the device side one on the exchange's device. Using the tensor
+ * gives WRONG_STATE unless its side owns the exchange, and it always has the buffer's present contents. What
+ * was computed from it keeps its value through later moves and loans. It keeps the library's memory alive.
+ * Errors: SHAPE if the buffer is too small; LIMIT.
+ */
+struct gpurdma_tensor *gpurdma_op_from_exchange(struct gpurdma_scope *scope,
+                                                struct gpurdma_exchange *exchange,
+                                                size_t buffer,
+                                                gpurdma_side side,
+                                                gpurdma_dtype dtype,
+                                                const int64_t *shape,
+                                                size_t rank);
 
 /**
  * Turns no-grad mode off (true, the default) or on. In it, ops on the context's scopes record no history.

@@ -13,3 +13,4 @@ gpurdma_program(test-exchange-typestate typestate.cpp kit.c)
 gpurdma_test(exchange-typestate test-exchange-typestate ON cpu cuda)
 
 gpurdma_cuda_test(exchange-runtime runtime.cu)
+gpurdma_cuda_test(exchange-reset reset.cu)

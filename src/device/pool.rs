@@ -90,6 +90,10 @@ impl Pool {
         if bytes > Self::LARGEST_BLOCK {
             bail!(OutOfMemory, "cannot allocate {bytes} bytes: no memory is that large");
         }
+        if let (Memory::Pinned, Some(gpu)) = (self.memory, device.gpu()) {
+            // A reset has unmapped the cached blocks, and the host writes them before any driver call.
+            gpu.check_not_reset()?;
+        }
         let (class, capacity) = size_class(bytes);
         let mut state = self.state.lock();
         let (in_use, limit) = (state.usage.in_use, state.memory_limit);

@@ -180,7 +180,7 @@ impl Stream {
         launch: impl FnOnce(Queue) -> Result<()>,
     ) -> Result<(u64, Option<Fence>)> {
         let _current = self.device.gpu().map(cuda::Gpu::make_current).transpose()?;
-        let queue = self.queue()?;
+        let (queue, _attached) = self.queue()?;
         // The latest conflicting work of each other stream.
         let mut others = Marks::new();
         for (storage, access) in uses.clone() {
@@ -209,10 +209,12 @@ impl Stream {
         launched.and(fence).map(|fence| (ticket, fence))
     }
 
-    fn queue(&self) -> Result<Queue<'_>> {
+    fn queue(&self) -> Result<(Queue<'_>, Option<cuda::Attached<'_>>)> {
         match &self.backend {
-            Backend::Cpu(queue) => queue.make_room(self.timeout).map(|()| Queue::Cpu(queue)),
-            Backend::Cuda { stream, .. } => stream.uncaptured().map(Queue::Cuda),
+            Backend::Cpu(queue) => queue.make_room(self.timeout).map(|()| (Queue::Cpu(queue), None)),
+            Backend::Cuda { stream, .. } => {
+                stream.uncaptured().map(|attached| (Queue::Cuda(attached.raw()), Some(attached)))
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::Arc;
 
 use crate::device::{Device, Memory, Storage, cpu};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 use crate::fault::{self, Site};
 
 pub struct Mapping {
@@ -46,8 +46,7 @@ impl Drop for Mapping {
 /// Memory that `device` copies from and to asynchronously, and the caller's view of it.
 pub fn allocate(device: &'static Device, len: usize) -> Result<(Arc<Storage>, Mapping)> {
     fault::check(Site::Allocation)?;
-    let limit = cpu::memory_size();
-    ensure!(len <= limit, OutOfMemory, "cannot allocate {len} bytes: this machine has {limit}");
+    cpu::check_fits(len)?;
     // SAFETY: the name is a C string.
     let descriptor = unsafe { libc::memfd_create(c"gpurdma-guarded".as_ptr(), libc::MFD_CLOEXEC) };
     if descriptor < 0 {

@@ -39,7 +39,7 @@ pub extern "C" fn gpurdma_stream_create(
 
 /// Makes a handle, which the caller destroys, for the caller's cudaStream_t or CUstream. Never blocks.
 ///
-/// Null is CUDA's default stream. The CUDA stream must stay valid until the handle is destroyed.
+/// Null is CUDA's legacy default stream. The CUDA stream must stay valid until the handle is destroyed.
 ///
 /// Errors: INVALID_ARGUMENT if it is not of the context's GPU, UNSUPPORTED for cudaStreamPerThread, DEVICE.
 #[unsafe(no_mangle)]

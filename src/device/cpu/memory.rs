@@ -28,6 +28,12 @@ pub fn memory_size() -> usize {
     *SIZE
 }
 
+pub fn check_fits(bytes: usize) -> Result<()> {
+    let size = memory_size();
+    ensure!(bytes <= size, OutOfMemory, "{bytes} bytes are more than the {size} that this machine has");
+    Ok(())
+}
+
 /// The file behind every block that has a file offset. It can grow, and can never shrink.
 pub fn shared_file() -> Result<BorrowedFd<'static>> {
     file().map(File::as_fd)
@@ -68,7 +74,7 @@ pub fn allocate(capacity: usize) -> Result<(usize, Option<u64>)> {
         };
     }
     // The kernel maps a sparse file of any size, and would kill us only when it is touched.
-    ensure!(capacity <= memory_size(), OutOfMemory, "this machine has {} bytes of memory", memory_size());
+    check_fits(capacity)?;
     static FILE_END: Mutex<u64> = Mutex::new(0);
     let file = file()?;
     let offset = {

@@ -34,11 +34,21 @@ fn describe(code: CUresult, name: &str) -> Error {
         CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
         | CUresult::CUDA_ERROR_MISALIGNED_ADDRESS
         | CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION
+        | CUresult::CUDA_ERROR_INVALID_ADDRESS_SPACE
+        | CUresult::CUDA_ERROR_INVALID_PC
+        | CUresult::CUDA_ERROR_HARDWARE_STACK_ERROR
+        | CUresult::CUDA_ERROR_LAUNCH_TIMEOUT
         | CUresult::CUDA_ERROR_ASSERT
         | CUresult::CUDA_ERROR_LAUNCH_FAILED => (
             Status::Device,
             "; a kernel of this process has faulted and CUDA stays unusable until it exits; compute-sanitizer finds the kernel",
         ),
+        CUresult::CUDA_ERROR_STUB_LIBRARY => {
+            (Status::Device, "; take the CUDA toolkit's stubs folder off LD_LIBRARY_PATH")
+        }
+        CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED => {
+            (Status::Device, "; call cudaDeviceReset() only after the last use of gpurdma")
+        }
         _ => (Status::Device, ""),
     };
     let (symbol, meaning) = (text(sys::cuGetErrorName), text(sys::cuGetErrorString));

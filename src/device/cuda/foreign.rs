@@ -71,7 +71,11 @@ impl Gpu {
         // SAFETY: as the caller promises.
         let code =
             unsafe { sys::cuMemHostRegister_v2(address as *mut _, len, sys::CU_MEMHOSTREGISTER_PORTABLE) };
-        check(code, "cuMemHostRegister")?;
+        check(code, "cuMemHostRegister").map_err(|cause| {
+            cause.context(format_args!(
+                "cannot pin {address:#x}..{end:#x}, which must be writable, no mapped file, and pinned by the program wholly or not at all"
+            ))
+        })?;
         pinned.insert(address, (end, 1));
         Ok(Some(Pinning { gpu: self, address }))
     }

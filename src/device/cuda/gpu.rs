@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::stream::RawEvent;
 use super::{check, device_count};
+use crate::device::cpu;
 use crate::error::{Result, ensure};
 
 pub struct Gpu {
@@ -21,6 +22,8 @@ pub struct Gpu {
     raw: sys::CUdevice,
     /// Retained for good, and shared with the CUDA runtime API.
     context: usize,
+    /// A reset keeps the context's address, destroys all that we made in it, and changes this.
+    context_id: u64,
     pub(super) spare_events: Mutex<Vec<Arc<RawEvent>>>,
 }
 
@@ -49,6 +52,12 @@ fn attribute(device: sys::CUdevice, attribute: Attribute) -> Result<i32> {
     // SAFETY: the device came from the driver, and the output is a live integer.
     check(unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) }, "cuDeviceGetAttribute")?;
     Ok(value)
+}
+
+fn context_id(context: sys::CUcontext) -> Result<u64> {
+    let mut id = 0;
+    // SAFETY: a primary context's handle stays valid, and the output is a live integer.
+    check(unsafe { sys::cuCtxGetId(context, &mut id) }, "cuCtxGetId").map(|()| id)
 }
 
 impl Gpu {
@@ -80,6 +89,7 @@ impl Gpu {
             architecture: (major * 10 + minor) as u32,
             raw,
             context: context as usize,
+            context_id: context_id(context)?,
             spare_events: Mutex::default(),
         })
     }
@@ -96,8 +106,16 @@ impl Gpu {
         attribute(self.raw, which)
     }
 
+    pub(in crate::device) fn check_not_reset(&self) -> Result<()> {
+        if context_id(self.context())? == self.context_id {
+            return Ok(());
+        }
+        check(sys::CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED, "using the GPU")
+    }
+
     /// Comes before every driver call that needs a context.
     pub fn make_current(&self) -> Result<Current> {
+        self.check_not_reset()?;
         let mut current = std::ptr::null_mut();
         // SAFETY: the output is live, and our context is retained for good.
         let pushed = unsafe {
@@ -132,6 +150,8 @@ impl Gpu {
     }
 
     pub(in crate::device) fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
+        // The driver would lock page after page until the kernel killed something.
+        cpu::check_fits(bytes)?;
         let (_current, mut address) = (self.make_current_beside_captures()?, std::ptr::null_mut());
         // SAFETY: the context is current and the output is live.
         let code = unsafe { sys::cuMemHostAlloc(&mut address, bytes, sys::CU_MEMHOSTALLOC_PORTABLE) };

@@ -2,23 +2,46 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
 
-use cudarc::driver::sys::{self, CUresult, CUstream, CUstream_st};
+use cudarc::driver::sys::{self, CUresult, CUstream};
+use parking_lot::{RwLock, RwLockReadGuard};
 
 use super::{Gpu, check};
 use crate::error::{Result, catch_panic, ensure};
 
 pub struct Stream {
     gpu: &'static Gpu,
-    /// The caller's stream while one is wrapped, else `own`.
-    active: AtomicPtr<CUstream_st>,
+    /// The caller's stream while one is wrapped, else `own`. Any thread may poll it, on behalf of
+    /// a pool for one, so the lock keeps the caller from destroying it under such a call.
+    active: RwLock<usize>,
     /// Made up front even beside the caller's, so that letting go of that cannot fail for want of it.
     own: usize,
 }
 
+/// A stream that is not detached while this lives.
+pub struct Attached<'a>(RwLockReadGuard<'a, usize>);
+
+impl Attached<'_> {
+    pub fn raw(&self) -> CUstream {
+        *self.0 as CUstream
+    }
+}
+
 fn is_done(code: CUresult, name: &str) -> Result<bool> {
     if code == CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check(code, name).map(|()| true) }
+}
+
+/// A replayed graph would use memory that we have reused.
+fn check_uncaptured(stream: CUstream) -> Result<()> {
+    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    // SAFETY: the stream is valid and the output is live.
+    check(unsafe { sys::cuStreamIsCapturing(stream, &mut status) }, "cuStreamIsCapturing")?;
+    ensure!(
+        status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE,
+        Unsupported,
+        "the stream is being captured into a CUDA graph; make this call outside the capture"
+    );
+    Ok(())
 }
 
 impl Stream {
@@ -28,7 +51,7 @@ impl Stream {
         let code =
             unsafe { sys::cuStreamCreate(&mut own, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32) };
         check(code, "cuStreamCreate")?;
-        Ok(Self { gpu, active: AtomicPtr::new(own), own: own as usize })
+        Ok(Self { gpu, active: RwLock::new(own as usize), own: own as usize })
     }
 
     /// # Safety
@@ -42,8 +65,8 @@ impl Stream {
         );
         let (_current, mut context) = (gpu.make_current()?, std::ptr::null_mut());
         let stream = Self::new(gpu)?;
-        stream.active.store(raw, Ordering::Release);
-        stream.uncaptured()?;
+        check_uncaptured(raw)?;
+        *stream.active.write() = raw as usize;
         // SAFETY: as the caller promises.
         check(unsafe { sys::cuStreamGetCtx(raw, &mut context) }, "cuStreamGetCtx")?;
         ensure!(
@@ -60,56 +83,40 @@ impl Stream {
     }
 
     pub fn raw(&self) -> CUstream {
-        self.active.load(Ordering::Acquire)
+        *self.active.read_recursive() as CUstream
     }
 
     pub fn detach(&self) -> Result<()> {
-        if self.raw() as usize == self.own {
+        let mut active = self.active.write();
+        let (callers, own) = (std::mem::replace(&mut *active, self.own) as CUstream, self.own as CUstream);
+        if callers == own {
             return Ok(());
         }
-        let ordered = self.record().and_then(|end| self.make_wait(self.own as CUstream, &end));
-        self.active.store(self.own as CUstream, Ordering::Release);
-        ordered
+        let _current = self.gpu.make_current()?;
+        check_uncaptured(callers)?;
+        Event::record(self.gpu, callers)?.hold_up(own)
     }
 
-    /// The stream, unless it is being captured: a replayed graph would use memory that we have reused.
-    /// The context must be current.
-    pub fn uncaptured(&self) -> Result<CUstream> {
-        let (raw, mut status) = (self.raw(), sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
-        // SAFETY: the stream is valid and the output is live.
-        check(unsafe { sys::cuStreamIsCapturing(raw, &mut status) }, "cuStreamIsCapturing")?;
-        let idle = status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        ensure!(
-            idle,
-            Unsupported,
-            "the stream is being captured into a CUDA graph; make this call outside the capture"
-        );
-        Ok(raw)
+    /// The stream, unless it is being captured. The context must be current.
+    pub fn uncaptured(&self) -> Result<Attached<'_>> {
+        let attached = Attached(self.active.read_recursive());
+        check_uncaptured(attached.raw()).map(|()| attached)
     }
 
     pub fn is_idle(&self) -> Result<bool> {
-        let _current = self.gpu.make_current_beside_captures()?;
+        let (_current, stream) = (self.gpu.make_current_beside_captures()?, self.uncaptured()?);
         // SAFETY: the stream is valid and its context is current.
-        is_done(unsafe { sys::cuStreamQuery(self.uncaptured()?) }, "cuStreamQuery")
+        is_done(unsafe { sys::cuStreamQuery(stream.raw()) }, "cuStreamQuery")
     }
 
     pub fn record(&self) -> Result<Event> {
-        let _current = self.gpu.make_current()?;
-        let event = Event::unrecorded(self.gpu)?;
-        // SAFETY: both are valid, and nobody else holds the event.
-        check(unsafe { sys::cuEventRecord(event.raw(), self.uncaptured()?) }, "cuEventRecord")?;
-        Ok(event)
+        let (_current, stream) = (self.gpu.make_current()?, self.uncaptured()?);
+        Event::record(self.gpu, stream.raw())
     }
 
     pub fn wait_for(&self, event: &Event) -> Result<()> {
-        let _current = self.gpu.make_current()?;
-        self.make_wait(self.uncaptured()?, event)
-    }
-
-    fn make_wait(&self, stream: CUstream, event: &Event) -> Result<()> {
-        let _current = self.gpu.make_current()?;
-        // SAFETY: both are valid. The wait is for this recording, even if the event is recorded again.
-        check(unsafe { sys::cuStreamWaitEvent(stream, event.raw(), 0) }, "cuStreamWaitEvent")
+        let (_current, stream) = (self.gpu.make_current()?, self.uncaptured()?);
+        event.hold_up(stream.raw())
     }
 }
 
@@ -140,6 +147,18 @@ impl Event {
             unsafe { sys::cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32) };
         check(code, "cuEventCreate")?;
         Ok(Self { gpu, shared: Arc::new(RawEvent(raw as usize)) })
+    }
+
+    fn record(gpu: &'static Gpu, stream: CUstream) -> Result<Self> {
+        let event = Self::unrecorded(gpu)?;
+        // SAFETY: both are valid, and nobody else holds the event.
+        check(unsafe { sys::cuEventRecord(event.raw(), stream) }, "cuEventRecord").map(|()| event)
+    }
+
+    /// Makes later work on `stream` wait for this recording, even if the event is recorded again.
+    fn hold_up(&self, stream: CUstream) -> Result<()> {
+        // SAFETY: both are valid.
+        check(unsafe { sys::cuStreamWaitEvent(stream, self.raw(), 0) }, "cuStreamWaitEvent")
     }
 
     pub fn raw(&self) -> sys::CUevent {
