@@ -634,7 +634,7 @@ typedef struct gpurdma_custom_op {
    */
   gpurdma_backward_callback backward;
   /**
-   * Optional. Runs once no callback will run any more, if `forward` has run.
+   * Optional. Runs once no callback will run any more, if `forward` has run. This one may destroy handles.
    */
   gpurdma_release_callback release;
   /**
@@ -2138,6 +2138,16 @@ struct gpurdma_tensor *gpurdma_op_sum_to_shape(struct gpurdma_scope *scope,
 gpurdma_status gpurdma_scope_create(struct gpurdma_context *context, struct gpurdma_scope **scope);
 
 /**
+ * Creates a scope that owns no tensor and remembers no failure, which the caller destroys. Never blocks.
+ *
+ * It is for bindings to languages with destructors and exceptions: each tensor that a call makes with it
+ * is the caller's to destroy, and each call reports only its own failure.
+ *
+ * Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_scope_create_unmanaged(struct gpurdma_context *context, struct gpurdma_scope **scope);
+
+/**
  * Destroys the scope and its tensors. It does not report the scope's failure.
  *
  * Blocks only while work uses memory of the caller's that is then released. Errors: INVALID_HANDLE.
@@ -2150,6 +2160,13 @@ gpurdma_status gpurdma_scope_destroy(struct gpurdma_scope *scope);
  * Errors: that failure, or INVALID_HANDLE.
  */
 gpurdma_status gpurdma_scope_status(struct gpurdma_scope *scope);
+
+/**
+ * Makes the scope fail with CALLBACK and `message`, so that a custom op's callback can say what went wrong.
+ *
+ * Never blocks. Errors: always CALLBACK, or the scope's earlier failure; INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_scope_fail(struct gpurdma_scope *scope, const char *message);
 
 /**
  * Ends a step: destroys the scope's tensors, then enqueues pending gradients and deferred assignments.

@@ -5,6 +5,8 @@
 #define GPURDMA_HPP
 
 #include "gpurdma/core.hpp"
+#include "gpurdma/create.hpp"
 #include "gpurdma/exchange.hpp"
+#include "gpurdma/ops.hpp"
 
 #endif

@@ -1,16 +1,10 @@
 // The C++ exchange types: what they do, and what does not compile.
 #include <future>
-#include <gpurdma.hpp>
 
+#include "check.hpp"
 #include "kit.h"
 
 using namespace gpurdma;
-
-// Each trait says whether its expression compiles for a `value` of that type.
-#define COMPILES(trait, expression) \
-  constexpr auto trait##_probe = [](auto &value) -> decltype(void(expression)) {}; \
-  template <class T> \
-  constexpr bool trait = std::is_invocable_v<decltype(trait##_probe), T &>
 
 COMPILES(reads_field, value->step);
 COMPILES(dereferences, *value);
@@ -42,14 +36,6 @@ static_assert(!std::is_constructible_v<OnHost<sample>, OnDevice<sample>>);
 static_assert(!std::is_assignable_v<OnHost<sample> &, Pending<OnHost<sample>>>);
 static_assert(!std::is_assignable_v<Exchange &, OnDevice<sample>>);
 static_assert(writes_through<Loan<sample>> && !writes_through<Loan<const sample>>);
-
-#define THROWS(expression, code) \
-  try { \
-    (void)(expression); \
-    FAIL("%s did not throw", #expression); \
-  } catch (const Error &error) { \
-    CHECK(error.status() == GPURDMA_ERROR_##code); \
-  }
 
 constexpr size_t BYTES = 1000;
 

@@ -180,6 +180,14 @@ inline void set_log_callback(gpurdma_log_level level, gpurdma_log_callback callb
   check(gpurdma_log_set_callback(level, callback, user_data));
 }
 
+/// What this machine has of CUDA.
+inline gpurdma_cuda_info cuda_info() { return detail::query<gpurdma_cuda_info>(gpurdma_cuda_query); }
+
+/// 0 returns to the default.
+inline void set_cpu_threads(uint32_t count) { check(gpurdma_cpu_set_threads(count)); }
+inline uint32_t cpu_threads() { return detail::get<uint32_t>(gpurdma_cpu_threads); }
+inline const char *cpu_simd() { return detail::get<const char *>(gpurdma_cpu_simd); }
+
 inline uint64_t handle_count() { return detail::get<uint64_t>(gpurdma_handle_count); }
 
 /// Returns whether an earlier request had not struck yet.

@@ -53,7 +53,7 @@ pub struct gpurdma_custom_op {
     pub forward: gpurdma_forward_callback,
     /// Runs within each backward pass that needs it.
     pub backward: gpurdma_backward_callback,
-    /// Optional. Runs once no callback will run any more, if `forward` has run.
+    /// Optional. Runs once no callback will run any more, if `forward` has run. This one may destroy handles.
     pub release: gpurdma_release_callback,
     /// For the three callbacks.
     pub user_data: *mut c_void,

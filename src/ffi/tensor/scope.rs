@@ -1,11 +1,13 @@
 //! Scopes: they own the handles of temporaries, and remember the first failure.
 
+use std::ffi::c_char;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::gpurdma_tensor;
 use crate::error::{Error, Result, error};
+use crate::ffi::args;
 use crate::ffi::context::gpurdma_context;
 use crate::ffi::guard::{create, export_name, guard, protect, report};
 use crate::ffi::handle::{self, handle_kind};
@@ -29,30 +31,42 @@ struct State {
 
 pub(crate) struct Scope {
     context: Arc<Context>,
-    state: Mutex<State>,
+    /// An unmanaged scope has none.
+    state: Option<Mutex<State>>,
 }
 
 impl Scope {
     pub(super) fn new(context: &Arc<Context>) -> Self {
-        Self { context: Arc::clone(context), state: Mutex::default() }
+        Self { context: Arc::clone(context), state: Some(Mutex::default()) }
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        self.state.lock().failure.clone().map_or(Ok(()), Err)
+        self.state.as_ref().and_then(|state| state.lock().failure.clone()).map_or(Ok(()), Err)
+    }
+
+    /// Gives the first failure, which this one may be.
+    fn remember(&self, failure: Error) -> Error {
+        match &self.state {
+            Some(state) => state.lock().failure.get_or_insert(failure).clone(),
+            None => failure,
+        }
     }
 
     pub(super) fn own(&self, tensor: Arc<Tensor>) -> Result<*mut gpurdma_tensor> {
         let handle = handle::insert(tensor)?;
-        self.state.lock().tensors.push(handle as usize);
+        if let Some(state) = &self.state {
+            state.lock().tensors.push(handle as usize);
+        }
         Ok(handle)
     }
 
     /// Destroys its tensors, and gives the failure that it then forgets.
     fn clear(&self) -> Option<Error> {
-        let State { mut tensors, failure } = std::mem::take(&mut *self.state.lock());
+        let state = self.state.as_ref()?;
+        let State { mut tensors, failure } = std::mem::take(&mut *state.lock());
         // The caller may have destroyed some already.
         tensors.drain(..).rev().for_each(|tensor| drop(handle::destroy(tensor as *mut gpurdma_tensor)));
-        let mut state = self.state.lock();
+        let mut state = state.lock();
         if state.tensors.is_empty() {
             state.tensors = tensors;
         }
@@ -74,8 +88,7 @@ pub(super) fn within<F, T>(
     let named = |failure: Error| failure.context(export_name::<F>());
     let outcome = protect(|| handle::get(scope)).map_err(named).and_then(|scope| {
         scope.check()?;
-        protect(|| body(&scope))
-            .map_err(|failure| scope.state.lock().failure.get_or_insert(named(failure)).clone())
+        protect(|| body(&scope)).map_err(|failure| scope.remember(named(failure)))
     });
     outcome.map_err(|failure| report(&failure))
 }
@@ -123,6 +136,20 @@ pub extern "C" fn gpurdma_scope_create(
     create(scope, || Ok(Scope::new(&*handle::get(context)?)))
 }
 
+/// Creates a scope that owns no tensor and remembers no failure, which the caller destroys. Never blocks.
+///
+/// It is for bindings to languages with destructors and exceptions: each tensor that a call makes with it
+/// is the caller's to destroy, and each call reports only its own failure.
+///
+/// Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_scope_create_unmanaged(
+    context: *mut gpurdma_context,
+    scope: Option<&mut *mut gpurdma_scope>,
+) -> gpurdma_status {
+    create(scope, || Ok(Scope { context: Arc::clone(&*handle::get(context)?), state: None }))
+}
+
 /// Destroys the scope and its tensors. It does not report the scope's failure.
 ///
 /// Blocks only while work uses memory of the caller's that is then released. Errors: INVALID_HANDLE.
@@ -137,6 +164,21 @@ pub extern "C" fn gpurdma_scope_destroy(scope: *mut gpurdma_scope) -> gpurdma_st
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_scope_status(scope: *mut gpurdma_scope) -> gpurdma_status {
     statement(scope, |_| Ok(()))
+}
+
+/// Makes the scope fail with CALLBACK and `message`, so that a custom op's callback can say what went wrong.
+///
+/// Never blocks. Errors: always CALLBACK, or the scope's earlier failure; INVALID_HANDLE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_scope_fail(
+    scope: *mut gpurdma_scope,
+    message: *const c_char,
+) -> gpurdma_status {
+    statement(scope, |_| {
+        // SAFETY: the header asks for a C string.
+        let message = args::required(unsafe { args::optional_text(message) }, "the message")?;
+        Err(error!(Callback, "{}", message.to_string_lossy()))
+    })
 }
 
 /// Ends a step: destroys the scope's tensors, then enqueues pending gradients and deferred assignments.
@@ -164,10 +206,10 @@ pub extern "C" fn gpurdma_scope_keep(
 ) -> gpurdma_status {
     statement(scope, |_| {
         let (scope, kept) = (handle::get(scope)?, handle::get(tensor)?);
-        let tensors = &mut scope.state.lock().tensors;
-        let position = tensors.iter().rposition(|&owned| owned == tensor as usize);
-        tensors
-            .remove(position.ok_or_else(|| error!(InvalidArgument, "this scope does not own {}", **kept))?);
-        Ok(())
+        let taken = scope.state.as_ref().and_then(|state| {
+            let tensors = &mut state.lock().tensors;
+            Some(tensors.remove(tensors.iter().rposition(|&owned| owned == tensor as usize)?))
+        });
+        taken.map(drop).ok_or_else(|| error!(InvalidArgument, "this scope does not own {}", **kept))
     })
 }

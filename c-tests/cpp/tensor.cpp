@@ -1,0 +1,189 @@
+// The C++ tensors: each wrapper reaches the right call, and handles, errors and callbacks behave as C++.
+#include <unistd.h>
+
+#include <sstream>
+#include <thread>
+
+#include "check.hpp"
+
+using namespace gpurdma;
+
+COMPILES(is_a_condition, value ? 1 : 0);
+COMPILES(rebinds_a_view, value.slice(0, 1) = value);
+COMPILES(adds_in_place, value += value);
+static_assert(!is_a_condition<Tensor> && !rebinds_a_view<Tensor> && !adds_in_place<Tensor>);
+static_assert(std::is_nothrow_move_constructible_v<Tensor> && std::is_copy_assignable_v<Tensor>);
+
+static void holds(int line, const Tensor &tensor, const std::vector<double> &expected) {
+  auto actual = tensor.cast(GPURDMA_F64).to_vector<double>();
+  auto is_near = [](double a, double b) { return std::abs(a - b) <= 1e-5 * (1 + std::abs(b)); };
+  if (!std::equal(actual.begin(), actual.end(), expected.begin(), expected.end(), is_near))
+    FAIL("line %d: the tensor is %s", line, tensor.to_string().c_str());
+}
+#define HOLDS(tensor, ...) holds(__LINE__, tensor, {__VA_ARGS__})
+
+static void an_expression_and_its_gradients() {
+  Context context;
+  auto a = parameter(from_host(context, {2, 1}, {1, 2})), b = parameter(from_host(context, 3, {10, 20, 30}));
+  auto d = (a + b) * a;
+  d.backward();
+  CHECK(d.shape() == Dims(2, 3) && broadcast_shapes(a.shape(), b.shape()) == d.shape());
+  HOLDS(d, 11, 21, 31, 24, 44, 64);
+  HOLDS(a.grad(), 66, 72);
+  HOLDS(b.grad(), 3, 3, 3);
+
+  a.assign(a - 0.5 * a.grad());
+  a.zero_grad();
+  flush(context);
+  HOLDS(a + a.grad(), -32, -34);
+
+  auto slope = (a * a * a).differentiate({a}, ones_like(a), GPURDMA_GRAD_DIFFERENTIABLE)[0];
+  HOLDS(slope.differentiate({a})[0], -192, -204);
+  {
+    NoGrad guard(context);
+    CHECK(!(a * 2).requires_grad());
+  }
+  CHECK((a * 2).requires_grad() && !a.detach().requires_grad());
+  a.set_requires_grad(false);
+  THROWS((a * 2).backward(), WRONG_STATE);
+}
+
+static void operators_and_functions() {
+  auto x = from_host(Context(), 3, {0.25, 1, 4});
+  HOLDS(concat({x - 1, 1 - x, 2 / x, -x}), -0.75, 0, 3, 0.75, 0, -3, 8, 2, 0.5, -0.25, -1, -4);
+  HOLDS(concat({x<1, x <= 1, x> 1, x >= 1, x == 1, x != 1}), 1, 0, 0, 1, 1, 0, 0, 0, 1, 0, 1, 1, 0, 1, 0, 1,
+        0, 1);
+  HOLDS(concat({pow(x, 2), maximum(x, 1), minimum(1, x)}), 0.0625, 1, 16, 1, 1, 4, 0.25, 1, 1);
+  HOLDS(concat({where(x > 1, x, 0), clamp(x, 0.5, 2), clamp(x, Tensor(), 2)}), 0, 0, 4, 0.5, 1, 2, 0.25, 1,
+        2);
+  auto v = x.slice(0, 0, 1);
+  HOLDS(concat({abs(-v), sign(-v), relu(-v), sqrt(v), rsqrt(v)}), 0.25, -1, 0, 0.5, 2);
+  HOLDS(concat({exp(v), log(v), log1p(v), sin(v), cos(v), tanh(v), erf(v), sigmoid(v), gelu(v)}), exp(0.25),
+        log(0.25), log1p(0.25), sin(0.25), cos(0.25), tanh(0.25), erf(0.25), 0.5621765, 0.1496766);
+
+  auto whole = from_host(x.site(), 1, std::vector<int64_t>{int64_t{1} << 60});
+  CHECK((whole + 1).to_vector<int64_t>()[0] == (int64_t{1} << 60) + 1);
+  CHECK((whole * 0.5).dtype() == GPURDMA_F32 && (x > 1).to_vector<uint8_t>()[2] == 1);
+}
+
+static void views_and_reductions() {
+  Context context;
+  size_t rows = 2;
+  auto m = arange(context, 0, 6).reshape({rows, -1});
+  HOLDS(concat({m.sum(0), m.mean(1), m.max(1), m.min(-1)}), 3, 5, 7, 1, 4, 2, 5, 0, 3);
+  HOLDS(concat({m.argmax(1), m.argmin(1)}), 2, 2, 0, 0);
+  CHECK(m.sum().item() == 15 && m.sum({0, 1}, true).shape() == Dims(1, 1) && m.count() == 6);
+  HOLDS(m.logsumexp(1), 2.407606, 5.407606);
+  HOLDS((log(m.softmax(0)) + m.log_softmax(0)).sum_to_shape({2, 1}), -18.291524, -0.291524);
+  HOLDS(m.permute({1, 0}).copy(), 0, 3, 1, 4, 2, 5);
+  HOLDS(m.slice(1, 0, 3, 2).unsqueeze(0).squeeze(0), 0, 2, 3, 5);
+  HOLDS(m.index_select(1, from_host<int32_t>(context, 1, {2})).broadcast_to({2, 2}), 2, 2, 5, 5);
+  HOLDS(matmul(m, ones(context, 3)), 3, 12);
+}
+
+static void making_and_accessing() {
+  Context context, cpu(GPURDMA_DEVICE_CPU);
+  auto t = empty(context, 2);
+  t.write(std::vector<float>{1, 2});
+  HOLDS(concat({t, zeros(context, 1), full(context, 1, 7), zeros_like(t), full_like(t, 3)}), 1, 2, 0, 7, 0, 0,
+        3, 3);
+  NEAR(uniform(context, 10000, 2, 4, 1).mean().item(), 3, 0.05);
+  NEAR(normal(context, 10000, -1, 0.5, 1).mean().item(), -1, 0.05);
+  CHECK(from_dlpack(context, t.to_dlpack()).begin_read() == t.begin_read());
+  CHECK(from_dlpack(context, t.to_dlpack_legacy()).begin_read() == t.begin_read());
+
+  auto here = t.to(cpu), doubled = here * 2;
+  here.begin_write<float>()[0] = 5;
+  eval({here, doubled});
+  HOLDS(concat({here, doubled}), 5, 2, 2, 4);
+  CHECK(!explain({exp(t)}).empty());
+  std::ostringstream printed;
+  printed << arange(cpu, 0, 500, 1, GPURDMA_I32);
+  CHECK(printed.str().find("498, 499]") != std::string::npos);
+
+  auto memory = std::make_shared<std::vector<double>>(std::vector<double>{1, 2, 3, 4});
+  HOLDS(from_memory(cpu, {2, 2}, memory->data(), {1, 2}, memory), 1, 3, 2, 4);
+  cpu.synchronize();
+  CHECK(memory.use_count() == 1);
+}
+
+static void files() {
+  Context context;
+  std::string path = "/tmp/gpurdma-cpp-" + std::to_string(getpid()), long_name(1000, 'n');
+  save(path, {{long_name, arange(context, 0, 3)}, {"b", ones(context, {1, 2})}}, {{"step", "7"}});
+  Archive archive(path);
+  unlink(path.c_str());
+  CHECK(archive.names() == std::vector<std::string>({"b", long_name}));
+  CHECK(archive.metadata("step") == "7" && archive.find("b").rank == 2);
+  HOLDS(archive.load(context, long_name), 0, 1, 2);
+  float last;
+  archive.read(long_name, 8, sizeof last, &last);
+  CHECK(last == 2);
+  THROWS(Archive(path), IO);
+}
+
+static void a_failure_throws_and_spoils_nothing() {
+  Context context;
+  auto a = ones(context, {2, 3}), copy = a;
+  a.set_name("weights");
+  THROWS_WITH(copy + ones(context, 4), SHAPE, "weights");
+  THROWS(a.to_vector<int32_t>(), SHAPE);
+  THROWS(from_host(context, {2, 2}, {1, 2, 3}), SHAPE);
+  THROWS(maximum(1, 2), INVALID_ARGUMENT);
+  THROWS(concat({}), INVALID_ARGUMENT);
+  auto taken = std::move(a);
+  THROWS(a + 1, INVALID_HANDLE);
+  THROWS(taken + a, INVALID_HANDLE);
+  CHECK(!a.defined() && (taken + copy).sum().item() == 12);
+
+  std::thread failing([&] {
+    for (int i = 0; i < 2000; i++) THROWS(copy.squeeze(0), SHAPE);
+  });
+  for (int i = 0; i < 2000; i++) CHECK((copy + i).defined());
+  failing.join();
+}
+
+static void a_custom_op() {
+  Context context;
+  auto witness = std::make_shared<int>();
+  auto x = parameter(from_host(context, 2, {2, 3})), three = full(context, {}, 3);
+  auto forward = [witness](auto &inputs) { return inputs[0] * inputs[0] * inputs[1]; };
+  auto backward = [three](auto &inputs, auto &, auto &upstream, auto &wanted) {
+    CHECK(wanted[0] && !wanted[1]);
+    return std::vector<Tensor>{three * inputs[0] * inputs[0] * upstream, {}};
+  };
+  auto cube = CustomOp{"cube", forward, backward}({x, x.detach()});
+  CHECK(witness.use_count() == 3);
+  (2 * cube).backward();
+  CHECK(witness.use_count() == 2);
+  HOLDS(concat({cube, x.grad()}), 8, 27, 24, 54);
+
+  CustomOp broken{"broken", [](auto &) -> Tensor { throw std::runtime_error("out of luck"); }, backward};
+  THROWS_WITH(broken({x}), CALLBACK, "out of luck");
+  broken.forward = forward;
+  THROWS_WITH(broken({x, three, three}).backward(), CALLBACK, "one gradient for each input");
+}
+
+static void beside_the_c_api() {
+  Context context;
+  Scope scope(context);
+  auto x = ones(context, 2);
+  Tensor kept = scope.keep(gpurdma_op_add(scope.get(), x.get(), x.get()));
+  gpurdma_op_squeeze(scope.get(), x.get(), 0);
+  THROWS(scope.check(), SHAPE);
+  THROWS(scope.reset(), SHAPE);
+  scope.check();
+  HOLDS(kept, 2, 2);
+}
+
+int main(int argc, char **argv) {
+  const test_case cases[] = {CASE(an_expression_and_its_gradients),
+                             CASE(operators_and_functions),
+                             CASE(views_and_reductions),
+                             CASE(making_and_accessing),
+                             CASE(files),
+                             CASE(a_failure_throws_and_spoils_nothing),
+                             CASE(a_custom_op),
+                             CASE(beside_the_c_api)};
+  return run_cases(cases, COUNT(cases), argc, argv);
+}

@@ -1,0 +1,128 @@
+// Where tensors come from, for gpurdma.hpp: values, memory, DLPack and safetensors files.
+// SPDX-License-Identifier: MIT OR Apache-2.0
+#ifndef GPURDMA_CREATE_HPP
+#define GPURDMA_CREATE_HPP
+
+#include <map>
+
+#include "tensor.hpp"
+
+namespace gpurdma {
+
+inline Tensor empty(const Site &site, const Dims &shape, gpurdma_dtype dtype = GPURDMA_F32) {
+  return site.record(gpurdma_op_empty, dtype, shape.data(), shape.size());
+}
+inline Tensor zeros(const Site &site, const Dims &shape, gpurdma_dtype dtype = GPURDMA_F32) {
+  return site.record(gpurdma_op_zeros, dtype, shape.data(), shape.size());
+}
+inline Tensor ones(const Site &site, const Dims &shape, gpurdma_dtype dtype = GPURDMA_F32) {
+  return site.record(gpurdma_op_ones, dtype, shape.data(), shape.size());
+}
+inline Tensor full(const Site &site, const Dims &shape, double value, gpurdma_dtype dtype = GPURDMA_F32) {
+  return site.record(gpurdma_op_full, dtype, shape.data(), shape.size(), value);
+}
+inline Tensor zeros_like(const Tensor &model) { return model.apply(gpurdma_op_zeros_like); }
+inline Tensor ones_like(const Tensor &model) { return model.apply(gpurdma_op_ones_like); }
+inline Tensor full_like(const Tensor &model, double value) {
+  return model.apply(gpurdma_op_full_like, value);
+}
+
+inline Tensor arange(const Site &site, double start, double stop, double step = 1,
+                     gpurdma_dtype dtype = GPURDMA_F32) {
+  return site.record(gpurdma_op_arange, dtype, start, stop, step);
+}
+inline Tensor uniform(const Site &site, const Dims &shape, double low, double high, uint64_t seed,
+                      gpurdma_dtype dtype = GPURDMA_F32) {
+  return site.record(gpurdma_op_uniform, dtype, shape.data(), shape.size(), low, high, seed);
+}
+inline Tensor normal(const Site &site, const Dims &shape, double mean, double deviation, uint64_t seed,
+                     gpurdma_dtype dtype = GPURDMA_F32) {
+  return site.record(gpurdma_op_normal, dtype, shape.data(), shape.size(), mean, deviation, seed);
+}
+
+/// A copy of `value` in memory of its own, that has no history and requires a gradient.
+inline Tensor parameter(const Tensor &value) { return value.apply(gpurdma_op_parameter); }
+
+/// A copy of row-major elements.
+template <class T>
+Tensor from_host(const Site &site, const Dims &shape, const T *elements) {
+  return site.record(gpurdma_op_from_host, dtype_of<T>, shape.data(), shape.size(), elements);
+}
+
+/// The same with the count checked: `from_host(context, {2, 2}, {1, 2, 3, 4})`. One size may be -1.
+template <class T = float>
+Tensor from_host(const Site &site, const Dims &shape, const std::vector<T> &elements) {
+  return from_host(site, elements.size(), elements.data()).reshape(shape);
+}
+
+/// A tensor over the caller's memory on the site's device. Without `strides` it is row-major. `owner` is
+/// kept until the library has finished with the memory, and its destructor must not call the library.
+template <class T>
+Tensor from_memory(const Site &site, const Dims &shape, T *data, const Dims &strides = {},
+                   std::shared_ptr<void> owner = {}) {
+  if (!strides.empty() && strides.size() != shape.size())
+    throw Error(GPURDMA_ERROR_SHAPE, "there must be one stride for each axis");
+  auto kept = std::make_unique<std::shared_ptr<void>>(std::move(owner));
+  auto release = [](void *held) noexcept { delete static_cast<std::shared_ptr<void> *>(held); };
+  Tensor made = site.record(gpurdma_op_from_memory, dtype_of<T>, shape.data(), shape.size(),
+                            strides.empty() ? nullptr : strides.data(), data, +release, kept.get());
+  kept.release();
+  return made;
+}
+
+inline Tensor from_dlpack(const Site &site, DLManagedTensorVersioned *managed) {
+  return site.record(gpurdma_op_from_dlpack, managed);
+}
+inline Tensor from_dlpack(const Site &site, DLManagedTensor *managed) {
+  return site.record(gpurdma_op_from_dlpack_legacy, managed);
+}
+
+/// An open safetensors file.
+class Archive : public Handle<gpurdma_archive, gpurdma_archive_destroy> {
+ public:
+  using Handle::Handle;
+
+  explicit Archive(const std::string &path)
+      : Handle(detail::get<gpurdma_archive *>(gpurdma_archive_open, path.c_str())) {}
+
+  /// In sorted order.
+  std::vector<std::string> names() const {
+    std::vector<std::string> all(detail::get<size_t>(gpurdma_archive_count, get()));
+    for (size_t i = 0; i < all.size(); i++) all[i] = detail::text(gpurdma_archive_name, get(), i);
+    return all;
+  }
+  std::string metadata(const std::string &key) const {
+    return detail::text(gpurdma_archive_metadata, get(), key.c_str());
+  }
+  gpurdma_archive_entry find(const std::string &name) const {
+    return detail::query<gpurdma_archive_entry>(gpurdma_archive_find, get(), name.c_str());
+  }
+  void read(const std::string &name, size_t offset, size_t bytes, void *data) const {
+    check(gpurdma_archive_read(get(), name.c_str(), offset, bytes, data));
+  }
+  Tensor load(const Site &site, const std::string &name) const {
+    return site.record(gpurdma_op_load, get(), name.c_str());
+  }
+};
+
+/// Writes a safetensors file: `save(path, {{"weights", w}, {"bias", b}})`.
+inline void save(const std::string &path, const std::map<std::string, Tensor> &tensors,
+                 const std::map<std::string, std::string> &metadata = {}) {
+  std::vector<const char *> names, keys, values;
+  std::vector<Tensor> contents;
+  for (const auto &[name, tensor] : tensors) {
+    names.push_back(name.c_str());
+    contents.push_back(tensor);
+  }
+  for (const auto &[key, value] : metadata) {
+    keys.push_back(key.c_str());
+    values.push_back(value.c_str());
+  }
+  detail::TensorArray raw(contents);
+  gpurdma_archive_save_options options{sizeof options, keys.data(), values.data(), keys.size()};
+  check(gpurdma_archive_save(raw.site.get(), path.c_str(), names.data(), raw.data(), raw.size(), &options));
+}
+
+}  // namespace gpurdma
+
+#endif

@@ -1,0 +1,176 @@
+// Operators and functions on tensors, for gpurdma.hpp. They broadcast, and take numbers on either side.
+// There is no `+=`, since it could mean either `a = a + b`, which has a gradient, or `a.assign(a + b)`.
+// SPDX-License-Identifier: MIT OR Apache-2.0
+#ifndef GPURDMA_OPS_HPP
+#define GPURDMA_OPS_HPP
+
+#include <exception>
+#include <functional>
+
+#include "tensor.hpp"
+
+namespace gpurdma {
+
+/// A tensor or a number, as an argument. It only refers to the tensor.
+class Operand {
+ public:
+  Operand(const Tensor &tensor) noexcept : tensor_(&tensor) {}
+
+  template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>
+  Operand(Number number) noexcept : is_whole_(std::is_integral_v<Number>) {
+    if constexpr (std::is_integral_v<Number>)
+      whole_ = static_cast<int64_t>(number);
+    else
+      real_ = static_cast<double>(number);
+  }
+
+  /// Calls a gpurdma_op_* on this and the others, at the site of the first that is a tensor.
+  template <class Op, class... Others>
+  Tensor with(Op op, Others &...others) {
+    for (const Tensor *first : {tensor_, others.tensor_...})
+      if (first) return first->site().record(op, handle(first->site()), others.handle(first->site())...);
+    throw Error(GPURDMA_ERROR_INVALID_ARGUMENT, "one of the operands must be a tensor");
+  }
+
+ private:
+  gpurdma_tensor *handle(const Site &site) {
+    if (tensor_) return tensor_->get();
+    number_ = is_whole_ ? site.record(gpurdma_op_integer, whole_) : site.record(gpurdma_op_scalar, real_);
+    return number_.get();
+  }
+
+  const Tensor *tensor_ = nullptr;
+  bool is_whole_ = false;
+  int64_t whole_ = 0;
+  double real_ = 0;
+  Tensor number_;
+};
+
+inline Tensor operator+(Operand a, Operand b) { return a.with(gpurdma_op_add, b); }
+inline Tensor operator-(Operand a, Operand b) { return a.with(gpurdma_op_sub, b); }
+inline Tensor operator*(Operand a, Operand b) { return a.with(gpurdma_op_mul, b); }
+inline Tensor operator/(Operand a, Operand b) { return a.with(gpurdma_op_div, b); }
+inline Tensor operator==(Operand a, Operand b) { return a.with(gpurdma_op_equal, b); }
+inline Tensor operator!=(Operand a, Operand b) { return a.with(gpurdma_op_not_equal, b); }
+inline Tensor operator<(Operand a, Operand b) { return a.with(gpurdma_op_less, b); }
+inline Tensor operator<=(Operand a, Operand b) { return a.with(gpurdma_op_less_equal, b); }
+inline Tensor operator>(Operand a, Operand b) { return a.with(gpurdma_op_greater, b); }
+inline Tensor operator>=(Operand a, Operand b) { return a.with(gpurdma_op_greater_equal, b); }
+inline Tensor pow(Operand a, Operand b) { return a.with(gpurdma_op_pow, b); }
+inline Tensor maximum(Operand a, Operand b) { return a.with(gpurdma_op_maximum, b); }
+inline Tensor minimum(Operand a, Operand b) { return a.with(gpurdma_op_minimum, b); }
+
+inline Tensor where(const Tensor &condition, Operand a, Operand b) {
+  return Operand(condition).with(gpurdma_op_where, a, b);
+}
+
+/// One of the bounds may be an empty Tensor.
+inline Tensor clamp(const Tensor &a, Operand low, Operand high) {
+  return Operand(a).with(gpurdma_op_clamp, low, high);
+}
+
+inline Tensor operator-(const Tensor &a) { return a.apply(gpurdma_op_neg); }
+inline Tensor abs(const Tensor &a) { return a.apply(gpurdma_op_abs); }
+inline Tensor sign(const Tensor &a) { return a.apply(gpurdma_op_sign); }
+inline Tensor relu(const Tensor &a) { return a.apply(gpurdma_op_relu); }
+inline Tensor exp(const Tensor &a) { return a.apply(gpurdma_op_exp); }
+inline Tensor log(const Tensor &a) { return a.apply(gpurdma_op_log); }
+inline Tensor log1p(const Tensor &a) { return a.apply(gpurdma_op_log1p); }
+inline Tensor sqrt(const Tensor &a) { return a.apply(gpurdma_op_sqrt); }
+inline Tensor rsqrt(const Tensor &a) { return a.apply(gpurdma_op_rsqrt); }
+inline Tensor sin(const Tensor &a) { return a.apply(gpurdma_op_sin); }
+inline Tensor cos(const Tensor &a) { return a.apply(gpurdma_op_cos); }
+inline Tensor tanh(const Tensor &a) { return a.apply(gpurdma_op_tanh); }
+inline Tensor sigmoid(const Tensor &a) { return a.apply(gpurdma_op_sigmoid); }
+inline Tensor erf(const Tensor &a) { return a.apply(gpurdma_op_erf); }
+inline Tensor gelu(const Tensor &a) { return a.apply(gpurdma_op_gelu); }
+
+inline Tensor matmul(const Tensor &a, const Tensor &b) { return a.apply(gpurdma_op_matmul, b.get()); }
+
+inline Tensor concat(const std::vector<Tensor> &parts, int64_t axis = 0) {
+  detail::TensorArray raw(parts);
+  return raw.site.record(gpurdma_op_concat, raw.data(), raw.size(), axis);
+}
+
+/// An op of the caller's own. What either function throws comes out as an Error with CALLBACK.
+struct CustomOp {
+  std::string name;
+  std::function<Tensor(const std::vector<Tensor> &inputs)> forward;
+  /// Gives a gradient for each input. An empty Tensor is zeros, and will do where it is not `wanted`.
+  std::function<std::vector<Tensor>(const std::vector<Tensor> &inputs, const Tensor &output,
+                                    const Tensor &upstream, const std::vector<bool> &wanted)>
+      backward;
+
+  /// Runs `forward` now, and records a copy of `backward`.
+  Tensor operator()(const std::vector<Tensor> &inputs) const;
+};
+
+namespace detail {
+
+/// One use of a CustomOp, as the C callbacks see it. The library gets a share of it.
+struct CustomCall : std::enable_shared_from_this<CustomCall> {
+  CustomOp op;
+  Site site;
+  std::shared_ptr<CustomCall> library_share;
+
+  std::vector<Tensor> retain(gpurdma_tensor *const *lent, size_t count) const {
+    std::vector<Tensor> tensors;
+    for (size_t i = 0; i < count; i++) tensors.push_back(site.retain(lent[i]));
+    return tensors;
+  }
+
+  /// Gives `scope` the `count` tensors that `make` returns, or else what it throws.
+  template <class Make>
+  static int32_t answer(gpurdma_scope *scope, size_t count, gpurdma_tensor **results, Make make) noexcept {
+    try {
+      std::vector<Tensor> made = make();
+      if (made.size() != count) throw std::length_error("it must give one gradient for each input");
+      for (size_t i = 0; i < count; i++)
+        if (made[i].defined()) results[i] = gpurdma_op_detach(scope, made[i].get());
+      return 0;
+    } catch (const std::exception &thrown) {
+      return gpurdma_scope_fail(scope, thrown.what());
+    } catch (...) {
+      return gpurdma_scope_fail(scope, "it threw an exception");
+    }
+  }
+
+  static int32_t forward(gpurdma_scope *scope, gpurdma_tensor *const *inputs, size_t count, void *data,
+                         gpurdma_tensor **output) noexcept {
+    CustomCall &call = *static_cast<CustomCall *>(data);
+    call.library_share = call.shared_from_this();
+    return answer(scope, 1, output,
+                  [&] { return std::vector<Tensor>{call.op.forward(call.retain(inputs, count))}; });
+  }
+
+  static int32_t backward(gpurdma_scope *scope, gpurdma_tensor *const *inputs, size_t count,
+                          gpurdma_tensor *output, gpurdma_tensor *upstream, const bool *wanted, void *data,
+                          gpurdma_tensor **gradients) noexcept {
+    const CustomCall &call = *static_cast<CustomCall *>(data);
+    return answer(scope, count, gradients, [&] {
+      return call.op.backward(call.retain(inputs, count), call.site.retain(output),
+                              call.site.retain(upstream), std::vector<bool>(wanted, wanted + count));
+    });
+  }
+
+  static void release(void *data) noexcept {
+    auto last = std::move(static_cast<CustomCall *>(data)->library_share);
+  }
+};
+
+}  // namespace detail
+
+inline Tensor CustomOp::operator()(const std::vector<Tensor> &inputs) const {
+  using Call = detail::CustomCall;
+  detail::TensorArray raw(inputs);
+  auto call = std::make_shared<Call>();
+  call->op = *this;
+  call->site = raw.site;
+  gpurdma_custom_op custom{sizeof custom,  name.c_str(),  Call::forward,
+                           Call::backward, Call::release, call.get()};
+  return raw.site.record(gpurdma_op_custom, &custom, raw.data(), raw.size());
+}
+
+}  // namespace gpurdma
+
+#endif

@@ -1,0 +1,311 @@
+// Tensors, for gpurdma.hpp: making, reading, viewing and reducing them, and their gradients.
+// SPDX-License-Identifier: MIT OR Apache-2.0
+#ifndef GPURDMA_TENSOR_HPP
+#define GPURDMA_TENSOR_HPP
+
+#include <initializer_list>
+#include <memory>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "core.hpp"
+
+namespace gpurdma {
+
+/// A shape or a list of axes, from any kinds of integer: `{rows, 64}`, or just `-1`.
+class Dims : public std::vector<int64_t> {
+ public:
+  template <class... Integers, class = std::enable_if_t<(std::is_integral_v<Integers> && ...)>>
+  Dims(Integers... sizes) : vector(std::initializer_list<int64_t>{static_cast<int64_t>(sizes)...}) {}
+  Dims(std::vector<int64_t> sizes) : vector(std::move(sizes)) {}
+  Dims(const int64_t *sizes, size_t count) : vector(sizes, sizes + count) {}
+};
+
+/// The shape to which two shapes broadcast.
+inline Dims broadcast_shapes(const Dims &left, const Dims &right) {
+  int64_t shape[GPURDMA_MAX_RANK];
+  return {shape, detail::get<size_t>(gpurdma_shape_broadcast, left.data(), left.size(), right.data(),
+                                     right.size(), shape)};
+}
+
+class Tensor;
+
+namespace detail {
+
+/// Calls a C function that ends as snprintf does, with room for all of its text.
+template <class Function, class... Inputs>
+std::string text(Function function, Inputs... inputs) {
+  std::string whole;
+  for (size_t capacity = 256;; capacity = whole.size() + 1) {
+    whole.resize(capacity);
+    whole.resize(get<size_t>(function, inputs..., capacity, whole.data()));
+    if (whole.size() < capacity) return whole;
+  }
+}
+
+}  // namespace detail
+
+/// The context in which a tensor's ops are recorded, kept alive by the tensors that share it. A Context
+/// converts to it, and `tensor.site()` puts a new tensor beside that one.
+class Site {
+ public:
+  Site() noexcept = default;
+  Site(const Context &context)
+      : scope_(detail::get<gpurdma_scope *>(gpurdma_scope_create_unmanaged, context.get()),
+               gpurdma_scope_destroy) {}
+
+  /// An unmanaged scope, for calls of the C API.
+  gpurdma_scope *get() const noexcept { return scope_.get(); }
+
+  /// Calls a gpurdma_op_* with the arguments that follow its scope.
+  template <class Op, class... Arguments>
+  Tensor record(Op op, Arguments... arguments) const;
+
+  /// Another handle to a tensor of the C API, which stays the caller's.
+  Tensor retain(gpurdma_tensor *raw) const;
+
+ private:
+  std::shared_ptr<gpurdma_scope> scope_;
+};
+
+/// A lazy array on one device. Copies are the same tensor, `=` names another one, and assign() writes.
+class Tensor : public Handle<gpurdma_tensor, gpurdma_tensor_destroy> {
+ public:
+  Tensor() noexcept = default;
+  /// Takes over `raw`, which no scope may own.
+  Tensor(Site site, gpurdma_tensor *raw) noexcept : Handle(raw), site_(std::move(site)) {}
+
+  Tensor(const Tensor &other) : Tensor(other.defined() ? other.site_.retain(other.get()) : Tensor()) {}
+  Tensor(Tensor &&) noexcept = default;
+  // Not for temporaries: `t.slice(0, 1, 2) = x` would write nothing.
+  Tensor &operator=(const Tensor &other) & { return *this = Tensor(other); }
+  Tensor &operator=(Tensor &&) &noexcept = default;
+
+  /// False if it is empty, or was moved from.
+  bool defined() const noexcept { return get() != nullptr; }
+  /// `if (a == b)` would only ask whether there is a result. Use item(), or defined().
+  explicit operator bool() const = delete;
+
+  const Site &site() const noexcept { return site_; }
+
+  /// Calls a gpurdma_op_* on this tensor, with the arguments that follow it.
+  template <class Op, class... Arguments>
+  Tensor apply(Op op, Arguments... arguments) const {
+    return site_.record(op, get(), arguments...);
+  }
+
+  gpurdma_tensor_info info() const { return detail::query<gpurdma_tensor_info>(gpurdma_tensor_query, get()); }
+  Dims shape() const {
+    gpurdma_tensor_info all = info();
+    return {all.shape, all.rank};
+  }
+  size_t count() const { return static_cast<size_t>(info().count); }
+  gpurdma_dtype dtype() const { return info().dtype; }
+  void set_name(const std::string &name) const { run(gpurdma_tensor_set_name, name.c_str()); }
+
+  /// The value of its one element.
+  double item() const { return detail::get<double>(gpurdma_tensor_item, site_.get(), get()); }
+
+  /// Its elements in row-major order. T is its own type, or uint8_t for bools.
+  template <class T>
+  std::vector<T> to_vector() const {
+    static_assert(!std::is_same_v<T, bool>, "std::vector<bool> holds no bools; ask for uint8_t");
+    if (dtype_of<T> != GPURDMA_U8 || dtype() != GPURDMA_BOOL) expect<T>();
+    std::vector<T> elements(count());
+    read(elements.size() * sizeof(T), elements.data());
+    return elements;
+  }
+  void read(size_t bytes, void *data) const { run(gpurdma_tensor_read, bytes, data); }
+  std::string to_string() const { return detail::text(gpurdma_tensor_format, site_.get(), get()); }
+
+  /// Overwrites it in place. No gradient flows.
+  void assign(const Tensor &source) const { run(gpurdma_tensor_assign, source.get()); }
+  void write(const void *data, size_t bytes) const { run(gpurdma_tensor_write, data, bytes); }
+  template <class T>
+  void write(const std::vector<T> &elements) const {
+    expect<T>();
+    write(elements.data(), elements.size() * sizeof(T));
+  }
+
+  /// Its first element, on its device, for the caller's own code. Call it before each use.
+  template <class T = void>
+  const T *begin_read() const {
+    expect<T>();
+    return static_cast<const T *>(detail::get<const void *>(gpurdma_tensor_begin_read, site_.get(), get()));
+  }
+  template <class T = void>
+  T *begin_write() const {
+    expect<T>();
+    return static_cast<T *>(detail::get<void *>(gpurdma_tensor_begin_write, site_.get(), get()));
+  }
+
+  DLManagedTensorVersioned *to_dlpack() const {
+    return detail::get<DLManagedTensorVersioned *>(gpurdma_tensor_to_dlpack, site_.get(), get());
+  }
+  DLManagedTensor *to_dlpack_legacy() const {
+    return detail::get<DLManagedTensor *>(gpurdma_tensor_to_dlpack_legacy, site_.get(), get());
+  }
+
+  /// A copy in another context. Gradients flow back.
+  Tensor to(const Site &site) const { return site.record(gpurdma_op_to_device, get()); }
+  Tensor cast(gpurdma_dtype type) const { return apply(gpurdma_op_cast, type); }
+  Tensor copy() const { return apply(gpurdma_op_copy); }
+
+  bool requires_grad() const { return info().requires_grad; }
+  void set_requires_grad(bool required = true) const { run(gpurdma_tensor_set_requires_grad, required); }
+  Tensor detach() const { return apply(gpurdma_op_detach); }
+  Tensor grad() const { return apply(gpurdma_op_grad); }
+  void zero_grad() const { run(gpurdma_tensor_zero_grad); }
+
+  /// Without `upstream`, it is ones. `flags` may be GPURDMA_GRAD_KEEP_GRAPH.
+  void backward(const Tensor &upstream = {}, uint32_t flags = 0) const {
+    run(gpurdma_tensor_backward, upstream.get(), flags);
+  }
+
+  /// Its gradients with respect to `inputs`. Nothing accumulates. `flags` are GPURDMA_GRAD_*.
+  std::vector<Tensor> differentiate(const std::vector<Tensor> &inputs, const Tensor &upstream = {},
+                                    uint32_t flags = 0) const;
+
+  /// With no axes, these reduce over all.
+  Tensor sum(const Dims &axes = {}, bool keep = false) const { return over(gpurdma_op_sum, axes, keep); }
+  Tensor mean(const Dims &axes = {}, bool keep = false) const { return over(gpurdma_op_mean, axes, keep); }
+  Tensor max(const Dims &axes = {}, bool keep = false) const { return over(gpurdma_op_max, axes, keep); }
+  Tensor min(const Dims &axes = {}, bool keep = false) const { return over(gpurdma_op_min, axes, keep); }
+  Tensor logsumexp(const Dims &axes = {}, bool keep = false) const {
+    return over(gpurdma_op_logsumexp, axes, keep);
+  }
+  Tensor sum_to_shape(const Dims &sizes) const { return over(gpurdma_op_sum_to_shape, sizes); }
+  Tensor argmax(int64_t axis, bool keep = false) const { return apply(gpurdma_op_argmax, axis, keep); }
+  Tensor argmin(int64_t axis, bool keep = false) const { return apply(gpurdma_op_argmin, axis, keep); }
+  Tensor softmax(int64_t axis) const { return apply(gpurdma_op_softmax, axis); }
+  Tensor log_softmax(int64_t axis) const { return apply(gpurdma_op_log_softmax, axis); }
+
+  Tensor broadcast_to(const Dims &sizes) const { return over(gpurdma_op_broadcast_to, sizes); }
+  Tensor reshape(const Dims &sizes) const { return over(gpurdma_op_reshape, sizes); }
+  Tensor permute(const Dims &order) const { return over(gpurdma_op_permute, order); }
+  Tensor squeeze(int64_t axis) const { return apply(gpurdma_op_squeeze, axis); }
+  Tensor unsqueeze(int64_t axis) const { return apply(gpurdma_op_unsqueeze, axis); }
+  Tensor slice(int64_t axis, int64_t start, int64_t stop = INT64_MAX, int64_t step = 1) const {
+    return apply(gpurdma_op_slice, axis, start, stop, step);
+  }
+  Tensor index_select(int64_t axis, const Tensor &indices) const {
+    return apply(gpurdma_op_index_select, axis, indices.get());
+  }
+
+ private:
+  template <class Function, class... Arguments>
+  void run(Function function, Arguments... arguments) const {
+    check(function(site_.get(), get(), arguments...));
+  }
+
+  template <class Op, class... Arguments>
+  Tensor over(Op op, const Dims &dims, Arguments... arguments) const {
+    return apply(op, dims.data(), dims.size(), arguments...);
+  }
+
+  template <class T>
+  void expect() const {
+    if constexpr (!std::is_void_v<T>) {
+      if (dtype() != dtype_of<T>)
+        throw Error(GPURDMA_ERROR_SHAPE, "the tensor's elements are not of this C++ type; cast it first");
+    }
+  }
+
+  Site site_;
+};
+
+template <class Op, class... Arguments>
+Tensor Site::record(Op op, Arguments... arguments) const {
+  if (!scope_) throw Error(GPURDMA_ERROR_INVALID_HANDLE, "the tensor is empty, or was moved from");
+  gpurdma_tensor *made = op(get(), arguments...);
+  if (!made) throw Error::last();
+  return {*this, made};
+}
+
+inline Tensor Site::retain(gpurdma_tensor *raw) const {
+  return {*this, detail::get<gpurdma_tensor *>(gpurdma_tensor_retain, raw)};
+}
+
+namespace detail {
+
+/// Tensors as the C API takes them: an array of handles, and the site of the first.
+struct TensorArray : std::vector<gpurdma_tensor *> {
+  explicit TensorArray(const std::vector<Tensor> &tensors) {
+    if (tensors.empty()) throw Error(GPURDMA_ERROR_INVALID_ARGUMENT, "the list of tensors is empty");
+    site = tensors.front().site();
+    for (const Tensor &tensor : tensors) push_back(tensor.get());
+  }
+
+  Site site;
+};
+
+}  // namespace detail
+
+inline std::vector<Tensor> Tensor::differentiate(const std::vector<Tensor> &inputs, const Tensor &upstream,
+                                                 uint32_t flags) const {
+  detail::TensorArray raw(inputs);
+  std::vector<gpurdma_tensor *> made(inputs.size());
+  std::vector<Tensor> gradients(inputs.size());
+  run(gpurdma_tensor_differentiate, upstream.get(), raw.data(), raw.size(), flags, made.data());
+  for (size_t i = 0; i < made.size(); i++) gradients[i] = Tensor(inputs[i].site(), made[i]);
+  return gradients;
+}
+
+inline std::ostream &operator<<(std::ostream &stream, const Tensor &tensor) {
+  return stream << tensor.to_string();
+}
+
+/// Enqueues the kernels that compute `tensors` together. Reading a tensor does this by itself.
+inline void eval(const std::vector<Tensor> &tensors) {
+  detail::TensorArray raw(tensors);
+  check(gpurdma_tensor_eval(raw.site.get(), raw.data(), raw.size()));
+}
+
+/// What eval() would run.
+inline std::string explain(const std::vector<Tensor> &tensors) {
+  detail::TensorArray raw(tensors);
+  return detail::text(gpurdma_tensor_explain, raw.site.get(), raw.data(), raw.size());
+}
+
+/// Ends a step: enqueues the pending gradients and the deferred assignments.
+inline void flush(const Site &site) { check(gpurdma_scope_reset(site.get())); }
+
+/// While it lives, ops in the context record no history, on any thread.
+class NoGrad {
+ public:
+  explicit NoGrad(const Context &context)
+      : context_(context.get()),
+        previous_(detail::get<bool>(gpurdma_context_set_grad_enabled, context_, false)) {}
+  NoGrad(const NoGrad &) = delete;
+  NoGrad &operator=(const NoGrad &) = delete;
+  ~NoGrad() { gpurdma_context_set_grad_enabled(context_, previous_, nullptr); }
+
+ private:
+  gpurdma_context *context_;
+  bool previous_;
+};
+
+/// A scope for code that is written against the C API. Tensor needs none.
+class Scope : public Handle<gpurdma_scope, gpurdma_scope_destroy> {
+ public:
+  explicit Scope(const Context &context)
+      : Handle(detail::get<gpurdma_scope *>(gpurdma_scope_create, context.get())), site_(context) {}
+
+  /// Throws the first failure since the last reset.
+  void check() const { gpurdma::check(gpurdma_scope_status(get())); }
+  void reset() const { gpurdma::check(gpurdma_scope_reset(get())); }
+
+  /// Takes a tensor out of the scope.
+  Tensor keep(gpurdma_tensor *raw) const {
+    gpurdma::check(gpurdma_scope_keep(get(), raw));
+    return {site_, raw};
+  }
+
+ private:
+  Site site_;
+};
+
+}  // namespace gpurdma
+
+#endif
