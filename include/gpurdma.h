@@ -125,6 +125,21 @@ struct DLManagedTensorVersioned;
 #define GPURDMA_GRAD_DIFFERENTIABLE 2
 
 /**
+ * Hand collectives to NCCL without first comparing the ranks' calls, for which a call waits for all ranks.
+ */
+#define GPURDMA_GROUP_UNCHECKED_NCCL 1
+
+/**
+ * As the `peer` of a messenger's receive.
+ */
+#define GPURDMA_ANY_RANK 4294967295
+
+/**
+ * The library's own threads may call the messenger, at any time.
+ */
+#define GPURDMA_MESSENGER_ANY_THREAD 1
+
+/**
  * An open safetensors file.
  */
 typedef struct gpurdma_archive gpurdma_archive;
@@ -138,6 +153,28 @@ typedef struct gpurdma_context gpurdma_context;
  * A plain struct and the buffers that it points to, owned by either the host or a device.
  */
 typedef struct gpurdma_exchange gpurdma_exchange;
+
+/**
+ * Processes, called ranks, that move tensors between them.
+ *
+ * All ranks make the same collective calls in the same order, so one thread at a time makes them.
+ * A lost rank, a missed deadline or a mismatch breaks the group: every later call on every rank gives
+ * that error, what was being received is undefined, and gpurdma_group_shrink() makes a new group.
+ */
+typedef struct gpurdma_group gpurdma_group;
+
+/**
+ * An operation of a group that runs in the background.
+ *
+ * A call whose last argument is `request` blocks until the operation has ended if that is null. Otherwise
+ * it outputs a request, which the caller destroys. Either way the operation starts after the work that the
+ * stream of the group's context holds at the call.
+ *
+ * The library's later work on the tensors and exchange buffers of a collective comes after it. Other
+ * memory, and that of a send, receive, put or get, must be left alone until the request has ended.
+ * Only the request tells whether the result is valid.
+ */
+typedef struct gpurdma_request gpurdma_request;
 
 /**
  * Owns tensors and remembers the first failure, so an expression needs no check and no destroy per temporary.
@@ -158,6 +195,14 @@ typedef struct gpurdma_stream gpurdma_stream;
  * A lazy array of up to GPURDMA_MAX_RANK axes on one device. It behaves as a value.
  */
 typedef struct gpurdma_tensor gpurdma_tensor;
+
+/**
+ * Memory of each rank that the others write and read without a call on its side.
+ *
+ * The library cannot tell when they do: ranks order that by notifications or barriers, and the owner of a
+ * tensor in a window announces writes to it as it does its own.
+ */
+typedef struct gpurdma_window gpurdma_window;
 
 /**
  * What a call returns: GPURDMA_OK, or a GPURDMA_ERROR_* that gpurdma_last_error() explains.
@@ -649,6 +694,251 @@ typedef struct gpurdma_custom_op {
 typedef int32_t gpurdma_side;
 
 /**
+ * A GPURDMA_ENGINE_*.
+ */
+typedef int32_t gpurdma_engine;
+
+/**
+ * Zeros are the defaults.
+ */
+typedef struct gpurdma_group_options {
+  /**
+   * sizeof this struct.
+   */
+  size_t struct_size;
+  /**
+   * The context whose device and stream the group uses. With null it makes one.
+   */
+  struct gpurdma_context *context;
+  /**
+   * The kind of device for that. A GPU is picked by local rank.
+   */
+  gpurdma_device_kind device;
+  /**
+   * The same on all ranks.
+   */
+  gpurdma_engine engine;
+  /**
+   * How long joining, or any step of an operation, waits. 0 is GPURDMA_TIMEOUT_MS, or five minutes.
+   */
+  uint64_t timeout_ms;
+  /**
+   * Rank 0's host, in place of MASTER_ADDR.
+   */
+  const char *address;
+  /**
+   * What ranks must know to join, in place of GPURDMA_TOKEN.
+   */
+  const char *token;
+  /**
+   * In place of MASTER_PORT.
+   */
+  uint32_t port;
+  /**
+   * GPURDMA_GROUP_* flags, the same on all ranks.
+   */
+  uint32_t flags;
+} gpurdma_group_options;
+
+/**
+ * This rank's place in a group, and what connects it.
+ */
+typedef struct gpurdma_group_info {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * From 0 to size - 1.
+   */
+  uint32_t rank;
+  /**
+   * The number of ranks.
+   */
+  uint32_t size;
+  /**
+   * The rank among those on this host.
+   */
+  uint32_t local_rank;
+  /**
+   * The number of ranks on this host.
+   */
+  uint32_t local_size;
+  /**
+   * Never AUTO.
+   */
+  gpurdma_engine engine;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+  /**
+   * "queue-pairs", "nccl" or "mpi".
+   */
+  char engine_name[32];
+  /**
+   * Of this rank's queue pairs: "shm", "verbs", "shm+verbs" or "none".
+   */
+  char provider_name[32];
+  /**
+   * Such as "torchrun", or "none".
+   */
+  char launcher[32];
+  /**
+   * Why this engine was picked.
+   */
+  char reason[256];
+} gpurdma_group_info;
+
+/**
+ * What this rank has done in a group. What NCCL's own collectives move is not counted.
+ */
+typedef struct gpurdma_group_traffic {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * Collective calls.
+   */
+  uint64_t collectives;
+  /**
+   * Rounds of communication in them, each of which waits for the one before.
+   */
+  uint64_t steps;
+  /**
+   * Messages to other ranks.
+   */
+  uint64_t messages_sent;
+  /**
+   * Bytes of data that went from this rank's memory to another's.
+   */
+  uint64_t bytes_sent;
+} gpurdma_group_traffic;
+
+/**
+ * Non-blocking messages in host memory, in order for each peer and tag: what the MPI engine runs on.
+ * Tags are below 32768. The functions return 0 for success, and must not call gpurdma.
+ */
+typedef struct gpurdma_messenger {
+  /**
+   * sizeof this struct.
+   */
+  size_t struct_size;
+  /**
+   * Passed to each function.
+   */
+  void *user_data;
+  /**
+   * Starts a send, and names it in `request`.
+   */
+  int32_t (*send)(void *user_data, uint32_t peer, int32_t tag, void *data, size_t bytes, uint64_t *request);
+  /**
+   * Starts a receive of at most `bytes`.
+   */
+  int32_t (*receive)(void *user_data, uint32_t peer, int32_t tag, void *data, size_t bytes, uint64_t *request);
+  /**
+   * Sets `done`, and if that is true ends the request.
+   */
+  int32_t (*test)(void *user_data, uint64_t request, bool *done);
+  /**
+   * Ends a request at once. Success means that its memory is no longer used.
+   */
+  int32_t (*cancel)(void *user_data, uint64_t request);
+  /**
+   * Called once, last, even if the group could not be made. May be null.
+   */
+  void (*release)(void *user_data);
+  /**
+   * GPURDMA_MESSENGER_* flags.
+   */
+  uint32_t flags;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+} gpurdma_messenger;
+
+/**
+ * Ranks that can already talk to each other.
+ */
+typedef struct gpurdma_bootstrap {
+  /**
+   * sizeof this struct.
+   */
+  size_t struct_size;
+  /**
+   * This process's, from 0 to size - 1.
+   */
+  uint32_t rank;
+  /**
+   * The number of ranks.
+   */
+  uint32_t size;
+  /**
+   * Fills `all` with the `bytes` of every rank's `own`, in rank order, and returns 0 for success.
+   * It is called only within gpurdma_group_create(), and must bound its own wait.
+   */
+  int32_t (*all_gather)(void *user_data, const void *own, size_t bytes, void *all);
+  /**
+   * Passed to `all_gather`.
+   */
+  void *user_data;
+  /**
+   * Offers the MPI engine. Null on all ranks, or on none.
+   */
+  const struct gpurdma_messenger *messenger;
+} gpurdma_bootstrap;
+
+/**
+ * How the ranks' elements are combined. Integers wrap.
+ */
+typedef int32_t gpurdma_reduction;
+
+/**
+ * Elements in host memory or on the group's GPU. Set the fields of one of three forms and zero the rest:
+ * {.tensor}, {.data, .count, .dtype} or {.exchange, .buffer, .side, .dtype}.
+ */
+typedef struct gpurdma_payload {
+  /**
+   * All its elements. One that is written must be dense.
+   */
+  struct gpurdma_tensor *tensor;
+  /**
+   * The caller's memory, valid until the operation ends. It is written only as an output.
+   */
+  void *data;
+  /**
+   * Elements at `data`, or in the buffer, where 0 is all from `first` on.
+   */
+  size_t count;
+  /**
+   * Their type.
+   */
+  gpurdma_dtype dtype;
+  /**
+   * Which copy of the buffer.
+   */
+  gpurdma_side side;
+  /**
+   * The exchange that has the buffer.
+   */
+  struct gpurdma_exchange *exchange;
+  /**
+   * The buffer's index.
+   */
+  size_t buffer;
+  /**
+   * The first element in the buffer.
+   */
+  size_t first;
+  /**
+   * Zeros.
+   */
+  uint64_t reserved[2];
+} gpurdma_payload;
+
+/**
  * Success.
  */
 #define GPURDMA_OK 0
@@ -888,6 +1178,46 @@ typedef int32_t gpurdma_side;
  */
 #define GPURDMA_LOAN_MUTABLE 2
 
+/**
+ * What GPURDMA_ENGINE says; without that, the first of NCCL, queue pairs and MPI that suits.
+ */
+#define GPURDMA_ENGINE_AUTO 0
+
+/**
+ * Queue pairs: shm within a host, and verbs between hosts.
+ */
+#define GPURDMA_ENGINE_QUEUE_PAIRS 1
+
+/**
+ * NCCL, loaded at run time. It suits when each rank has its own GPU.
+ */
+#define GPURDMA_ENGINE_NCCL 2
+
+/**
+ * The program's MPI library, through gpurdma_mpi.h.
+ */
+#define GPURDMA_ENGINE_MPI 3
+
+/**
+ * For every type but bool.
+ */
+#define GPURDMA_REDUCE_SUM 1
+
+/**
+ * For float types.
+ */
+#define GPURDMA_REDUCE_MEAN 2
+
+/**
+ * A NaN wins, except on NCCL.
+ */
+#define GPURDMA_REDUCE_MAX 3
+
+/**
+ * A NaN wins, except on NCCL.
+ */
+#define GPURDMA_REDUCE_MIN 4
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -908,6 +1238,13 @@ const char *gpurdma_last_error(void);
  * The status of this thread's latest failure, for calls that return a tensor. Never blocks or fails.
  */
 gpurdma_status gpurdma_last_status(void);
+
+/**
+ * Makes `status` and `message` this thread's latest failure, for wrappers such as gpurdma_mpi.h.
+ *
+ * Returns `status`. Never blocks. Errors: INVALID_ARGUMENT if that is not an error, or the message is null.
+ */
+gpurdma_status gpurdma_error_set(gpurdma_status status, const char *message);
 
 /**
  * The version of the loaded library, such as "0.1.0". The text is static. Never blocks or fails.
@@ -2273,6 +2610,309 @@ struct gpurdma_tensor *gpurdma_op_index_select(struct gpurdma_scope *scope,
 struct gpurdma_tensor *gpurdma_op_matmul(struct gpurdma_scope *scope,
                                          struct gpurdma_tensor *a,
                                          struct gpurdma_tensor *b);
+
+/**
+ * Joins the group that the environment describes: that of torchrun, mpirun or srun, or RANK,
+ * WORLD_SIZE, MASTER_ADDR and MASTER_PORT. With none of them it is a group of one.
+ *
+ * Blocks until all ranks are connected. The caller destroys the group. `options` may be null.
+ *
+ * Errors: TIMEOUT and PEER_LOST, which name the rank; UNAVAILABLE if no engine can connect the ranks;
+ * MISMATCH; LIMIT above 1024 ranks; INVALID_ARGUMENT; IO; NETWORK; DEVICE.
+ */
+gpurdma_status gpurdma_group_join(const struct gpurdma_group_options *options, struct gpurdma_group **group);
+
+/**
+ * Makes a new group of the ranks that are not lost, in their order and on the same context.
+ *
+ * All of them call it, and it blocks until they have; ranks that have not after twice the time-out are
+ * left out. The old group is of no use afterwards. The caller destroys both.
+ *
+ * Errors: PEER_LOST if the others have given up on this rank; WRONG_STATE the second time;
+ * UNSUPPORTED on the MPI engine; and those of gpurdma_group_join().
+ */
+gpurdma_status gpurdma_group_shrink(struct gpurdma_group *group, struct gpurdma_group **survivors);
+
+/**
+ * Destroys the handle. The rank leaves once its requests and windows are destroyed too; one that exits
+ * without leaving counts as lost.
+ *
+ * Blocks until what this rank has sent is delivered, or the group is broken. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_group_destroy(struct gpurdma_group *group);
+
+/**
+ * A new handle, which the caller destroys, to the context whose device and stream the group uses.
+ *
+ * Never blocks. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_group_context(struct gpurdma_group *group, struct gpurdma_context **context);
+
+/**
+ * Describes the group. Never blocks.
+ *
+ * Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_group_query(struct gpurdma_group *group, struct gpurdma_group_info *info);
+
+/**
+ * The rank that `rank` had in the group from which this one was shrunk; otherwise `rank` itself.
+ *
+ * Never blocks. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_group_former_rank(struct gpurdma_group *group, uint32_t rank, uint32_t *former);
+
+/**
+ * Gives the error that has broken the group, if any has. Never blocks.
+ *
+ * Errors: PEER_LOST, TIMEOUT, MISMATCH, NETWORK, WRONG_STATE, INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_group_check(struct gpurdma_group *group);
+
+/**
+ * Reads the group's counters. Never blocks.
+ *
+ * Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_group_counters(struct gpurdma_group *group, struct gpurdma_group_traffic *traffic);
+
+/**
+ * Makes a group through the caller's all-gather, in place of a launcher's environment.
+ *
+ * Blocks until all ranks are connected. The caller destroys the group. `options` may be null.
+ *
+ * Errors: CALLBACK, and those of gpurdma_group_join().
+ */
+gpurdma_status gpurdma_group_create(const struct gpurdma_bootstrap *bootstrap,
+                                    const struct gpurdma_group_options *options,
+                                    struct gpurdma_group **group);
+
+/**
+ * Blocks until the operation has ended, and gives its status.
+ *
+ * When `timeout_ms` passes, the operation goes on. With GPURDMA_TIMEOUT_DEFAULT it waits as a blocking call
+ * does, and a time-out breaks the group.
+ *
+ * Errors: TIMEOUT, and those of the operation.
+ */
+gpurdma_status gpurdma_request_wait(struct gpurdma_request *request, int64_t timeout_ms);
+
+/**
+ * Sets `done` to whether the operation has ended, and if so gives its status. Never blocks.
+ *
+ * Errors: those of the operation.
+ */
+gpurdma_status gpurdma_request_poll(struct gpurdma_request *request, bool *done);
+
+/**
+ * Makes later work on the stream of the group's context, the caller's own included, wait for the operation.
+ *
+ * It does not block for a collective on NCCL or on the CPU. For others it blocks until they have ended.
+ *
+ * Errors: DEVICE, and those of the operation if it blocks.
+ */
+gpurdma_status gpurdma_request_precede_stream(struct gpurdma_request *request);
+
+/**
+ * Destroys the request, and ends all use of its memory: it blocks for an unfinished collective, and cancels
+ * anything else.
+ *
+ * Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_request_destroy(struct gpurdma_request *request);
+
+/**
+ * Combines all ranks' `input` into every rank's `output`, or in place if that is null. All get the same bits.
+ *
+ * Collective. Blocks unless `request` is given.
+ *
+ * Errors: MISMATCH, PEER_LOST, TIMEOUT and NETWORK, which break the group. SHAPE, WRONG_STATE and
+ * INVALID_ARGUMENT do not, but the call counts: unless it fails on all ranks, the next is a MISMATCH.
+ */
+gpurdma_status gpurdma_group_all_reduce(struct gpurdma_group *group,
+                                        gpurdma_reduction reduction,
+                                        const struct gpurdma_payload *input,
+                                        const struct gpurdma_payload *output,
+                                        struct gpurdma_request **request);
+
+/**
+ * Combines all ranks' `input`, and gives rank r the r-th of its equal parts. `output` may be that very part.
+ *
+ * Collective. Blocks unless `request` is given. Errors: as for gpurdma_group_all_reduce().
+ */
+gpurdma_status gpurdma_group_reduce_scatter(struct gpurdma_group *group,
+                                            gpurdma_reduction reduction,
+                                            const struct gpurdma_payload *input,
+                                            const struct gpurdma_payload *output,
+                                            struct gpurdma_request **request);
+
+/**
+ * Fills every rank's `output` with all ranks' `input`, in rank order. `input` may be this rank's part of it.
+ *
+ * Collective. Blocks unless `request` is given. Errors: as for gpurdma_group_all_reduce().
+ */
+gpurdma_status gpurdma_group_all_gather(struct gpurdma_group *group,
+                                        const struct gpurdma_payload *input,
+                                        const struct gpurdma_payload *output,
+                                        struct gpurdma_request **request);
+
+/**
+ * Copies the payload of `root` to that of every other rank.
+ *
+ * Collective. Blocks unless `request` is given. Errors: as for gpurdma_group_all_reduce().
+ */
+gpurdma_status gpurdma_group_broadcast(struct gpurdma_group *group,
+                                       uint32_t root,
+                                       const struct gpurdma_payload *payload,
+                                       struct gpurdma_request **request);
+
+/**
+ * Ends once every rank has called it and has finished the work that its stream held then.
+ *
+ * Collective. Blocks unless `request` is given. Errors: as for gpurdma_group_all_reduce().
+ */
+gpurdma_status gpurdma_group_barrier(struct gpurdma_group *group, struct gpurdma_request **request);
+
+/**
+ * `x` combined over the ranks. Collective, and blocks; so does backward through it.
+ *
+ * Across ranks, what is differentiated is the sum of all ranks' losses. So the gradient of a sum or
+ * mean is the sum or mean of the ranks' upstream gradients; ranks that tie for a max or min share theirs.
+ * In a failed scope it sends nothing, but counts as a call.
+ *
+ * Errors: as for gpurdma_group_all_reduce().
+ */
+struct gpurdma_tensor *gpurdma_op_all_reduce(struct gpurdma_scope *scope,
+                                             struct gpurdma_group *group,
+                                             struct gpurdma_tensor *x,
+                                             gpurdma_reduction reduction);
+
+/**
+ * The `x` of `root`. Its gradient is the sum over the ranks on `root`, and zero on the others.
+ *
+ * Collective, and blocks. Errors: as for gpurdma_group_all_reduce().
+ */
+struct gpurdma_tensor *gpurdma_op_broadcast_from(struct gpurdma_scope *scope,
+                                                 struct gpurdma_group *group,
+                                                 struct gpurdma_tensor *x,
+                                                 uint32_t root);
+
+/**
+ * All ranks' `x`, joined along axis 0; scalars give a vector. Its gradient is a reduce-scatter.
+ *
+ * Collective, and blocks. Errors: as for gpurdma_group_all_reduce().
+ */
+struct gpurdma_tensor *gpurdma_op_all_gather(struct gpurdma_scope *scope,
+                                             struct gpurdma_group *group,
+                                             struct gpurdma_tensor *x);
+
+/**
+ * This rank's equal part, along axis 0, of `x` combined over the ranks. Its gradient is an all-gather.
+ *
+ * Collective, and blocks. Errors: as for gpurdma_group_all_reduce().
+ */
+struct gpurdma_tensor *gpurdma_op_reduce_scatter(struct gpurdma_scope *scope,
+                                                 struct gpurdma_group *group,
+                                                 struct gpurdma_tensor *x,
+                                                 gpurdma_reduction reduction);
+
+/**
+ * Replaces each parameter's gradient with the SUM over the ranks of `weight` times theirs, or with the
+ * MEAN, which divides that by the sum of the weights. For a loss that is a mean over this rank's rows,
+ * take the MEAN with their number as the weight.
+ *
+ * Call it right after backward: it computes the gradients in buckets, last parameter first, and sends
+ * each bucket while it computes the next. Collective, and blocks. In a failed scope it sends nothing, but
+ * counts as a call. If it breaks off, the gradients are zeroed.
+ *
+ * Errors: MISMATCH if the ranks' shapes differ; WRONG_STATE for a parameter that keeps no gradient; and
+ * as for gpurdma_group_all_reduce().
+ */
+gpurdma_status gpurdma_group_reduce_gradients(struct gpurdma_scope *scope,
+                                              struct gpurdma_group *group,
+                                              struct gpurdma_tensor *const *parameters,
+                                              size_t count,
+                                              gpurdma_reduction reduction,
+                                              double weight);
+
+/**
+ * Sends to `peer`, which may be this rank. Sends and receives of one pair and tag match in order.
+ *
+ * It ends only once it is matched, however small it is: so start both with requests where two ranks swap
+ * data. Blocks for the stream's earlier work, and without `request` until it has ended.
+ *
+ * Errors: MISMATCH on both ranks if the counts or types differ, which breaks nothing; PEER_LOST; TIMEOUT;
+ * QUEUE_FULL with 65536 under way; SHAPE; WRONG_STATE; INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_group_send(struct gpurdma_group *group,
+                                  uint32_t peer,
+                                  uint64_t tag,
+                                  const struct gpurdma_payload *input,
+                                  struct gpurdma_request **request);
+
+/**
+ * Receives what `peer` sends with `tag`.
+ *
+ * Blocks as gpurdma_group_send() does. Errors: as for that.
+ */
+gpurdma_status gpurdma_group_receive(struct gpurdma_group *group,
+                                     uint32_t peer,
+                                     uint64_t tag,
+                                     const struct gpurdma_payload *output,
+                                     struct gpurdma_request **request);
+
+/**
+ * Opens this rank's `memory`, of any size, to the group until the caller destroys the window.
+ *
+ * Collective, and blocks. Errors: as for gpurdma_group_all_reduce().
+ */
+gpurdma_status gpurdma_window_create(struct gpurdma_group *group,
+                                     const struct gpurdma_payload *memory,
+                                     struct gpurdma_window **window);
+
+/**
+ * Destroys this rank's window, and ends all access to its memory. Not collective, and does not wait for peers.
+ *
+ * Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_window_destroy(struct gpurdma_window *window);
+
+/**
+ * Writes `input` at the byte `offset` of the peer's window. It ends when the bytes are there.
+ *
+ * Unless `notification` is null, gpurdma_window_wait() on the peer then gives that value. Puts to one peer
+ * arrive in order. Blocks for the stream's earlier work, and without `request` until it has ended.
+ *
+ * Errors: INVALID_ARGUMENT past the window's end; WRONG_STATE if the peer has destroyed it; QUEUE_FULL if it
+ * holds 65536 notifications; PEER_LOST; TIMEOUT.
+ */
+gpurdma_status gpurdma_window_put(struct gpurdma_window *window,
+                                  uint32_t peer,
+                                  size_t offset,
+                                  const struct gpurdma_payload *input,
+                                  const uint64_t *notification,
+                                  struct gpurdma_request **request);
+
+/**
+ * Reads `output` from the byte `offset` of the peer's window.
+ *
+ * Blocks as gpurdma_window_put() does. Errors: as for that.
+ */
+gpurdma_status gpurdma_window_get(struct gpurdma_window *window,
+                                  uint32_t peer,
+                                  size_t offset,
+                                  const struct gpurdma_payload *output,
+                                  struct gpurdma_request **request);
+
+/**
+ * Blocks until a put with a notification has arrived, and takes the oldest. Either output may be null.
+ *
+ * Errors: TIMEOUT, which breaks nothing; PEER_LOST.
+ */
+gpurdma_status gpurdma_window_wait(struct gpurdma_window *window,
+                                   int64_t timeout_ms,
+                                   uint32_t *peer,
+                                   uint64_t *notification);
 
 #ifdef __cplusplus
 }  // extern "C"

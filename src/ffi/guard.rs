@@ -77,10 +77,17 @@ pub(crate) fn export_name<F>() -> &'static str {
 /// Makes `failure` this thread's last error.
 #[cold]
 pub(crate) fn report(failure: &Error) -> gpurdma_status {
-    let (code, message) = (status::code(failure.status()), args::c_text(&failure.to_string()));
+    record(status::code(failure.status()), &failure.to_string())
+}
+
+pub(crate) fn record(code: gpurdma_status, message: &str) -> gpurdma_status {
     // It fails only while the thread is exiting, and the code still tells.
-    let _ = LAST_FAILURE.try_with(|last| last.replace((code, message)));
+    let _ = LAST_FAILURE.try_with(|last| last.replace((code, args::c_text(message))));
     code
+}
+
+pub(crate) fn last_message() -> String {
+    LAST_FAILURE.try_with(|last| last.borrow().1.to_string_lossy().into_owned()).unwrap_or_default()
 }
 
 pub(crate) fn last_failure() -> (gpurdma_status, *const c_char) {

@@ -2,8 +2,8 @@
 
 use std::ffi::c_char;
 
-use super::guard;
-use crate::error::Status;
+use super::{args, guard};
+use crate::error::{Status, ensure};
 
 /// What a call returns: GPURDMA_OK, or a GPURDMA_ERROR_* that gpurdma_last_error() explains.
 pub type gpurdma_status = i32;
@@ -112,4 +112,19 @@ pub extern "C" fn gpurdma_last_error() -> *const c_char {
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_last_status() -> gpurdma_status {
     guard::last_failure().0
+}
+
+/// Makes `status` and `message` this thread's latest failure, for wrappers such as gpurdma_mpi.h.
+///
+/// Returns `status`. Never blocks. Errors: INVALID_ARGUMENT if that is not an error, or the message is null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_error_set(status: gpurdma_status, message: *const c_char) -> gpurdma_status {
+    let checked = guard::guard(|| {
+        let errors = GPURDMA_ERROR_INVALID_ARGUMENT..=GPURDMA_ERROR_INTERNAL;
+        ensure!(errors.contains(&status), InvalidArgument, "{status} is not a GPURDMA_ERROR_*");
+        // SAFETY: the header asks for a C string.
+        guard::record(status, unsafe { args::text(message, "the message") }?);
+        Ok(())
+    });
+    if checked == GPURDMA_OK { status } else { checked }
 }

@@ -15,7 +15,7 @@ const MOST_DEFERRED: usize = 256;
 
 impl Tensor {
     /// Refuses a write that backward would not know of, and so would get wrong.
-    pub(super) fn check_writable(&self, context: &Context) -> Result<()> {
+    pub fn check_writable(&self, context: &Context) -> Result<()> {
         let has_history = self.tape_in(context).is_some_and(|tape| !tape.is_leaf());
         ensure!(
             !has_history,

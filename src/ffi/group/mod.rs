@@ -1,1 +1,12 @@
-//! group
+//! Groups.
+
+mod object;
+
+mod bootstrap;
+
+mod payload;
+mod request;
+
+mod collectives;
+mod ops;
+mod transfers;

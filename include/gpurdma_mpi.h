@@ -1,0 +1,134 @@
+/* A gpurdma group from an MPI communicator. It is compiled into the program, so any MPI library will do.
+ * SPDX-License-Identifier: MIT OR Apache-2.0 */
+#ifndef GPURDMA_MPI_H
+#define GPURDMA_MPI_H
+
+#include <gpurdma.h>
+#include <mpi.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* What follows, down to gpurdma_group_from_mpi(), is not for programs to call. */
+
+typedef union {
+  MPI_Request request;
+  uint64_t bits;
+} gpurdma_mpi_request_;
+
+static inline bool gpurdma_mpi_has_ended_(void) {
+  int ended = 0;
+  MPI_Finalized(&ended);
+  return ended;
+}
+
+static inline int32_t gpurdma_mpi_all_gather_(void *communicator, const void *own, size_t bytes, void *all) {
+  return MPI_Allgather(own, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE, *(MPI_Comm *)communicator);
+}
+
+static inline int32_t gpurdma_mpi_send_(void *communicator, uint32_t peer, int32_t tag, void *data,
+                                        size_t bytes, uint64_t *request) {
+  gpurdma_mpi_request_ started;
+  started.bits = 0;
+  if (gpurdma_mpi_has_ended_()) return MPI_ERR_OTHER;
+  int code =
+      MPI_Isend(data, (int)bytes, MPI_BYTE, (int)peer, tag, *(MPI_Comm *)communicator, &started.request);
+  *request = started.bits;
+  return code;
+}
+
+static inline int32_t gpurdma_mpi_receive_(void *communicator, uint32_t peer, int32_t tag, void *data,
+                                           size_t bytes, uint64_t *request) {
+  gpurdma_mpi_request_ started;
+  started.bits = 0;
+  if (gpurdma_mpi_has_ended_()) return MPI_ERR_OTHER;
+  int source = peer == GPURDMA_ANY_RANK ? MPI_ANY_SOURCE : (int)peer;
+  int code = MPI_Irecv(data, (int)bytes, MPI_BYTE, source, tag, *(MPI_Comm *)communicator, &started.request);
+  *request = started.bits;
+  return code;
+}
+
+static inline int32_t gpurdma_mpi_test_(void *communicator, uint64_t request, bool *done) {
+  gpurdma_mpi_request_ open;
+  open.bits = request;
+  (void)communicator;
+  if (gpurdma_mpi_has_ended_()) return MPI_ERR_OTHER;
+  int flag = 0, code = MPI_Test(&open.request, &flag, MPI_STATUS_IGNORE);
+  *done = flag;
+  return code;
+}
+
+static inline int32_t gpurdma_mpi_cancel_(void *communicator, uint64_t request) {
+  gpurdma_mpi_request_ open;
+  open.bits = request;
+  (void)communicator;
+  if (gpurdma_mpi_has_ended_()) return MPI_SUCCESS;
+  int flag = 0;
+  MPI_Cancel(&open.request);
+  MPI_Test(&open.request, &flag, MPI_STATUS_IGNORE);
+  if (!flag) MPI_Request_free(&open.request);
+  return flag ? MPI_SUCCESS : MPI_ERR_PENDING;
+}
+
+static inline void gpurdma_mpi_release_(void *communicator) {
+  if (!gpurdma_mpi_has_ended_()) MPI_Comm_free((MPI_Comm *)communicator);
+  free(communicator);
+}
+
+/**
+ * Makes a group of the ranks of an intra-communicator, of which it keeps a duplicate.
+ *
+ * Collective, and blocks. The caller destroys the group, before MPI_Finalize(). `options` may be null.
+ * Data moves through MPI if the options ask for GPURDMA_ENGINE_MPI, or if no other engine connects the ranks.
+ * Below MPI_THREAD_MULTIPLE that engine calls MPI only inside the program's calls on the group: collectives
+ * always block, and transfers advance only in such calls.
+ *
+ * Errors: those of gpurdma_group_create().
+ */
+static inline gpurdma_status gpurdma_group_from_mpi(MPI_Comm communicator,
+                                                    const gpurdma_group_options *options,
+                                                    gpurdma_group **group) {
+  int is_started = 0, is_inter = 0, rank = 0, size = 0, threads = 0;
+  MPI_Initialized(&is_started);
+  if (group) *group = NULL;
+  if (!group)
+    return gpurdma_error_set(GPURDMA_ERROR_INVALID_ARGUMENT, "gpurdma_group_from_mpi: group is null");
+  if (!is_started || gpurdma_mpi_has_ended_())
+    return gpurdma_error_set(GPURDMA_ERROR_WRONG_STATE,
+                             "gpurdma_group_from_mpi: call it between MPI_Init and MPI_Finalize");
+  if (communicator == MPI_COMM_NULL || MPI_Comm_test_inter(communicator, &is_inter) || is_inter)
+    return gpurdma_error_set(GPURDMA_ERROR_INVALID_ARGUMENT,
+                             "gpurdma_group_from_mpi: the communicator is null or an inter-communicator");
+  MPI_Comm *duplicate = (MPI_Comm *)malloc(sizeof(MPI_Comm));
+  if (!duplicate || MPI_Comm_dup(communicator, duplicate)) {
+    free(duplicate);
+    return gpurdma_error_set(GPURDMA_ERROR_NETWORK,
+                             "gpurdma_group_from_mpi: cannot duplicate the communicator");
+  }
+  MPI_Comm_set_errhandler(*duplicate, MPI_ERRORS_RETURN);
+  MPI_Comm_rank(*duplicate, &rank);
+  MPI_Comm_size(*duplicate, &size);
+  MPI_Query_thread(&threads);
+
+  gpurdma_messenger messenger;
+  memset(&messenger, 0, sizeof messenger);
+  messenger.struct_size = sizeof messenger;
+  messenger.user_data = duplicate;
+  messenger.send = gpurdma_mpi_send_;
+  messenger.receive = gpurdma_mpi_receive_;
+  messenger.test = gpurdma_mpi_test_;
+  messenger.cancel = gpurdma_mpi_cancel_;
+  messenger.release = gpurdma_mpi_release_;
+  messenger.flags = threads == MPI_THREAD_MULTIPLE ? GPURDMA_MESSENGER_ANY_THREAD : 0;
+
+  gpurdma_bootstrap bootstrap;
+  memset(&bootstrap, 0, sizeof bootstrap);
+  bootstrap.struct_size = sizeof bootstrap;
+  bootstrap.rank = (uint32_t)rank;
+  bootstrap.size = (uint32_t)size;
+  bootstrap.all_gather = gpurdma_mpi_all_gather_;
+  bootstrap.user_data = duplicate;
+  bootstrap.messenger = &messenger;
+  return gpurdma_group_create(&bootstrap, options, group);
+}
+
+#endif

@@ -1,0 +1,97 @@
+//! The data of an operation: a tensor, an exchange's buffer or a plain pointer.
+
+use std::ffi::c_void;
+
+use crate::device::Access;
+use crate::error::{Result, ensure, error};
+use crate::ffi::dtype::{self, gpurdma_dtype};
+use crate::ffi::exchange::{buffer_span, gpurdma_exchange, gpurdma_side};
+use crate::ffi::tensor::gpurdma_tensor;
+use crate::ffi::{args, handle};
+use crate::group::{Buffer, Group, Reduction};
+
+/// Elements in host memory or on the group's GPU. Set the fields of one of three forms and zero the rest:
+/// {.tensor}, {.data, .count, .dtype} or {.exchange, .buffer, .side, .dtype}.
+#[repr(C)]
+pub struct gpurdma_payload {
+    /// All its elements. One that is written must be dense.
+    pub tensor: *mut gpurdma_tensor,
+    /// The caller's memory, valid until the operation ends. It is written only as an output.
+    pub data: *mut c_void,
+    /// Elements at `data`, or in the buffer, where 0 is all from `first` on.
+    pub count: usize,
+    /// Their type.
+    pub dtype: gpurdma_dtype,
+    /// Which copy of the buffer.
+    pub side: gpurdma_side,
+    /// The exchange that has the buffer.
+    pub exchange: *mut gpurdma_exchange,
+    /// The buffer's index.
+    pub buffer: usize,
+    /// The first element in the buffer.
+    pub first: usize,
+    /// Zeros.
+    pub reserved: [u64; 2],
+}
+
+/// The payload's memory, made ready for `access`.
+///
+/// # Safety
+/// `data` is as the header asks.
+#[inline]
+pub(super) unsafe fn resolve(
+    group: &Group,
+    payload: Option<&gpurdma_payload>,
+    access: Access,
+) -> Result<Buffer> {
+    let payload = args::required(payload, "the payload")?;
+    let &gpurdma_payload { tensor, data, count, exchange, first, .. } = payload;
+    let forms = [!tensor.is_null(), !data.is_null(), !exchange.is_null()]
+        .into_iter()
+        .filter(|&is_set| is_set)
+        .count();
+    ensure!(forms <= 1, InvalidArgument, "the payload has more than one of tensor, data and exchange");
+    ensure!(payload.reserved == [0; 2], InvalidArgument, "the payload's reserved fields are not zero");
+    ensure!(
+        first == 0 || !exchange.is_null(),
+        InvalidArgument,
+        "the payload's `first` is for an exchange's buffer"
+    );
+    if !tensor.is_null() {
+        ensure!(
+            count == 0,
+            InvalidArgument,
+            "a tensor is taken whole; for a part, slice it and leave the count 0"
+        );
+        return Buffer::of_tensor(&**handle::get(tensor)?, access);
+    }
+    ensure!(forms == 1 || payload.dtype != 0, InvalidArgument, "the payload is empty; is its tensor null?");
+    let dtype = dtype::parse(payload.dtype)?;
+    if exchange.is_null() {
+        // SAFETY: as the caller promises.
+        return unsafe { Buffer::at(group.context.device(), data as usize, count, dtype) };
+    }
+    Buffer::within(&buffer_span(exchange, payload.buffer, payload.side)?, first, count, dtype, access)
+}
+
+/// How the ranks' elements are combined. Integers wrap.
+pub type gpurdma_reduction = i32;
+/// For every type but bool.
+pub const GPURDMA_REDUCE_SUM: gpurdma_reduction = 1;
+/// For float types.
+pub const GPURDMA_REDUCE_MEAN: gpurdma_reduction = 2;
+/// A NaN wins, except on NCCL.
+pub const GPURDMA_REDUCE_MAX: gpurdma_reduction = 3;
+/// A NaN wins, except on NCCL.
+pub const GPURDMA_REDUCE_MIN: gpurdma_reduction = 4;
+
+#[inline]
+pub(super) fn parse_reduction(given: gpurdma_reduction) -> Result<Reduction> {
+    match given {
+        GPURDMA_REDUCE_SUM => Ok(Reduction::Sum),
+        GPURDMA_REDUCE_MEAN => Ok(Reduction::Mean),
+        GPURDMA_REDUCE_MAX => Ok(Reduction::Max),
+        GPURDMA_REDUCE_MIN => Ok(Reduction::Min),
+        _ => Err(error!(InvalidArgument, "{given} is not a GPURDMA_REDUCE_*")),
+    }
+}

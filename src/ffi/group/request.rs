@@ -1,0 +1,88 @@
+//! Requests.
+
+use std::time::Duration;
+
+use crate::error::Result;
+use crate::ffi::args;
+use crate::ffi::guard::guard;
+use crate::ffi::handle::{self, handle_kind};
+use crate::ffi::status::{GPURDMA_TIMEOUT_DEFAULT, gpurdma_status};
+use crate::group::Request;
+use crate::wait::Deadline;
+
+/// An operation of a group that runs in the background.
+///
+/// A call whose last argument is `request` blocks until the operation has ended if that is null. Otherwise
+/// it outputs a request, which the caller destroys. Either way the operation starts after the work that the
+/// stream of the group's context holds at the call.
+///
+/// The library's later work on the tensors and exchange buffers of a collective comes after it. Other
+/// memory, and that of a send, receive, put or get, must be left alone until the request has ended.
+/// Only the request tells whether the result is valid.
+pub struct gpurdma_request;
+handle_kind!(gpurdma_request => Request);
+
+/// Hands `request` to the caller, or without `out` waits for it.
+pub(super) fn deliver(request: Request, out: Option<&mut *mut gpurdma_request>) -> Result<()> {
+    match out {
+        Some(out) => handle::insert(request).map(|handle| *out = handle),
+        None => request.finish(),
+    }
+}
+
+/// Blocks until the operation has ended, and gives its status.
+///
+/// When `timeout_ms` passes, the operation goes on. With GPURDMA_TIMEOUT_DEFAULT it waits as a blocking call
+/// does, and a time-out breaks the group.
+///
+/// Errors: TIMEOUT, and those of the operation.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_request_wait(request: *mut gpurdma_request, timeout_ms: i64) -> gpurdma_status {
+    guard(|| {
+        let request = handle::get(request)?;
+        if timeout_ms == GPURDMA_TIMEOUT_DEFAULT {
+            return request.finish();
+        }
+        request.wait(&args::deadline(timeout_ms, Duration::ZERO)?)
+    })
+}
+
+/// Sets `done` to whether the operation has ended, and if so gives its status. Never blocks.
+///
+/// Errors: those of the operation.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_request_poll(
+    request: *mut gpurdma_request,
+    done: Option<&mut bool>,
+) -> gpurdma_status {
+    guard(|| {
+        let done = args::required(done, "done")?;
+        let result = handle::get(request)?.poll(&Deadline::after(Duration::ZERO));
+        *done = result.is_some();
+        result.unwrap_or(Ok(()))
+    })
+}
+
+/// Makes later work on the stream of the group's context, the caller's own included, wait for the operation.
+///
+/// It does not block for a collective on NCCL or on the CPU. For others it blocks until they have ended.
+///
+/// Errors: DEVICE, and those of the operation if it blocks.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_request_precede_stream(request: *mut gpurdma_request) -> gpurdma_status {
+    guard(|| handle::get(request)?.precede_stream())
+}
+
+/// Destroys the request, and ends all use of its memory: it blocks for an unfinished collective, and cancels
+/// anything else.
+///
+/// Errors: INVALID_HANDLE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_request_destroy(request: *mut gpurdma_request) -> gpurdma_status {
+    guard(|| {
+        handle::destroy_with(request, |request| {
+            request.close();
+            Ok(())
+        })
+    })
+}

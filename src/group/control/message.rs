@@ -1,0 +1,134 @@
+//! What ranks say to each other over the control channel. Any change needs a new [`VERSION`].
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::error::{Error, Status};
+
+pub const MAGIC: [u8; 8] = *b"gpurdma\n";
+/// Covers the frames on the wires too.
+pub const VERSION: u32 = 1;
+
+pub type Secret = [u8; 32];
+
+/// The listener speaks first, so that nothing is ever sent to another program's port.
+/// Its layout is the same in every version.
+#[derive(Serialize, Deserialize)]
+pub struct Banner {
+    pub magic: [u8; 8],
+    pub version: u32,
+    pub challenge: Secret,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Hello {
+    pub proof: Secret,
+    pub size: usize,
+    pub member: Member,
+}
+
+/// Shows knowledge of the token without sending it.
+pub fn proof(token: &[u8], challenge: &Secret) -> Secret {
+    Sha256::new().chain_update(challenge).chain_update(Sha256::digest(token)).finalize().into()
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Member {
+    /// The rank with which it came: in a shrunk group, its former one.
+    pub rank: usize,
+    /// Equal for ranks that can share memory.
+    pub host_id: u64,
+    /// Its host name and process id.
+    pub label: String,
+    /// Where it would gather the survivors, were it the lowest of them.
+    pub standby: SocketAddr,
+}
+
+/// A failure of the whole group.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Verdict {
+    status: u8,
+    text: String,
+    /// The ranks that it finds dead or stopped.
+    pub lost: Vec<usize>,
+}
+
+impl Verdict {
+    /// What a status means to the other ranks. The rest tell them only that a peer has failed.
+    const SHARED: [Status; 6] = [
+        Status::PeerLost,
+        Status::Timeout,
+        Status::Mismatch,
+        Status::Unavailable,
+        Status::Unsupported,
+        Status::Network,
+    ];
+
+    pub fn new(error: &Error, lost: Vec<usize>) -> Self {
+        let status = Self::SHARED.iter().position(|&status| status == error.status()).unwrap_or(0);
+        Self { status: status as u8, text: error.to_string(), lost }
+    }
+
+    pub fn error(&self) -> Error {
+        Error::new(Self::SHARED.get(self.status as usize).copied().unwrap_or(Status::PeerLost), &self.text)
+    }
+}
+
+/// Rank 0's view of who holds the group up.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Roll {
+    pub silent: Vec<usize>,
+    /// The ranks that have made the fewest collective calls, and how many that is.
+    pub last: Vec<usize>,
+    pub fewest_calls: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Message {
+    /// The rendezvous is another job's.
+    WrongToken,
+    /// The rendezvous still waits for these ranks.
+    Awaiting(String),
+    Welcome {
+        members: Vec<Member>,
+        secret: Secret,
+    },
+    /// Part of the set-up, for one rank or with `None` for all the others.
+    Mail {
+        from: usize,
+        to: Option<usize>,
+        body: Vec<u8>,
+    },
+    /// Goes to both ranks, so that all ranks see all of these in one order.
+    Relay {
+        from: usize,
+        to: usize,
+        frame: Vec<u8>,
+    },
+    Beat {
+        calls: u64,
+    },
+    Roll(Roll),
+    Failed(Verdict),
+    Left {
+        rank: usize,
+        calls: u64,
+        last_error: Option<String>,
+    },
+}
+
+/// "rank 2", or "ranks 1, 2 and 5", cut short when they are many.
+pub fn name_ranks(ranks: &[usize]) -> String {
+    const MOST: usize = 8;
+    let mut words: Vec<_> = ranks.iter().take(MOST).map(usize::to_string).collect();
+    if ranks.len() > MOST {
+        words.push(format!("{} more", ranks.len() - MOST));
+    }
+    match words.split_last() {
+        Some((last, [])) => format!("rank {last}"),
+        Some((last, others)) => format!("ranks {} and {last}", others.join(", ")),
+        None => "no rank".into(),
+    }
+}

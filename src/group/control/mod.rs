@@ -1,0 +1,311 @@
+//! The control channel: a star of TCP links around rank 0, whatever engine moves the data.
+//!
+//! It carries the set-up, heartbeats and failures, and a thread serves it while the rank computes.
+//! A rank that dies closes its link, one that is stopped misses its beats, and one that is busy
+//! elsewhere reports too few calls: so a failed wait can name its cause.
+
+mod link;
+mod message;
+pub mod rendezvous;
+mod state;
+mod survivors;
+
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use message::{Member, Secret, VERSION, name_ranks};
+use message::{Message, Verdict};
+use rendezvous::Met;
+use state::State;
+
+use crate::error::{Error, Result, Status, error};
+use crate::wait::{self, Deadline};
+
+/// What a wait depends on.
+#[derive(Clone, Copy)]
+pub enum Need {
+    /// Every rank's collective call of this number, and right now `peer`.
+    Collective {
+        call: u64,
+        peer: Option<usize>,
+    },
+    Peer(usize),
+    Notification,
+    Anyone,
+}
+
+pub struct Control {
+    pub rank: usize,
+    pub members: Vec<Member>,
+    pub timeout: Duration,
+    secret: Secret,
+    standby: Mutex<Option<TcpListener>>,
+    state: Mutex<State>,
+    changed: Condvar,
+    /// Whether a rank has failed or left: the only thing that the fast path reads.
+    troubled: AtomicBool,
+    calls: AtomicU64,
+    /// Wakes the thread.
+    bell: Option<UnixStream>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Control {
+    /// A peer may go right after its last call, while what it sent is still on its way.
+    const GRACE: Duration = Duration::from_millis(250);
+
+    pub fn start(met: Met, timeout: Duration) -> Result<Arc<Self>> {
+        let open_bell = || {
+            let (bell, ear) = UnixStream::pair()?;
+            bell.set_nonblocking(true).map(|()| (bell, ear))
+        };
+        let pair = (met.members.len() > 1).then(open_bell).transpose();
+        let (bell, ear) = pair.map_err(|cause| Error::os("make a socket pair", cause))?.unzip();
+        let beat = (timeout / 16).clamp(Duration::from_millis(10), Duration::from_secs(1));
+        let control = Arc::new(Self {
+            rank: met.rank,
+            state: Mutex::new(State::new(met.rank, met.links, &met.members, beat)),
+            members: met.members,
+            timeout,
+            secret: met.secret,
+            standby: Mutex::new(met.standby),
+            changed: Condvar::new(),
+            troubled: AtomicBool::new(false),
+            calls: AtomicU64::new(0),
+            bell,
+            thread: Mutex::new(None),
+        });
+        if let Some(ear) = ear {
+            let shared = Arc::clone(&control);
+            *control.thread.lock() = Some(wait::spawn("gpurdma-control", move || shared.serve(ear, beat))?);
+        }
+        Ok(control)
+    }
+
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// A random number that all ranks share.
+    pub fn stamp(&self) -> u32 {
+        u32::from_le_bytes(*message::proof(b"stamp", &self.secret).first_chunk().expect("a long digest"))
+    }
+
+    pub fn shares_host(&self, rank: usize) -> bool {
+        self.members[rank].host_id == self.members[self.rank].host_id
+    }
+
+    fn serve(&self, mut ear: UnixStream, beat: Duration) {
+        let mut next_beat = Instant::now();
+        loop {
+            let mut sockets = self.state.lock().interests();
+            sockets.push(link::readable(ear.as_raw_fd()));
+            link::sleep_on(&mut sockets, next_beat.saturating_duration_since(Instant::now()));
+            if sockets.pop().is_some_and(|bell| bell.revents != 0) {
+                let _ = ear.read(&mut [0; 256]);
+            }
+            let mut state = self.state.lock();
+            if state.is_closed {
+                return;
+            }
+            let ready = sockets.iter().enumerate().filter(|(_, socket)| socket.revents != 0);
+            ready.for_each(|(peer, _)| state.serve_link(peer));
+            if Instant::now() >= next_beat {
+                state.beat(self.calls());
+                next_beat = Instant::now() + beat;
+            }
+            self.troubled.store(state.is_troubled(), Ordering::Release);
+            self.changed.notify_all();
+        }
+    }
+
+    fn post(&self, message: Message) {
+        let mut state = self.state.lock();
+        state.route(self.rank, message);
+        self.troubled.store(state.is_troubled(), Ordering::Release);
+        if !state.flush() {
+            self.ring();
+        }
+    }
+
+    fn ring(&self) {
+        if let Some(mut bell) = self.bell.as_ref() {
+            let _ = bell.write(&[0]);
+        }
+    }
+
+    /// The collective calls made so far.
+    pub fn calls(&self) -> u64 {
+        self.calls.load(Ordering::Relaxed)
+    }
+
+    /// Numbers a collective call.
+    pub fn next_call(&self) -> u64 {
+        self.calls.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// Counts a collective call that failed here, so that the next cannot be taken for it.
+    pub fn skip_call(&self, cause: &Error) {
+        self.state.lock().last_error = Some((self.next_call(), cause.to_string()));
+    }
+
+    /// Sends `value` to one rank, or to all the others.
+    pub fn mail(&self, to: Option<usize>, value: &impl Serialize) {
+        let body = postcard::to_stdvec(value).expect("our messages are plain data");
+        self.post(Message::Mail { from: self.rank, to, body });
+    }
+
+    /// Waits for the next mail from `peer`.
+    pub fn collect<T: DeserializeOwned>(&self, peer: usize) -> Result<T> {
+        let (deadline, mut state) = (Deadline::after(self.timeout), self.state.lock());
+        loop {
+            if let Some(body) = state.mail[peer].pop_front() {
+                return postcard::from_bytes(&body)
+                    .map_err(|cause| error!(Format, "rank {peer} sent a malformed message: {cause}"));
+            }
+            if let Some(trouble) = state.trouble(Need::Peer(peer)) {
+                return Err(trouble);
+            }
+            if self.changed.wait_until(&mut state, deadline.instant()).timed_out() {
+                drop(state);
+                return Err(self.give_up(Need::Peer(peer), &deadline));
+            }
+        }
+    }
+
+    /// Every rank's `value`, for the set-up.
+    pub fn all_gather<T: Serialize + DeserializeOwned + Clone>(&self, value: &T) -> Result<Vec<T>> {
+        self.mail(None, value);
+        (0..self.size())
+            .map(|peer| if peer == self.rank { Ok(value.clone()) } else { self.collect(peer) })
+            .collect()
+    }
+
+    pub fn relay(&self, to: usize, frame: Vec<u8>) {
+        self.post(Message::Relay { from: self.rank, to, frame });
+    }
+
+    /// The next relayed frame from or to this rank, after its sender and its receiver.
+    pub fn next_relayed(&self) -> Option<(usize, usize, Vec<u8>)> {
+        self.state.lock().relayed.pop_front()
+    }
+
+    /// Why `need` will never be met, if that is known.
+    #[inline]
+    pub fn check(&self, need: Need) -> Result<()> {
+        if !self.troubled.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        self.state.lock().trouble(need).map_or(Ok(()), Err)
+    }
+
+    /// [`Control::check`] for work under way, which gets a moment to finish without a lost peer.
+    pub fn check_pending(&self, need: Need, noticed: &mut Option<Instant>) -> Result<()> {
+        match self.check(need) {
+            Err(trouble) if trouble.status() != Status::PeerLost => Err(trouble),
+            Err(trouble) if noticed.get_or_insert_with(Instant::now).elapsed() >= Self::GRACE => Err(trouble),
+            _ => Ok(()),
+        }
+    }
+
+    /// Polls `ready` until it says yes, the group fails, or `deadline` passes, which gives false.
+    pub fn poll(
+        &self,
+        need: Need,
+        deadline: &Deadline,
+        mut ready: impl FnMut() -> Result<bool>,
+    ) -> Result<bool> {
+        let mut noticed = None;
+        deadline.poll(|| Ok(ready()? || self.check_pending(need, &mut noticed).map(|()| false)?))
+    }
+
+    /// [`Control::poll`] under the group's time-out, which breaks the group if it passes.
+    pub fn wait(&self, need: Need, ready: impl FnMut() -> Result<bool>) -> Result<()> {
+        let deadline = Deadline::after(self.timeout);
+        if self.poll(need, &deadline, ready)? { Ok(()) } else { Err(self.give_up(need, &deadline)) }
+    }
+
+    /// Breaks the group because `need` was not met in time, and names who is at fault.
+    pub fn give_up(&self, need: Need, deadline: &Deadline) -> Error {
+        let (failure, lost) = self.state.lock().blame(need, deadline);
+        self.announce(&failure, lost)
+    }
+
+    /// The error for a caller's own time-out, which breaks nothing.
+    pub fn suspect(&self, need: Need, deadline: &Deadline) -> Error {
+        let state = self.state.lock();
+        let silence = state.silence().map(|(failure, _)| format!("; {failure}")).unwrap_or_default();
+        deadline.missed(format_args!("{}{silence}", state.awaited(need)))
+    }
+
+    /// Breaks the group for all ranks. Returns its first failure, which may be an earlier one.
+    pub fn fail(&self, cause: &Error) -> Error {
+        self.announce(cause, Vec::new())
+    }
+
+    /// [`Control::fail`] for something that happened on this rank alone.
+    pub fn fail_here(&self, cause: Error) -> Error {
+        if self.check(Need::Anyone).is_ok() {
+            self.fail(&cause.clone().context(format_args!("rank {} failed", self.rank)));
+        }
+        cause
+    }
+
+    /// [`Control::fail`] while the engines connect, where a peer's death shows as any kind of error.
+    pub fn fail_set_up(&self, cause: Error) -> Error {
+        match cause.status() {
+            Status::PeerLost | Status::Network | Status::Io | Status::Timeout => {
+                self.fail_engine(Need::Anyone, cause)
+            }
+            _ => self.fail_here(cause),
+        }
+    }
+
+    /// [`Control::fail`] for an engine's error, which is often the first sign of a lost rank.
+    pub fn fail_engine(&self, need: Need, cause: Error) -> Error {
+        let deadline = Deadline::after(Duration::from_secs(1).min(self.timeout / 2));
+        let mut state = self.state.lock();
+        self.changed.wait_while_until(&mut state, |state| state.trouble(need).is_none(), deadline.instant());
+        let known = state.trouble(need).or_else(|| state.silence().map(|(failure, _)| failure));
+        let lost = state.silence().map(|(_, lost)| lost).unwrap_or_default();
+        drop(state);
+        self.announce(&known.unwrap_or_else(|| cause.context(format_args!("rank {}", self.rank))), lost)
+    }
+
+    fn announce(&self, failure: &Error, lost: Vec<usize>) -> Error {
+        if self.state.lock().failure.is_none() || !lost.is_empty() {
+            self.post(Message::Failed(Verdict::new(failure, lost)));
+        }
+        self.state.lock().failure.clone().unwrap_or_else(|| failure.clone())
+    }
+
+    /// Says goodbye. With `linger`, rank 0 serves the others until they have left too.
+    pub fn close(&self, linger: bool) {
+        let deadline = Deadline::after(self.timeout);
+        let last_error = self.state.lock().last_error.take().filter(|&(call, _)| call == self.calls());
+        let calls = self.calls() - u64::from(last_error.is_some());
+        self.post(Message::Left { rank: self.rank, calls, last_error: last_error.map(|(_, cause)| cause) });
+        let mut state = self.state.lock();
+        let is_needed = |state: &mut State| {
+            state.failure.is_none() && (!state.flush() || (linger && self.rank == 0 && state.has_links()))
+        };
+        self.changed.wait_while_until(&mut state, is_needed, deadline.instant());
+        state.close();
+        drop(state);
+        self.ring();
+        self.standby.lock().take();
+        if let Some(thread) = self.thread.lock().take() {
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,374 @@
+//! How ranks find each other: the lowest listens, and the others connect and show the token.
+
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+use super::link::{self, Link};
+use super::message::{self, Banner, Hello, Member, Message, Secret, Verdict, name_ranks};
+use crate::error::{Error, Result, bail, ensure, error};
+use crate::group::launcher::next_port;
+use crate::settings;
+use crate::wait::Deadline;
+
+/// How many ports in a row may be taken by other programs.
+const PORTS: usize = 8;
+const TICK: Duration = Duration::from_millis(20);
+
+/// The result of a rendezvous.
+pub struct Met {
+    pub rank: usize,
+    pub members: Vec<Member>,
+    /// By rank. Rank 0 has a link to each of the others, and they have the one to it.
+    pub links: Vec<Option<Link>>,
+    /// The token of the next rendezvous, should survivors need one.
+    pub secret: Secret,
+    pub standby: Option<TcpListener>,
+}
+
+impl Met {
+    pub fn alone() -> Result<Self> {
+        let member = introduce(0, (IpAddr::from([0; 4]), 0).into())?;
+        Ok(Self {
+            rank: 0,
+            members: vec![member],
+            links: vec![None],
+            secret: Secret::default(),
+            standby: None,
+        })
+    }
+}
+
+pub struct Meeting<'a> {
+    pub token: &'a [u8],
+    pub rank: usize,
+    pub size: usize,
+    pub deadline: Deadline,
+}
+
+/// What was found at an address.
+pub enum Visit {
+    Nobody(io::Error),
+    /// A listener that did not greet in time.
+    Silence,
+    OtherProgram,
+    OtherJob,
+    Met(Met),
+}
+
+pub fn random_secret() -> Result<Secret> {
+    let mut secret = Secret::default();
+    getrandom::fill(&mut secret).map_err(|cause| error!(Io, "cannot get random bytes: {cause}"))?;
+    Ok(secret)
+}
+
+pub fn host_name() -> Result<String> {
+    let name = std::fs::read_to_string("/proc/sys/kernel/hostname");
+    Ok(name.map_err(|cause| Error::os("read the host name", cause))?.trim().to_owned())
+}
+
+/// Equal for processes that can share memory and reach each other over loopback.
+pub fn host_id() -> u64 {
+    rustc_hash::FxBuildHasher.hash_one((host_name().ok(), settings::text("GPURDMA_HOST_ID")))
+}
+
+fn introduce(rank: usize, standby: SocketAddr) -> Result<Member> {
+    let label = format!("process {} on {}", std::process::id(), host_name()?);
+    Ok(Member { rank, host_id: host_id(), label, standby })
+}
+
+fn open_standby(rank: usize, beside: io::Result<SocketAddr>) -> Result<(TcpListener, Member)> {
+    let open = || {
+        let mut address = beside?;
+        address.set_port(0);
+        let listener = TcpListener::bind(address)?;
+        Ok((listener.local_addr()?, listener))
+    };
+    let (address, listener) = open().map_err(|cause| Error::os("open the group's standby port", cause))?;
+    Ok((listener, introduce(rank, address)?))
+}
+
+pub fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+    let found = (host.trim_matches(['[', ']']), port).to_socket_addrs().map_err(|cause| {
+        error!(
+            InvalidArgument,
+            "the meeting address {host:?} is unknown ({cause}); set MASTER_ADDR to the name or address \
+             of rank 0's host, and MASTER_PORT to the port"
+        )
+    })?;
+    Ok(found.collect())
+}
+
+fn ports_from(port: u16) -> impl Iterator<Item = u16> {
+    std::iter::successors(Some(port), |&port| Some(next_port(port))).take(PORTS)
+}
+
+/// Listens on `host` alone, at the first free port from `port` on. Port 0 is any.
+pub fn listen(host: &str, port: u16) -> Result<TcpListener> {
+    let mut addresses = resolve(host, port)?;
+    for port in ports_from(port) {
+        addresses.iter_mut().for_each(|address| address.set_port(port));
+        match TcpListener::bind(&addresses[..]) {
+            Ok(listener) => return Ok(listener),
+            Err(cause) if cause.kind() == ErrorKind::AddrInUse => {}
+            Err(cause) if cause.kind() == ErrorKind::AddrNotAvailable => bail!(
+                InvalidArgument,
+                "rank 0 cannot listen on {host}, which is not an address of its host; set MASTER_ADDR to one"
+            ),
+            Err(cause) => return Err(Error::os(format_args!("listen on {host} port {port}"), cause)),
+        }
+    }
+    bail!(Io, "{PORTS} ports from {port} on are all in use on {host}; set MASTER_PORT to a free one")
+}
+
+/// The listening side of a rendezvous.
+struct Reception<'a> {
+    meeting: &'a Meeting<'a>,
+    listener: &'a TcpListener,
+    strangers: VecDeque<(Link, Secret)>,
+    admitted: Vec<Option<(Link, Member)>>,
+}
+
+impl Reception<'_> {
+    /// Past it the oldest is dropped, so that idle connections cannot use up our descriptors.
+    const MOST_STRANGERS: usize = 256;
+
+    fn accept(&mut self) -> Result<()> {
+        for _ in 0..Self::MOST_STRANGERS / 4 {
+            let mut link = match self.listener.accept().and_then(|(socket, _)| Link::new(socket)) {
+                Ok(link) => link,
+                Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
+                    return Err(Error::os("accept a rank's connection", cause));
+                }
+                Err(_) => break,
+            };
+            let challenge = random_secret()?;
+            link.send(&Banner { magic: message::MAGIC, version: message::VERSION, challenge });
+            if self.strangers.len() == Self::MOST_STRANGERS {
+                self.strangers.pop_front();
+            }
+            self.strangers.push_back((link, challenge));
+        }
+        Ok(())
+    }
+
+    fn hear_strangers(&mut self) {
+        for (mut link, challenge) in std::mem::take(&mut self.strangers) {
+            match link.receive::<Hello>() {
+                Ok(None) => self.strangers.push_back((link, challenge)),
+                Ok(Some(hello)) if hello.proof == message::proof(self.meeting.token, &challenge) => {
+                    self.admit(link, hello);
+                }
+                Ok(Some(_)) => {
+                    log::warn!("the rendezvous turned away a process with another token");
+                    link.send(&Message::WrongToken);
+                }
+                Err(cause) => log::info!("the rendezvous dropped a stray connection: {cause}"),
+            }
+        }
+    }
+
+    /// A misfit is turned away, not fatal: where there is no token, it may be of another job.
+    fn admit(&mut self, mut link: Link, Hello { size, member, .. }: Hello) {
+        let (own_size, rank) = (self.meeting.size, member.rank);
+        let refusal = if size != own_size || rank >= size {
+            error!(Mismatch, "rank {rank} has a group size of {size}, but rank 0 has {own_size}")
+        } else if rank == self.meeting.rank || self.admitted[rank].is_some() {
+            error!(
+                Mismatch,
+                "two processes claim rank {rank}; give each job its own MASTER_PORT or GPURDMA_TOKEN"
+            )
+        } else {
+            link.trust();
+            link.send(&Message::Awaiting("the other ranks".into()));
+            self.admitted[rank] = Some((link, member));
+            return;
+        };
+        log::warn!("the rendezvous turned away {}: {refusal}", member.label);
+        link.send(&Message::Failed(Verdict::new(&refusal, Vec::new())));
+    }
+
+    /// Drops a rank that has gone since it was admitted, and says why it went.
+    fn departure(&mut self) -> Option<Error> {
+        self.admitted.iter_mut().find_map(|seat| {
+            let (link, Member { rank, label, .. }) = seat.as_mut()?;
+            let why = match link.receive() {
+                Ok(None) => return None,
+                Ok(Some(Message::Failed(verdict))) => verdict.error(),
+                _ => error!(PeerLost, "rank {rank} ({label}) died during the rendezvous"),
+            };
+            *seat = None;
+            Some(why)
+        })
+    }
+
+    fn tell_all(&mut self, message: &Message) {
+        self.admitted.iter_mut().flatten().for_each(|(link, _)| link.send(message));
+    }
+
+    /// Admits ranks until all are here. With `is_gone` it goes on without those that do not come.
+    fn fill(&mut self, is_gone: Option<&dyn Fn(usize) -> bool>) -> Result<()> {
+        let Meeting { rank: own, size, deadline, .. } = *self.meeting;
+        let (mut announced, mut last_news) = (String::new(), Instant::now() - TICK);
+        loop {
+            self.accept()?;
+            self.hear_strangers();
+            if let Some(why) = self.departure().filter(|_| is_gone.is_none()) {
+                return Err(why);
+            }
+            let is_awaited = |&rank: &usize| {
+                rank != own && self.admitted[rank].is_none() && !is_gone.is_some_and(|is_gone| is_gone(rank))
+            };
+            let awaited: Vec<_> = (0..size).filter(is_awaited).collect();
+            if awaited.is_empty() || (deadline.remaining().is_zero() && is_gone.is_some()) {
+                return Ok(());
+            }
+            let address =
+                self.listener.local_addr().map_err(|cause| Error::os("query the listener", cause))?;
+            let news = format!("{} to join at {address}", name_ranks(&awaited));
+            if deadline.remaining().is_zero() {
+                return Err(deadline.missed(news));
+            }
+            if news != announced && last_news.elapsed() >= TICK {
+                self.tell_all(&Message::Awaiting(news.clone()));
+                (announced, last_news) = (news, Instant::now());
+            }
+            let strangers = self.strangers.iter().map(|(link, _)| link.interest());
+            let mut sockets: Vec<_> = strangers.chain([link::readable(self.listener.as_raw_fd())]).collect();
+            link::sleep_on(&mut sockets, TICK);
+        }
+    }
+}
+
+impl Meeting<'_> {
+    /// Gathers the other ranks, or with `is_gone` the survivors among them, who are numbered afresh.
+    pub fn host(&self, listener: &TcpListener, is_gone: Option<&dyn Fn(usize) -> bool>) -> Result<Met> {
+        listener.set_nonblocking(true).map_err(|cause| Error::os("set up the listener", cause))?;
+        let (standby, own) = open_standby(self.rank, listener.local_addr())?;
+        let admitted = (0..self.size).map(|_| None).collect();
+        let mut reception = Reception { meeting: self, listener, strangers: VecDeque::new(), admitted };
+        if let Err(failure) = reception.fill(is_gone) {
+            reception.tell_all(&Message::Failed(Verdict::new(&failure, Vec::new())));
+            return Err(failure);
+        }
+        let others = reception.admitted.into_iter().flatten().map(|(link, member)| (Some(link), member));
+        let (mut links, members): (Vec<_>, Vec<_>) = [(None, own)].into_iter().chain(others).unzip();
+        let secret = random_secret()?;
+        let welcome = Message::Welcome { members: members.clone(), secret };
+        links.iter_mut().flatten().for_each(|link| link.send(&welcome));
+        Ok(Met { rank: 0, members, links, secret, standby: Some(standby) })
+    }
+
+    /// Looks for rank 0, which may start later, at the first port from `port` on that was free.
+    pub fn find(&self, host: &str, port: u16) -> Result<Met> {
+        /// By then a taken port may have come free again, which hides the next one.
+        const SEARCH_ALL_AFTER: Duration = Duration::from_secs(3);
+        /// How long our own job's rank 0 gets to turn up beside another job's.
+        const OTHER_JOB_PATIENCE: Duration = Duration::from_secs(5);
+        let (addresses, start) = (resolve(host, port)?, Instant::now());
+        let (mut other_job, mut last_cause) = (None, String::from("no answer"));
+        loop {
+            let patience = (Duration::from_millis(200) + start.elapsed() / 4).min(Duration::from_secs(5));
+            for port in ports_from(port) {
+                let mut is_taken = false;
+                for mut address in addresses.iter().copied() {
+                    address.set_port(port);
+                    match self.visit(address, patience)? {
+                        Visit::Met(met) => return Ok(met),
+                        Visit::Nobody(cause) => last_cause = cause.to_string(),
+                        Visit::Silence | Visit::OtherProgram => is_taken = true,
+                        Visit::OtherJob => {
+                            is_taken = true;
+                            other_job.get_or_insert((address, Instant::now()));
+                        }
+                    }
+                }
+                if !is_taken && start.elapsed() < SEARCH_ALL_AFTER {
+                    break;
+                }
+            }
+            let is_over = self.deadline.remaining().is_zero();
+            if let Some((address, since)) = other_job {
+                ensure!(
+                    !is_over && since.elapsed() < OTHER_JOB_PATIENCE,
+                    Mismatch,
+                    "the rendezvous at {address} turned this process away: its token differs; give all \
+                     ranks the same GPURDMA_TOKEN, or this job its own MASTER_PORT"
+                );
+            }
+            if is_over {
+                return Err(self
+                    .deadline
+                    .missed(format_args!("rank 0 at {host} port {port} ({last_cause})")));
+            }
+            let pause = (start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(200));
+            std::thread::sleep(pause.min(self.deadline.remaining()));
+        }
+    }
+
+    /// Joins the rendezvous at `address` if it is ours and greets within `patience`.
+    pub fn visit(&self, address: SocketAddr, patience: Duration) -> Result<Visit> {
+        let patience = patience.min(self.deadline.remaining()).max(Duration::from_millis(1));
+        let connected = TcpStream::connect_timeout(&address, patience).and_then(|socket| {
+            // With nobody listening, the kernel may connect a socket to itself.
+            if socket.local_addr()? == address {
+                Err(ErrorKind::ConnectionRefused.into())
+            } else {
+                Link::new(socket)
+            }
+        });
+        let mut link = match connected {
+            Ok(link) => link,
+            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
+                return Err(Error::os("connect to the rendezvous", cause));
+            }
+            Err(cause) => return Ok(Visit::Nobody(cause)),
+        };
+        let banner = match link.receive_by::<Banner>(&Deadline::after(patience)) {
+            Ok(Some(banner)) if banner.magic == message::MAGIC => banner,
+            Ok(None) => return Ok(Visit::Silence),
+            _ => return Ok(Visit::OtherProgram),
+        };
+        ensure!(
+            banner.version == message::VERSION,
+            Mismatch,
+            "the rendezvous at {address} has format {}, and this library has {}; use one version on all ranks",
+            banner.version,
+            message::VERSION
+        );
+        let (standby, member) = open_standby(self.rank, link.local_address())?;
+        link.send(&Hello { proof: message::proof(self.token, &banner.challenge), size: self.size, member });
+        link.trust();
+        self.await_welcome(link, standby, address)
+    }
+
+    fn await_welcome(&self, mut link: Link, standby: TcpListener, address: SocketAddr) -> Result<Visit> {
+        let mut awaited = None;
+        loop {
+            match link.receive_by(&self.deadline) {
+                Ok(Some(Message::WrongToken)) => return Ok(Visit::OtherJob),
+                Ok(Some(Message::Awaiting(news))) => awaited = Some(news),
+                Ok(Some(Message::Failed(verdict))) => return Err(verdict.error()),
+                Ok(Some(Message::Welcome { members, secret })) => {
+                    let Some(rank) = members.iter().position(|member| member.rank == self.rank) else {
+                        bail!(Format, "the rendezvous at {address} left this rank out of the group");
+                    };
+                    let links = [Some(link)].into_iter().chain((1..members.len()).map(|_| None)).collect();
+                    return Ok(Visit::Met(Met { rank, members, links, secret, standby: Some(standby) }));
+                }
+                Ok(None) => {
+                    let awaited = awaited.unwrap_or_else(|| format!("rank 0 to answer at {address}"));
+                    let failure = self.deadline.missed(format_args!("{awaited}, or else rank 0 has stopped"));
+                    link.send(&Message::Failed(Verdict::new(&failure, Vec::new())));
+                    return Err(failure);
+                }
+                // A crowd of strangers has pushed us out; the caller tries again.
+                Err(cause) if awaited.is_none() => return Ok(Visit::Nobody(cause)),
+                _ => bail!(PeerLost, "rank 0, at {address}, died during the rendezvous"),
+            }
+        }
+    }
+}

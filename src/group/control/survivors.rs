@@ -1,0 +1,69 @@
+//! A second rendezvous, at the standby port of the lowest rank that is still there.
+
+use std::cell::Cell;
+use std::io::ErrorKind;
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use super::Control;
+use super::rendezvous::{Meeting, Met, Visit};
+use crate::error::{Result, ensure, error};
+use crate::wait::Deadline;
+
+impl Control {
+    fn is_gone(&self, rank: usize) -> bool {
+        let state = self.state.lock();
+        state.lost[rank] || state.has_left(rank)
+    }
+
+    /// Meets the ranks that are not lost and make this call too.
+    pub fn meet_survivors(&self) -> Result<Met> {
+        const PATIENCE: Duration = Duration::from_millis(500);
+        ensure!(
+            !self.is_gone(self.rank),
+            PeerLost,
+            "the other ranks have given up on rank {}, this one, and gone on without it",
+            self.rank
+        );
+        let Some(standby) = self.standby.lock().take() else {
+            ensure!(self.size() == 1, WrongState, "this group has been shrunk already; shrink its successor");
+            return Met::alone();
+        };
+        // Ranks notice a failure up to one time-out apart, and a host waits that long for stragglers.
+        let meeting = |waits: u32| Meeting {
+            token: &self.secret,
+            rank: self.rank,
+            size: self.size(),
+            deadline: Deadline::after(self.timeout.saturating_mul(waits)),
+        };
+        for lower in 0..self.rank {
+            let (meeting, came_by) = (meeting(4), Deadline::after(self.timeout.saturating_mul(2)));
+            while !self.is_gone(lower) && !came_by.remaining().is_zero() {
+                match meeting.visit(self.members[lower].standby, PATIENCE)? {
+                    Visit::Met(met) => return Ok(met),
+                    Visit::Nobody(cause) if cause.kind() == ErrorKind::TimedOut => {}
+                    Visit::Silence => {}
+                    _ => break,
+                }
+            }
+        }
+        // Without rank 0 nobody reports further deaths, but a dead rank's standby port is closed.
+        let next_probe = vec![Cell::new(Instant::now() + PATIENCE); self.size()];
+        let is_gone = |rank: usize| {
+            if !self.is_gone(rank) && next_probe[rank].get() <= Instant::now() {
+                let probe = TcpStream::connect_timeout(&self.members[rank].standby, PATIENCE);
+                self.state.lock().lost[rank] |=
+                    probe.is_err_and(|cause| cause.kind() == ErrorKind::ConnectionRefused);
+                next_probe[rank].set(Instant::now() + PATIENCE + self.timeout / 16);
+            }
+            rank < self.rank || self.is_gone(rank)
+        };
+        let met = meeting(2).host(&standby, Some(&is_gone))?;
+        let left_out = (0..self.size()).filter(|&rank| met.members.iter().all(|member| member.rank != rank));
+        self.announce(
+            &error!(WrongState, "the group has been shrunk; use its successor"),
+            left_out.collect(),
+        );
+        Ok(met)
+    }
+}

@@ -1,0 +1,249 @@
+//! Making a group: from the launcher's environment, through the caller's all-gather, or from survivors.
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::collective::Workspace;
+use super::control::rendezvous::{self, Meeting, Met, Visit};
+use super::control::{Control, Secret};
+use super::launcher::{self, Launch};
+use super::{Engine, Group, Messenger, engine};
+use crate::device::{Device, DeviceKind, Stream, cuda};
+use crate::error::{Result, bail, ensure, error};
+use crate::settings;
+use crate::tensor::Context;
+use crate::wait::{self, Deadline};
+
+#[derive(Clone)]
+pub struct Options {
+    /// Without it, the group makes one on `device`.
+    pub context: Option<Arc<Context>>,
+    pub device: Option<DeviceKind>,
+    pub engine: Option<Engine>,
+    pub timeout: Duration,
+    /// In place of the environment's.
+    pub address: Option<String>,
+    pub port: Option<u16>,
+    pub token: Option<String>,
+    pub checks_nccl_calls: bool,
+}
+
+/// Fills the second slice with every rank's first.
+pub type AllGather<'a> = &'a dyn Fn(&[u8], &mut [u8]) -> Result<()>;
+
+/// Ranks that the caller has already connected.
+pub struct Bootstrap<'a> {
+    pub rank: usize,
+    pub size: usize,
+    pub all_gather: AllGather<'a>,
+    pub messenger: Option<Arc<dyn Messenger>>,
+}
+
+impl Bootstrap<'_> {
+    /// Fixed for good, like the place of the version, so that other versions are told apart.
+    const RECORD: usize = 512;
+
+    fn all_gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        let (mut own, mut all) = ([0; Self::RECORD], vec![0; Self::RECORD * self.size]);
+        postcard::to_slice(&(super::control::VERSION, value), &mut own).expect("a record that fits");
+        (self.all_gather)(&own, &mut all)?;
+        ensure!(
+            all[self.rank * Self::RECORD..][..Self::RECORD] == own,
+            Callback,
+            "the all-gather did not put this rank's bytes at place {}",
+            self.rank
+        );
+        let decode = |(rank, record): (usize, &[u8])| match postcard::from_bytes(record) {
+            Ok((super::control::VERSION, value)) => Ok(value),
+            _ => bail!(
+                Mismatch,
+                "the all-gather gave bytes of another version of the library, or garbage, for rank {rank}"
+            ),
+        };
+        all.chunks(Self::RECORD).enumerate().map(decode).collect()
+    }
+
+    /// Rank 0 can tell the others any address, so it takes the first that is its own.
+    fn listen(options: &Options, on_one_host: bool) -> Result<TcpListener> {
+        let port = options.port.unwrap_or(0);
+        if let Some(address) = options.address.as_deref().or(on_one_host.then_some("127.0.0.1")) {
+            return rendezvous::listen(address, port);
+        }
+        let is_reachable =
+            |listener: &TcpListener| listener.local_addr().is_ok_and(|address| !address.ip().is_loopback());
+        let by_name = || rendezvous::listen(&rendezvous::host_name().ok()?, port).ok().filter(is_reachable);
+        match settings::text("MASTER_ADDR").map(|address| rendezvous::listen(&address, port)) {
+            Some(listener) => listener.or_else(|cause| by_name().ok_or(cause)),
+            None => by_name().ok_or_else(|| {
+                error!(InvalidArgument, "the ranks are on several hosts; set MASTER_ADDR to an address of rank 0's host that the others reach")
+            }),
+        }
+    }
+
+    fn meet(&self, options: &Options) -> Result<Met> {
+        let hosts = self.all_gather(&rendezvous::host_id())?;
+        let invite = || {
+            let listener = Self::listen(options, hosts.iter().all(|&host| host == hosts[0]))?;
+            let address = listener
+                .local_addr()
+                .map_err(|cause| crate::error::Error::os("query the listener", cause))?;
+            Ok::<_, crate::error::Error>((listener, address, rendezvous::random_secret()?))
+        };
+        let own = (self.rank == 0).then(invite);
+        let invitation = own.as_ref().map(|own| match own {
+            Ok((_, address, token)) => Ok((*address, *token)),
+            Err(cause) => Err(cause
+                .to_string()
+                .chars()
+                .take(Self::RECORD / 5 * 2)
+                .filter(char::is_ascii)
+                .collect::<String>()),
+        });
+        let invitations: Vec<Option<std::result::Result<(SocketAddr, Secret), String>>> =
+            self.all_gather(&invitation)?;
+        let listener = own.transpose()?.map(|(listener, ..)| listener);
+        let (address, token) = match invitations.into_iter().next().flatten() {
+            Some(Ok(invitation)) => invitation,
+            Some(Err(cause)) => bail!(InvalidArgument, "on rank 0: {cause}"),
+            None => bail!(Mismatch, "no process has rank 0"),
+        };
+        let meeting = Meeting {
+            token: &token,
+            rank: self.rank,
+            size: self.size,
+            deadline: Deadline::after(options.timeout),
+        };
+        if let Some(listener) = listener {
+            return meeting.host(&listener, None);
+        }
+        match meeting.visit(address, options.timeout)? {
+            Visit::Met(met) => Ok(met),
+            Visit::Nobody(cause) => bail!(
+                Io,
+                "cannot reach rank 0 at {address}: {cause}; set MASTER_ADDR to an address of its host that all ranks reach"
+            ),
+            _ => Err(meeting.deadline.missed(format_args!("rank 0 to answer at {address}"))),
+        }
+    }
+}
+
+impl Group {
+    pub fn join(options: Options) -> Result<Self> {
+        let launch = Launch::read(settings::text)?;
+        let Launch { rank, size, .. } = launch;
+        let met = if size == 1 {
+            Met::alone()?
+        } else {
+            let Some(host) = options.address.as_ref().or(launch.host.as_ref()) else {
+                bail!(
+                    InvalidArgument,
+                    "this is rank {rank} of {size}, but nothing says where rank 0 is; set MASTER_ADDR to its host, 127.0.0.1 if all ranks are here"
+                );
+            };
+            let (port, token) =
+                (options.port.unwrap_or(launch.port), options.token.as_ref().unwrap_or(&launch.token));
+            let meeting =
+                Meeting { token: token.as_bytes(), rank, size, deadline: Deadline::after(options.timeout) };
+            if rank == 0 {
+                meeting.host(&rendezvous::listen(host, port)?, None)
+            } else {
+                meeting.find(host, port)
+            }?
+        };
+        Self::form(met, options, launch.launcher, launch.local_rank, None)
+    }
+
+    pub fn bootstrap(options: Options, bootstrap: Bootstrap) -> Result<Self> {
+        launcher::check_place(bootstrap.rank, "rank", bootstrap.size, "size")?;
+        let met = if bootstrap.size == 1 { Met::alone() } else { bootstrap.meet(&options) }?;
+        // A communicator may hold only some of a host's processes, each of which keeps its GPU.
+        let local_rank = Launch::read(settings::text)
+            .ok()
+            .filter(|launch| launch.size > 1)
+            .and_then(|launch| launch.local_rank);
+        Self::form(met, options, "all-gather", local_rank, bootstrap.messenger)
+    }
+
+    /// A new group of the ranks that are not lost and make this call too, on the same context.
+    pub fn shrink(&self) -> Result<Self> {
+        ensure!(
+            self.choice.engine != Engine::Mpi,
+            Unsupported,
+            "MPI cannot go on without a rank; make a group from a new communicator"
+        );
+        let met = self.mesh.control.meet_survivors()?;
+        self.mesh.wake();
+        Self::form(
+            met,
+            Options { context: Some(Arc::clone(&self.context)), ..self.options.clone() },
+            self.launcher,
+            None,
+            None,
+        )
+    }
+
+    fn form(
+        met: Met,
+        options: Options,
+        launcher: &'static str,
+        local_rank: Option<usize>,
+        messenger: Option<Arc<dyn Messenger>>,
+    ) -> Result<Self> {
+        let control = Control::start(met, options.timeout)?;
+        let assemble = || {
+            let neighbours = |below: usize| (0..below).filter(|&rank| control.shares_host(rank)).count();
+            let (local_rank, local_size) =
+                (local_rank.unwrap_or(neighbours(control.rank)), neighbours(control.size()));
+            let context = options.context.clone().map_or_else(|| make_context(&options, local_rank), Ok)?;
+            let workspace = Arc::new(Mutex::new(Workspace::new(context.device())?));
+            let (mesh, choice) = engine::connect(&control, context.device(), options.engine, messenger)?;
+            let jobs = choice
+                .allows_threads
+                .then(|| Stream::new(Device::cpu(), context.stream().timeout()))
+                .transpose()?;
+            // So that no rank goes on, and perhaps leaves, while another is failing to set up.
+            control.all_gather(&())?;
+            let (mesh, rank) = (Arc::new(mesh), control.rank);
+            let shared = Arc::clone(&mesh);
+            let progress = choice
+                .allows_threads
+                .then(|| wait::spawn("gpurdma-group", move || shared.make_progress()))
+                .transpose()?;
+            log::info!(
+                "rank {rank} of {} uses {} ({}): {}",
+                control.size(),
+                choice.engine.name(),
+                choice.providers,
+                choice.reason
+            );
+            Ok(Self {
+                context,
+                choice,
+                launcher,
+                local_rank,
+                local_size,
+                options,
+                mesh,
+                workspace,
+                jobs,
+                progress,
+            })
+        };
+        assemble().map_err(|cause| control.fail_set_up(cause)).inspect_err(|_| control.close(false))
+    }
+}
+
+fn make_context(options: &Options, local_rank: usize) -> Result<Arc<Context>> {
+    let (device, reason) = match Device::choose_kind(options.device)? {
+        (DeviceKind::Cpu, reason) => (Device::cpu(), reason),
+        (DeviceKind::Cuda, reason) => (Device::cuda(local_rank % cuda::device_count()?)?, reason),
+    };
+    // Longer than the group's, so that a stream behind a collective sees that fail rather than time out itself.
+    let timeout = options.timeout.saturating_mul(2).max(settings::default_timeout()?);
+    Ok(Context::new(Stream::new(device, timeout)?, reason))
+}

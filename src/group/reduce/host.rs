@@ -1,0 +1,202 @@
+//! Reduction in host memory, a tile at a time, in loops that the compiler turns into SIMD.
+
+use std::mem::MaybeUninit;
+
+use half::{bf16, f16};
+
+use super::{Fold, Reduction};
+use crate::dtype::DType;
+use crate::group::buffer::Bytes;
+
+/// Short, so that the sources are streamed side by side.
+const TILE: usize = 128;
+
+/// A type in which elements are combined.
+trait Lane: Copy {
+    fn plus(self, other: Self) -> Self;
+    fn maximum(self, other: Self) -> Self;
+    fn minimum(self, other: Self) -> Self;
+    fn over(self, divisor: usize) -> Self;
+}
+
+macro_rules! lanes {
+    (floats $($float:ty),+; integers $($integer:ty),+) => {
+        $(impl Lane for $float {
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self { self + other }
+            #[inline(always)]
+            fn maximum(self, other: Self) -> Self { if self.is_nan() | (self > other) { self } else { other } }
+            #[inline(always)]
+            fn minimum(self, other: Self) -> Self { if self.is_nan() | (self < other) { self } else { other } }
+            #[inline(always)]
+            fn over(self, divisor: usize) -> Self { self / divisor as Self }
+        })+
+        $(impl Lane for $integer {
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self { self.wrapping_add(other) }
+            #[inline(always)]
+            fn maximum(self, other: Self) -> Self { self.max(other) }
+            #[inline(always)]
+            fn minimum(self, other: Self) -> Self { self.min(other) }
+            fn over(self, _: usize) -> Self { unreachable!("integers have no mean") }
+        })+
+    };
+}
+lanes!(floats f32, f64; integers u8, i32, i64);
+
+/// A type in memory.
+trait Element<L>: Copy {
+    fn widen(self) -> L;
+    fn narrow(lane: L) -> Self;
+}
+
+impl<L: Lane> Element<L> for L {
+    #[inline(always)]
+    fn widen(self) -> L {
+        self
+    }
+
+    #[inline(always)]
+    fn narrow(lane: L) -> Self {
+        lane
+    }
+}
+
+/// Any byte but 0 is true.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Flag(u8);
+
+macro_rules! elements {
+    ($($element:ty: $lane:ty, $widen:expr, $narrow:expr;)+) => {
+        $(impl Element<$lane> for $element {
+            #[inline(always)]
+            fn widen(self) -> $lane { $widen(self) }
+            #[inline(always)]
+            fn narrow(lane: $lane) -> Self { $narrow(lane) }
+        })+
+    };
+}
+elements! {
+    f16: f32, f16::to_f32_const, f16::from_f32_const;
+    bf16: f32, bf16::to_f32_const, bf16::from_f32_const;
+    Flag: u8, |flag: Flag| u8::from(flag.0 != 0), Flag;
+}
+
+/// # Safety
+/// `bytes` is aligned host memory that holds the elements up to `start + len`, and is not written meanwhile.
+#[inline(always)]
+unsafe fn elements<'a, E>(bytes: &Bytes, start: usize, len: usize) -> &'a [E] {
+    // SAFETY: as the caller promises.
+    unsafe { std::slice::from_raw_parts((bytes.address() as *const E).add(start), len) }
+}
+
+struct Pass<'a> {
+    sources: &'a [Bytes],
+    targets: &'a [Bytes],
+    count: usize,
+    divisor: usize,
+}
+
+impl Pass<'_> {
+    /// A target may be one of the sources: a tile is read whole before it is written.
+    #[inline(always)]
+    fn tile<L: Lane, F: Element<L>, T: Element<L>>(
+        &self,
+        start: usize,
+        len: usize,
+        combine: impl Fn(L, L) -> L,
+    ) {
+        let mut tile = [MaybeUninit::<L>::uninit(); TILE];
+        let tile = &mut tile[..len];
+        // SAFETY: `reduce_on_host` checked the lengths and the alignment, and the first loop fills the tile.
+        unsafe {
+            let source = |bytes| elements::<F>(bytes, start, len);
+            let rest = match self.sources {
+                [first, second, rest @ ..] => {
+                    for ((lane, first), second) in tile.iter_mut().zip(source(first)).zip(source(second)) {
+                        lane.write(combine(first.widen(), second.widen()));
+                    }
+                    rest
+                }
+                only => {
+                    for (lane, element) in tile.iter_mut().zip(source(&only[0])) {
+                        lane.write(element.widen());
+                    }
+                    &[]
+                }
+            };
+            let tile = std::slice::from_raw_parts_mut(tile.as_mut_ptr().cast::<L>(), len);
+            for bytes in rest {
+                for (lane, element) in tile.iter_mut().zip(source(bytes)) {
+                    *lane = combine(*lane, element.widen());
+                }
+            }
+            if self.divisor != 1 {
+                for lane in tile.iter_mut() {
+                    *lane = lane.over(self.divisor);
+                }
+            }
+            for bytes in self.targets {
+                let target = std::slice::from_raw_parts_mut((bytes.address() as *mut T).add(start), len);
+                for (element, lane) in target.iter_mut().zip(&*tile) {
+                    *element = T::narrow(*lane);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn tiles<L: Lane, F: Element<L>, T: Element<L>>(&self, combine: impl Fn(L, L) -> L + Copy) {
+        let whole = self.count - self.count % TILE;
+        if whole > 0 {
+            pulp::Arch::new().dispatch(
+                #[inline(always)]
+                || {
+                    for start in (0..whole).step_by(TILE) {
+                        self.tile::<L, F, T>(start, TILE, combine);
+                    }
+                },
+            );
+        }
+        self.tile::<L, F, T>(whole, self.count - whole, combine);
+    }
+
+    fn run<L: Lane, F: Element<L>, T: Element<L>>(&self, reduction: Reduction) {
+        match reduction {
+            Reduction::Sum | Reduction::Mean => self.tiles::<L, F, T>(L::plus),
+            Reduction::Max => self.tiles::<L, F, T>(L::maximum),
+            Reduction::Min => self.tiles::<L, F, T>(L::minimum),
+        }
+    }
+}
+
+/// Writes the fold of `sources` to each target. All hold one count of elements, in host memory.
+#[inline]
+pub fn reduce_on_host(fold: Fold, sources: &[Bytes], targets: &[Bytes]) {
+    let count = sources[0].len() >> fold.from.size().ilog2();
+    if count == 0 {
+        return;
+    }
+    let fits = |all: &[Bytes], size: usize| {
+        all.iter()
+            .all(|bytes| bytes.len() == count * size && bytes.address() & (size - 1) == 0 && !bytes.on_gpu())
+    };
+    assert!(fits(sources, fold.from.size()) && fits(targets, fold.to.size()), "operands that fit together");
+    let (pass, reduction) = (Pass { sources, targets, count, divisor: fold.divisor }, fold.reduction);
+    match (fold.from, fold.to) {
+        (DType::F32, DType::F32) => pass.run::<f32, f32, f32>(reduction),
+        (DType::F64, DType::F64) => pass.run::<f64, f64, f64>(reduction),
+        (DType::I32, DType::I32) => pass.run::<i32, i32, i32>(reduction),
+        (DType::I64, DType::I64) => pass.run::<i64, i64, i64>(reduction),
+        (DType::U8, DType::U8) => pass.run::<u8, u8, u8>(reduction),
+        (DType::Bool, DType::Bool) => pass.run::<u8, Flag, Flag>(reduction),
+        (DType::F16, DType::F16) => pass.run::<f32, f16, f16>(reduction),
+        (DType::F16, DType::F32) => pass.run::<f32, f16, f32>(reduction),
+        (DType::F32, DType::F16) => pass.run::<f32, f32, f16>(reduction),
+        (DType::BF16, DType::BF16) => pass.run::<f32, bf16, bf16>(reduction),
+        (DType::BF16, DType::F32) => pass.run::<f32, bf16, f32>(reduction),
+        (DType::F32, DType::BF16) => pass.run::<f32, f32, bf16>(reduction),
+        (from, to) => unreachable!("no fold turns {from} into {to}"),
+    }
+}

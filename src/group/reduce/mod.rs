@@ -1,0 +1,69 @@
+//! Combining the ranks' elements. Sources are taken in the order given, so the bits repeat.
+
+mod gpu;
+mod host;
+
+pub use gpu::GpuReducer;
+pub use host::reduce_on_host;
+
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    Sum,
+    Mean,
+    Max,
+    Min,
+}
+
+impl Reduction {
+    pub const ALL: [Self; 4] = [Self::Sum, Self::Mean, Self::Max, Self::Min];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sum => "sum",
+            Self::Mean => "mean",
+            Self::Max => "max",
+            Self::Min => "min",
+        }
+    }
+
+    #[inline]
+    pub fn check(self, dtype: DType) -> Result<()> {
+        ensure!(
+            self != Self::Mean || dtype.is_float(),
+            Shape,
+            "a mean needs a float type, not {dtype}; sum instead"
+        );
+        ensure!(
+            self != Self::Sum || dtype != DType::Bool,
+            Shape,
+            "bool has no sum; max is any, and min is all"
+        );
+        Ok(())
+    }
+}
+
+/// One pass over some sources.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Fold {
+    pub reduction: Reduction,
+    /// What a mean divides the sum by. 1 for a partial sum.
+    pub divisor: usize,
+    pub from: DType,
+    /// The same as `from`, or one is a half type and the other f32.
+    pub to: DType,
+}
+
+impl Fold {
+    /// The whole reduction over `ranks`.
+    pub fn new(reduction: Reduction, dtype: DType, ranks: usize) -> Self {
+        Self {
+            reduction,
+            divisor: if reduction == Reduction::Mean { ranks } else { 1 },
+            from: dtype,
+            to: dtype,
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Operations that are still under way.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Group;
+use super::buffer::Buffer;
+use super::control::Need;
+use super::transfers::{Outcome, Transfer};
+use crate::device::{Access, Fence};
+use crate::error::{Result, error};
+use crate::wait::Deadline;
+
+pub enum Work {
+    /// It ended within the call.
+    Ended,
+    /// A collective on the group's thread.
+    Job(Fence),
+    Nccl(Fence),
+    Transfer {
+        id: u32,
+        peer: usize,
+        buffer: Buffer,
+    },
+}
+
+pub struct Request {
+    group: Arc<Group>,
+    work: Work,
+    outcome: Outcome,
+}
+
+impl Request {
+    pub(super) fn new(group: &Arc<Group>, work: Work, outcome: Outcome) -> Self {
+        Self { group: Arc::clone(group), work, outcome }
+    }
+
+    /// Starts a transfer, once the stream's earlier work has ended.
+    pub fn transfer(group: &Arc<Group>, transfer: Transfer, peer: usize, buffer: Buffer) -> Result<Self> {
+        let (mesh, outcome) = (&group.mesh, Outcome::default());
+        super::check_rank(peer, mesh.control.size())?;
+        mesh.control.check(Need::Peer(peer))?;
+        group.check_reach(&buffer)?;
+        group.wait_for_stream()?;
+        buffer.wait_for_streams(transfer.access(), group.timeout())?;
+        let id = mesh.with_plane(|plane| {
+            plane.transfers.start(&mut plane.channels, transfer, peer, &buffer, Arc::clone(&outcome))
+        })?;
+        Ok(Self::new(group, Work::Transfer { id, peer, buffer }, outcome))
+    }
+
+    /// Its result, or `None` if it is still under way at the deadline.
+    pub fn poll(&self, deadline: &Deadline) -> Option<Result<()>> {
+        let mesh = &self.group.mesh;
+        match &self.work {
+            _ if self.outcome.get().is_some() => {}
+            Work::Ended => {}
+            Work::Job(fence) => drop(fence.wait(deadline)),
+            Work::Nccl(_) => mesh.nccl.iter().for_each(|nccl| nccl.wait(Some(&self.outcome), deadline)),
+            &Work::Transfer { id, peer, .. } => {
+                if let Err(failure) = mesh.poll(Need::Peer(peer), deadline, |_| Ok(self.outcome.get())) {
+                    let _ = self.outcome.set(Err(failure));
+                    self.cancel(id);
+                }
+            }
+        }
+        self.outcome.get().cloned()
+    }
+
+    /// After a time-out it is still under way.
+    pub fn wait(&self, deadline: &Deadline) -> Result<()> {
+        self.poll(deadline).unwrap_or_else(|| Err(self.group.mesh.control.suspect(self.need(), deadline)))
+    }
+
+    /// Waits until it ends, or the group's time-out breaks the group.
+    pub fn finish(&self) -> Result<()> {
+        // A collective has deadlines of its own.
+        let is_transfer = matches!(self.work, Work::Transfer { .. });
+        let deadline = Deadline::after(if is_transfer { self.group.timeout() } else { Duration::MAX });
+        self.poll(&deadline).unwrap_or_else(|| {
+            let failure = self.group.mesh.control.give_up(self.need(), &deadline);
+            self.outcome.get_or_init(|| Err(failure)).clone()
+        })
+    }
+
+    fn need(&self) -> Need {
+        match self.work {
+            Work::Transfer { peer, .. } => Need::Peer(peer),
+            _ => Need::Anyone,
+        }
+    }
+
+    /// Makes later work on the context's stream come after it. It blocks only where it has to.
+    pub fn precede_stream(&self) -> Result<()> {
+        let stream = self.group.context.stream();
+        match &self.work {
+            Work::Job(fence) if stream.device().gpu().is_none() => stream.wait_for(fence),
+            Work::Nccl(fence) => stream.wait_for(fence),
+            _ => self.finish(),
+        }
+    }
+
+    fn cancel(&self, id: u32) {
+        let _ = self.group.mesh.with_plane(|plane| plane.transfers.forget(&mut plane.channels, id));
+    }
+
+    /// Ends all use of its buffers: a transfer is cancelled, and a collective waited for.
+    pub fn close(&self) {
+        match &self.work {
+            Work::Transfer { id, .. } => self.cancel(*id),
+            _ => drop(self.finish()),
+        }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
