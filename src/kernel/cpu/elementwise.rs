@@ -7,7 +7,7 @@ use half::{bf16, f16};
 
 use super::isa::{Isa, Level};
 use super::lane::{Float, Number, random_bits};
-use super::op::{BLOCK, Extent, Op, Source, Work, block, cover, write};
+use super::op::{BLOCK, Extent, Op, Source, Work, block, map_blocks};
 use crate::dtype::{DType, Lane};
 use crate::graph::{Primitive, primitives};
 
@@ -45,8 +45,9 @@ macro_rules! implement_primitive {
             unsafe fn run<I: Isa>(out: isize, operands: [Source; 3], extent: &Extent) {
                 // SAFETY: as the caller promises.
                 unsafe {
-                    let arity = Primitive::$name.arity();
-                    each(out, operands, arity, extent.len, #[inline(always)] |x| $name::element::<I, $type>(x));
+                    map_blocks::<$type, $type, { Primitive::$name.arity() }>(out, operands, extent.len, #[inline(always)] |[a, b, c]| {
+                        block(#[inline(always)] |lane| $name::element::<I, $type>([a[lane], b[lane], c[lane]]))
+                    });
                 }
             }
         })+
@@ -65,36 +66,6 @@ macro_rules! implement_primitives {
     };
 }
 primitives!(implement_primitives);
-
-/// # Safety
-/// `out` and the first `arity` operands hold `len` elements, and at least a block.
-#[inline(always)]
-unsafe fn each<T: Number>(
-    out: isize,
-    operands: [Source; 3],
-    arity: usize,
-    len: usize,
-    element: impl Fn([T; 3]) -> T,
-) {
-    cover::<BLOCK>(
-        len,
-        #[inline(always)]
-        // SAFETY: as the caller promises.
-        |at| unsafe {
-            let a: [T; BLOCK] = operands[0].read(at);
-            let b = if arity > 1 { operands[1].read(at) } else { a };
-            let c = if arity > 2 { operands[2].read(at) } else { a };
-            write::<T, BLOCK>(
-                out,
-                at,
-                block(
-                    #[inline(always)]
-                    |lane| element([a[lane], b[lane], c[lane]]),
-                ),
-            );
-        },
-    );
-}
 
 /// A bool in memory, where any byte may stand.
 #[derive(Clone, Copy, Default)]
@@ -157,13 +128,17 @@ struct Convert<From, To>(PhantomData<(From, To)>);
 
 impl<From: Cast<To>, To: Copy> Work for Convert<From, To> {
     #[inline(always)]
-    unsafe fn run<I: Isa>(out: isize, [a, ..]: [Source; 3], extent: &Extent) {
+    unsafe fn run<I: Isa>(out: isize, operands: [Source; 3], extent: &Extent) {
         // SAFETY: as the caller promises.
-        cover::<BLOCK>(
-            extent.len,
-            #[inline(always)]
-            |at| unsafe { write(out, at, From::cast::<I>(a.read(at))) },
-        );
+        unsafe {
+            map_blocks::<From, To, 1>(
+                out,
+                operands,
+                extent.len,
+                #[inline(always)]
+                |[a, ..]| From::cast::<I>(a),
+            )
+        }
     }
 }
 
@@ -172,13 +147,17 @@ struct Round<T, Narrow>(PhantomData<(T, Narrow)>);
 
 impl<T: Cast<Narrow>, Narrow: Cast<T>> Work for Round<T, Narrow> {
     #[inline(always)]
-    unsafe fn run<I: Isa>(out: isize, [a, ..]: [Source; 3], extent: &Extent) {
-        cover::<BLOCK>(
-            extent.len,
-            #[inline(always)]
-            // SAFETY: as the caller promises.
-            |at| unsafe { write(out, at, Narrow::cast::<I>(T::cast::<I>(a.read(at)))) },
-        );
+    unsafe fn run<I: Isa>(out: isize, operands: [Source; 3], extent: &Extent) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            map_blocks::<T, T, 1>(
+                out,
+                operands,
+                extent.len,
+                #[inline(always)]
+                |[a, ..]| Narrow::cast::<I>(T::cast::<I>(a)),
+            )
+        }
     }
 }
 

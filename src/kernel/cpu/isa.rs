@@ -7,6 +7,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::op::{BLOCK, Op, Work, entry};
+use super::scratch::LINE;
 use crate::error::{Result, ensure};
 use crate::settings;
 
@@ -14,11 +15,35 @@ pub trait Isa: 'static {
     /// Whether `mul_add` is one instruction. Otherwise it is a slow library call.
     const FUSES: bool;
 
+    /// How many 32-bit words `permute` moves, or 0 if there is no such instruction.
+    const PERMUTED_WORDS: usize = 0;
+
     /// Runs `work`, which must be inlined, with this set's instructions.
     ///
     /// # Safety
     /// Here and below, the CPU must have them.
     unsafe fn enabled(work: impl FnOnce());
+
+    /// Writes a vector at `to` whose words are those at `from` that `lanes` names.
+    unsafe fn permute(_to: isize, _from: isize, _lanes: &[u8; 16]) {
+        unreachable!("it permutes no words");
+    }
+
+    /// Writes the cache line at `to` without fetching it, where the CPU can.
+    #[inline(always)]
+    unsafe fn stream_line(to: isize, line: [u8; LINE]) {
+        // SAFETY: the caller promises the line.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            for (at, part) in
+                bytemuck::cast::<_, [std::arch::x86_64::__m128i; 4]>(line).into_iter().enumerate()
+            {
+                std::arch::x86_64::_mm_stream_si128((to as *mut std::arch::x86_64::__m128i).add(at), part);
+            }
+            #[cfg(not(target_arch = "x86_64"))]
+            super::op::write(to, 0, line);
+        }
+    }
 
     #[inline(always)]
     unsafe fn widen_f16(block: [f16; BLOCK]) -> [f32; BLOCK] {
@@ -53,7 +78,7 @@ mod x86 {
 
     use bytemuck::cast;
 
-    use super::{BLOCK, Isa, f16};
+    use super::{BLOCK, Isa, LINE, f16};
 
     // pulp's own levels leave out F16C.
     pulp::simd_type! {
@@ -72,9 +97,29 @@ mod x86 {
     }
 
     macro_rules! implement {
-        ($isa:ident, $vectors:literal x ($halves:ty, $floats:ty), $widen:ident, $narrow:ident) => {
+        ($isa:ident, $vectors:literal x ($halves:ty, $floats:ty), $widen:ident, $narrow:ident, $permute:expr, $stream:ident) => {
             impl Isa for $isa {
                 const FUSES: bool = true;
+                const PERMUTED_WORDS: usize = BLOCK / $vectors;
+
+                #[inline(always)]
+                unsafe fn permute(to: isize, from: isize, lanes: &[u8; 16]) {
+                    // SAFETY: the caller promises the instructions, and a vector at both addresses.
+                    unsafe {
+                        (to as *mut $floats).write_unaligned($permute(
+                            (from as *const $floats).read_unaligned(),
+                            cast(*lanes),
+                        ))
+                    }
+                }
+
+                #[inline(always)]
+                unsafe fn stream_line(to: isize, line: [u8; LINE]) {
+                    for (at, vector) in cast::<_, [$floats; $vectors / 2]>(line).into_iter().enumerate() {
+                        // SAFETY: the caller promises the instructions and the line.
+                        unsafe { $stream((to as *mut $floats).add(at).cast(), vector) };
+                    }
+                }
 
                 #[inline(always)]
                 unsafe fn enabled(work: impl FnOnce()) {
@@ -106,8 +151,20 @@ mod x86 {
             }
         };
     }
-    implement!(Avx2, 4 x (__m128i, __m256), _mm256_cvtph_ps, _mm256_cvtps_ph);
-    implement!(Avx512, 2 x (__m256i, __m512), _mm512_cvtph_ps, _mm512_cvtps_ph);
+    implement!(Avx2, 4 x (__m128i, __m256), _mm256_cvtph_ps, _mm256_cvtps_ph, permute_8, _mm256_stream_ps);
+    implement!(Avx512, 2 x (__m256i, __m512), _mm512_cvtph_ps, _mm512_cvtps_ph, permute_16, _mm512_stream_ps);
+
+    #[inline(always)]
+    unsafe fn permute_8(words: __m256, lanes: __m128i) -> __m256 {
+        // SAFETY: the caller promises AVX2.
+        unsafe { _mm256_permutevar8x32_ps(words, _mm256_cvtepu8_epi32(lanes)) }
+    }
+
+    #[inline(always)]
+    unsafe fn permute_16(words: __m512, lanes: __m128i) -> __m512 {
+        // SAFETY: the caller promises AVX-512.
+        unsafe { _mm512_permutexvar_ps(_mm512_cvtepu8_epi32(lanes), words) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -184,6 +241,16 @@ impl Level {
 
     pub fn c_name(self) -> &'static CStr {
         self.0.c_name()
+    }
+
+    pub(super) fn permuted_words(self) -> usize {
+        match self.0 {
+            Set::Baseline => Baseline::PERMUTED_WORDS,
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx2 => x86::Avx2::PERMUTED_WORDS,
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 => x86::Avx512::PERMUTED_WORDS,
+        }
     }
 
     /// `W`, compiled for this set.

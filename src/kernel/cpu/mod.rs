@@ -11,9 +11,11 @@ mod pattern;
 mod pool;
 mod scratch;
 
+mod bypass;
 mod elementwise;
 mod movement;
 mod reduce;
+mod shuffle;
 
 mod schedule;
 

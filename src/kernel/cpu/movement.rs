@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::isa::{Isa, Level};
-use super::op::{BLOCK, Extent, Op, Source, Work, cover, keep_loop, read, write};
+use super::op::{BLOCK, Extent, Op, Source, Work, block, cover, keep_loop, read, write};
 use super::pattern::Pattern;
 
 /// Copies each row of `pattern` at `memory` from or to its place in `dense`.
@@ -11,7 +11,7 @@ use super::pattern::Pattern;
 /// # Safety
 /// Both hold all of the pattern's elements.
 #[inline(always)]
-unsafe fn copy_rows<E: Copy, const GATHER: bool>(dense: isize, memory: isize, pattern: &Pattern) {
+unsafe fn copy_rows<E: Copy + Default, const GATHER: bool>(dense: isize, memory: isize, pattern: &Pattern) {
     let (row, size) = (pattern.run(0), size_of::<E>() as isize);
     let ends = |in_dense: isize, in_memory: isize| {
         if GATHER { (in_memory, in_dense) } else { (in_dense, in_memory) }
@@ -32,7 +32,12 @@ unsafe fn copy_rows<E: Copy, const GATHER: bool>(dense: isize, memory: isize, pa
             )
         };
     }
+    let across = pattern.run(1);
     match (row.stride == size, row.count) {
+        // SAFETY: as the caller promises.
+        (false, 4..) if across.stride == size && across.count >= 4 => unsafe {
+            transpose::<E, GATHER>(dense, memory, pattern)
+        },
         (true, 16..) => in_blocks_of!(16),
         (true, 4..) => in_blocks_of!(4),
         _ => pattern.rows(
@@ -50,6 +55,70 @@ unsafe fn copy_rows<E: Copy, const GATHER: bool>(dense: isize, memory: isize, pa
             },
         ),
     }
+}
+
+/// [`copy_rows`] where the pattern's second run is the dense one, and both are at least 4 long.
+#[inline(always)]
+unsafe fn transpose<E: Copy + Default, const GATHER: bool>(dense: isize, memory: isize, pattern: &Pattern) {
+    let (row, across, size) = (pattern.run(0), pattern.run(1), size_of::<E>() as isize);
+    let pitch = row.count as isize * size;
+    let (from_pitch, to_pitch) = if GATHER { (row.stride, pitch) } else { (pitch, row.stride) };
+    pattern.planes(
+        #[inline(always)]
+        |index, offset| {
+            // Memory is walked along its lines, since lines a power of two apart evict each other.
+            cover::<4>(
+                row.count,
+                #[inline(always)]
+                |column| {
+                    cover::<4>(
+                        across.count,
+                        #[inline(always)]
+                        |line| {
+                            let in_dense = dense + (index + column) as isize * size + line as isize * pitch;
+                            let in_memory =
+                                memory + offset + column as isize * row.stride + line as isize * size;
+                            let (from, to) =
+                                if GATHER { (in_memory, in_dense) } else { (in_dense, in_memory) };
+                            // SAFETY: the square lies within the pattern.
+                            unsafe {
+                                let square = transposed::<E>(block(
+                                    #[inline(always)]
+                                    |at| read(from + at as isize * from_pitch, 0),
+                                ));
+                                for (at, line) in square.into_iter().enumerate() {
+                                    write(to + at as isize * to_pitch, 0, line);
+                                }
+                            }
+                        },
+                    );
+                },
+            );
+        },
+    );
+}
+
+#[inline(always)]
+fn transposed<E: Copy + Default>(square: [[E; 4]; 4]) -> [[E; 4]; 4] {
+    // The compiler would move single elements.
+    #[cfg(target_arch = "x86_64")]
+    if size_of::<E>() == 4 {
+        // SAFETY: the types are equally large and take any bits, and every x86-64 has SSE.
+        unsafe {
+            let [mut a, mut b, mut c, mut d] = std::mem::transmute_copy(&square);
+            std::arch::x86_64::_MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
+            return std::mem::transmute_copy(&[a, b, c, d]);
+        }
+    }
+    block(
+        #[inline(always)]
+        |row| {
+            block(
+                #[inline(always)]
+                |column| square[column][row],
+            )
+        },
+    )
 }
 
 /// Fills a register, which has a block to spare at its end.
@@ -86,7 +155,7 @@ impl<E: Copy + Default> Work for Gather<E> {
 
 struct Scatter<E>(PhantomData<E>);
 
-impl<E: Copy> Work for Scatter<E> {
+impl<E: Copy + Default> Work for Scatter<E> {
     #[inline(always)]
     unsafe fn run<I: Isa>(out: isize, [from, ..]: [Source; 3], extent: &Extent) {
         // SAFETY: as the caller promises.

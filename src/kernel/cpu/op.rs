@@ -2,6 +2,7 @@
 
 use super::isa::Isa;
 use super::pattern::Pattern;
+use super::shuffle::Window;
 
 /// Elements that a step handles at once. Every register holds at least one block.
 pub const BLOCK: usize = 32;
@@ -22,11 +23,12 @@ pub struct Extent {
     pub masks: [usize; 3],
     /// For steps that move or combine elements.
     pub pattern: Pattern,
+    pub windows: Vec<Window>,
 }
 
 impl Extent {
     pub fn flat(len: usize) -> Self {
-        Self { len, masks: [usize::MAX; 3], pattern: Pattern::POINT }
+        Self { len, masks: [usize::MAX; 3], pattern: Pattern::POINT, windows: Vec::new() }
     }
 
     pub fn over(pattern: Pattern) -> Self {
@@ -64,12 +66,28 @@ pub struct Source {
 }
 
 impl Source {
-    /// # Safety
-    /// The `N` elements from `index` must be readable.
     #[inline(always)]
-    pub unsafe fn read<T: Copy, const N: usize>(self, index: usize) -> [T; N] {
+    pub fn dense(address: isize) -> Self {
+        Self { address, mask: usize::MAX }
+    }
+
+    /// Moves on by `count` elements, or back.
+    #[inline(always)]
+    pub fn skip<T>(&mut self, count: isize) {
+        self.address += (count * size_of::<T>() as isize) & self.mask as isize;
+        // SAFETY: it is no instruction at all. It keeps the compiler from indexing all operands by
+        // one counter, which takes x86 twice the micro-operations.
+        unsafe {
+            std::arch::asm!("/* {} */", inout(reg) self.address, options(nomem, nostack, preserves_flags))
+        };
+    }
+
+    /// # Safety
+    /// The next `N` elements must be readable.
+    #[inline(always)]
+    pub unsafe fn read<T: Copy, const N: usize>(self) -> [T; N] {
         // SAFETY: as the caller promises.
-        unsafe { read(self.address, index & self.mask) }
+        unsafe { read(self.address, 0) }
     }
 }
 
@@ -119,6 +137,43 @@ pub fn cover<const N: usize>(len: usize, mut body: impl FnMut(usize)) {
             return;
         }
         at = last;
+    }
+}
+
+/// Writes `len` elements at `out`, in blocks as [`cover`] does, each computed from the blocks of `ARITY` operands.
+///
+/// # Safety
+/// All hold `len` elements, and at least a block.
+#[inline(always)]
+pub unsafe fn map_blocks<From: Copy, To: Copy, const ARITY: usize>(
+    out: isize,
+    mut operands: [Source; 3],
+    len: usize,
+    compute: impl Fn([[From; BLOCK]; 3]) -> [To; BLOCK],
+) {
+    let (size, last) =
+        (size_of::<To>() as isize, out + (len.saturating_sub(BLOCK) * size_of::<To>()) as isize);
+    let mut out = Source::dense(out);
+    let skip = |out: &mut Source, operands: &mut [Source; 3], count: isize| {
+        out.skip::<To>(count);
+        for operand in &mut operands[..ARITY] {
+            operand.skip::<From>(count);
+        }
+    };
+    loop {
+        // SAFETY: as the caller promises.
+        unsafe {
+            let blocks = [operands[0].read(), operands[1 % ARITY].read(), operands[2 % ARITY].read()];
+            write(out.address, 0, compute(blocks));
+        }
+        skip(&mut out, &mut operands, BLOCK as isize);
+        if out.address > last {
+            let excess = (out.address - last) / size;
+            if excess == BLOCK as isize {
+                return;
+            }
+            skip(&mut out, &mut operands, -excess);
+        }
     }
 }
 

@@ -42,7 +42,9 @@ pub struct Partials {
 }
 
 impl Partials {
-    /// Takes its memory from the end of the task's or the kernel's scratch, whose sizes it adds to.
+    /// None if each tile finishes its own part of the output.
+    ///
+    /// It takes its memory from the end of the task's or the kernel's scratch, whose sizes it adds to.
     pub fn new(
         kernel: &Kernel,
         output: &Output,
@@ -53,6 +55,9 @@ impl Partials {
         let reducer = Reducer { level, reduction: output.reduction?, lane: output.to.dtype.lane() };
         let reduced = kernel.reduced_axes(output);
         let chain = product_over(&cover(&schedule.task, &schedule.tile), reduced);
+        if product_over(&schedule.tile, reduced) == product_over(&schedule.shape, reduced) {
+            return None;
+        }
         let lane = if chain > LONGEST_CHAIN { reducer.wide_lane() } else { reducer.lane };
         let (extent, size) = (schedule.task.replaced(reduced, 1), lane.dtype().size());
         let strides = in_bytes(&extent.dense_strides().replaced(reduced, 0), size);

@@ -53,6 +53,22 @@ impl Pattern {
         self
     }
 
+    /// Each distinct place once.
+    pub fn without_repeats(&self) -> Self {
+        self.runs().iter().copied().filter(|run| run.stride != 0).collect()
+    }
+
+    /// The same repeats, over distinct elements of `size` bytes that follow each other without gaps.
+    pub fn packed(&self, size: usize) -> Self {
+        let mut step = size as isize;
+        let pack = |&Run { count, stride }: &Run| {
+            let stride = if stride == 0 { 0 } else { step };
+            step = step.max(stride * count as isize);
+            Run { count, stride }
+        };
+        self.runs().iter().map(pack).collect()
+    }
+
     pub fn runs(&self) -> &[Run] {
         &self.runs[..self.rank]
     }
@@ -91,21 +107,32 @@ impl Pattern {
     /// Like [`Self::rows`], for the two innermost runs together.
     #[inline(always)]
     pub fn planes(&self, mut body: impl FnMut(usize, isize)) {
-        let (mut index, mut offset, mut position) = (0, 0, [0; MAX_RANK + 1]);
-        'planes: loop {
+        // Only a box of three or more runs pays for the position.
+        let (mut index, mut offset, mut position) = (0, 0, None);
+        loop {
             body(index, offset);
-            index += self.runs[0].count * self.runs[1].count;
-            for (run, position) in self.runs.iter().zip(&mut position).take(self.rank).skip(2) {
-                *position += 1;
-                offset += run.stride;
-                if *position < run.count {
-                    continue 'planes;
-                }
-                *position = 0;
-                offset -= run.stride * run.count as isize;
+            if self.rank <= 2 {
+                return;
             }
-            return;
+            index += self.runs[0].count * self.runs[1].count;
+            let Some(step) = self.next_plane(position.get_or_insert([0; MAX_RANK + 1])) else { return };
+            offset += step;
         }
+    }
+
+    /// Moves `position` on, and returns the bytes from its old plane to its new one.
+    #[inline(never)]
+    fn next_plane(&self, position: &mut [usize; MAX_RANK + 1]) -> Option<isize> {
+        let mut step = 0;
+        for (run, position) in self.runs().iter().zip(position).skip(2) {
+            *position += 1;
+            if *position < run.count {
+                return Some(step + run.stride);
+            }
+            *position = 0;
+            step -= run.stride * (run.count - 1) as isize;
+        }
+        None
     }
 }
 

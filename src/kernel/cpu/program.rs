@@ -5,10 +5,10 @@ use std::sync::OnceLock;
 use super::isa::Level;
 use super::partials::{Partials, ScratchSizes};
 use super::pattern::{in_bytes, offset_at};
-use super::pool;
-use super::routine::{self, FIRST_STREAM, Layout, Phase, REGISTERS, Routine, SCALARS, Stream};
+use super::routine::{self, FIRST_STREAM, Layout, Phase, REGISTERS, Reach, Routine, SCALARS, Stream};
 use super::schedule::{Grain, LONGEST_SWEEP, Schedule};
 use super::scratch::{LINE, Purpose, Scratch};
+use super::{bypass, pool};
 use crate::error::Result;
 use crate::fuse::{Instruction, Kernel, Operand};
 use crate::shape::Dims;
@@ -54,6 +54,7 @@ pub(super) struct Plan {
     /// For each tile shape.
     routines: Vec<Routine>,
     in_place_routines: OnceLock<Vec<Routine>>,
+    bypasses: bool,
     /// Without the cursors and registers.
     scratch: ScratchSizes,
 }
@@ -76,18 +77,22 @@ impl Plan {
 
         let traffic: u64 = kernel.operands().map(|operand| operand.bytes(&kernel.shape)).sum();
         let in_buffer = |operand: &Operand| {
-            let (size, is_large) =
-                (operand.dtype.size(), operand.bytes(&kernel.shape) >= grain.prefetch_from / 4);
-            let is_prefetched =
-                traffic >= grain.prefetch_from && is_large && operand.strides[schedule.sweep_axis] != 0;
-            let start =
-                Start::Buffer { buffer: operand.buffer, bytes: operand.offset as isize * size as isize };
-            (start, Stream { strides: in_bytes(&operand.strides, size), is_prefetched })
+            let (size, bytes) = (operand.dtype.size(), operand.bytes(&kernel.shape));
+            let exceeds = |limit: u64| traffic >= limit && bytes >= limit / 8;
+            let (first, strides) = (operand.offset * size as i64, in_bytes(&operand.strides, size));
+            let reach = match () {
+                () if exceeds(grain.bypass_from) => {
+                    Reach::Memory { is_aligned: schedule.keeps_to_lines(first, &strides, size) }
+                }
+                () if exceeds(grain.prefetch_from) => Reach::Far,
+                () => Reach::Near,
+            };
+            (Start::Buffer { buffer: operand.buffer, bytes: first as isize }, Stream { strides, reach })
         };
         let inputs = kernel.values.iter().filter_map(|value| match &value.instruction {
             Instruction::Load(operand) => Some(in_buffer(operand)),
             &Instruction::Index { offset, strides } => {
-                Some((Start::Index(offset as isize), Stream { strides, is_prefetched: false }))
+                Some((Start::Index(offset as isize), Stream { strides, reach: Reach::Near }))
             }
             _ => None,
         });
@@ -95,7 +100,7 @@ impl Plan {
             kernel.outputs.iter().zip(&partials).enumerate().map(
                 |(number, (output, partials))| match partials {
                     Some(partials) => {
-                        (Start::Partials(number), Stream { strides: partials.strides, is_prefetched: false })
+                        (Start::Partials(number), Stream { strides: partials.strides, reach: Reach::Near })
                     }
                     None => in_buffer(&output.to),
                 },
@@ -121,6 +126,7 @@ impl Plan {
             twins,
             routines,
             in_place_routines: OnceLock::new(),
+            bypasses: traffic >= grain.bypass_from,
             scratch,
         }
     }
@@ -187,6 +193,9 @@ impl Plan {
         // SAFETY: as the caller promises.
         unsafe {
             self.run_sweeps(launch.routines, &extent, firsts, cursors);
+            if self.bypasses {
+                bypass::fence();
+            }
             for (partials, &address) in partials.iter().zip(&firsts[cursor_count - partials.len()..]) {
                 if let Some(partials) = partials.as_ref().filter(|partials| partials.copies == 1) {
                     partials.finish(|_| address, &origin, &extent, launch.buffers);
@@ -247,7 +256,7 @@ impl Plan {
 
 fn build_routines(kernel: &Kernel, layout: &Layout, in_place: bool) -> Vec<Routine> {
     let tiles = (0..layout.schedule.variants()).map(|variant| layout.schedule.tile_of(variant));
-    tiles.map(|tile| routine::build(kernel, layout, tile, in_place)).collect()
+    tiles.map(|tile| routine::lower(kernel, layout, tile, in_place)).collect()
 }
 
 impl Start {

@@ -1,10 +1,11 @@
-//! Steps that combine elements. Unlike elementwise steps, they touch nothing past their extent.
+//! Steps that combine elements. Those that accumulate touch nothing past their extent. Those that fold
+//! go from register to register, and may use the spare block of both.
 
 use std::marker::PhantomData;
 
 use super::isa::{Isa, Level};
 use super::lane::Number;
-use super::op::{BLOCK, Extent, Op, Source, Work, block, cover, keep_loop, read, write};
+use super::op::{BLOCK, Extent, Op, Source, Work, block, cover, read, write};
 use super::pattern::Pattern;
 use crate::dtype::Lane;
 use crate::graph::Reduction;
@@ -24,10 +25,11 @@ trait Combine: 'static {
     /// Combines a block's halves into one block of `HALF`.
     #[inline(always)]
     fn halves<T: Number, const N: usize, const HALF: usize>(a: [T; N]) -> [T; HALF] {
-        block(
+        // Seen as part of one scalar expression, it would not be vectorised.
+        std::hint::black_box(block(
             #[inline(always)]
             |lane| Self::combine(a[lane], a[lane + HALF]),
-        )
+        ))
     }
 }
 
@@ -54,59 +56,73 @@ combiners! {
     Min: HIGHEST, minimum;
 }
 
-/// Elements of the first operand, or with `PRODUCT` their products with the second's.
-///
-/// # Safety
-/// They must be readable.
-#[inline(always)]
-unsafe fn terms<T: Number, const N: usize, const PRODUCT: bool>(
-    operands: [Source; 3],
-    index: usize,
-) -> [T; N] {
-    // SAFETY: as the caller promises.
-    unsafe {
-        let a: [T; N] = operands[0].read(index);
+/// The elements of one operand, or with `PRODUCT` their products with another's.
+struct Terms<T, const PRODUCT: bool>(Source, Source, PhantomData<T>);
+
+impl<T: Number, const PRODUCT: bool> Terms<T, PRODUCT> {
+    /// # Safety
+    /// They must be readable.
+    #[inline(always)]
+    unsafe fn take<const N: usize>(&mut self) -> [T; N] {
+        // SAFETY: as the caller promises.
+        let (a, b): ([T; N], [T; N]) =
+            unsafe { (self.0.read(), if PRODUCT { self.1 } else { self.0 }.read()) };
+        self.0.skip::<T>(N as isize);
         if !PRODUCT {
             return a;
         }
-        let b: [T; N] = operands[1].read(index);
+        self.1.skip::<T>(N as isize);
         block(
             #[inline(always)]
             |lane| a[lane].times(b[lane]),
         )
     }
-}
 
-/// Advances `at` towards `end` in whole blocks of `$width`.
-macro_rules! in_blocks {
-    ($at:ident, $end:expr, $width:expr, $body:expr) => {
-        while $end - $at >= $width {
-            $body;
-            keep_loop();
-            $at += $width;
-        }
-    };
-}
-
-/// Combines the terms from `at` to `end`.
-///
-/// # Safety
-/// They must be readable.
-#[inline(always)]
-unsafe fn row_total<T: Number, C: Combine, const PRODUCT: bool>(
-    operands: [Source; 3],
-    mut at: usize,
-    end: usize,
-) -> T {
-    // SAFETY: as the caller promises.
-    unsafe {
+    /// Combines the next `count`, which must be readable.
+    #[inline(always)]
+    unsafe fn total<C: Combine>(&mut self, count: usize) -> T {
         let mut wide = [C::identity::<T>(); BLOCK];
-        in_blocks!(at, end, BLOCK, wide = C::blocks(wide, terms::<T, BLOCK, PRODUCT>(operands, at)));
-        let mut narrow: [T; 8] = C::halves(C::halves::<T, BLOCK, 16>(wide));
-        in_blocks!(at, end, 8, narrow = C::blocks(narrow, terms::<T, 8, PRODUCT>(operands, at)));
-        let mut total: [T; 1] = C::halves(C::halves::<T, 4, 2>(C::halves(narrow)));
-        in_blocks!(at, end, 1, total = C::blocks(total, terms::<T, 1, PRODUCT>(operands, at)));
-        total[0]
+        // SAFETY: as the caller promises.
+        unsafe {
+            for _ in 0..count / BLOCK {
+                wide = C::blocks(wide, self.take());
+            }
+            let mut half: [T; 16] = C::halves(wide);
+            if count & 16 != 0 {
+                half = std::hint::black_box(C::blocks(half, self.take()));
+            }
+            let mut quarter: [T; 4] = C::halves(C::halves::<T, 16, 8>(half));
+            for _ in 0..count % 16 / 4 {
+                quarter = std::hint::black_box(C::blocks(quarter, self.take()));
+            }
+            let mut total =
+                [C::combine(C::combine(quarter[0], quarter[1]), C::combine(quarter[2], quarter[3]))];
+            for _ in 0..count % 4 {
+                total = C::blocks(total, self.take());
+            }
+            total[0]
+        }
+    }
+
+    /// Combines the next `N` into the next `N` partial results. All must be valid.
+    #[inline(always)]
+    unsafe fn merge<C: Combine, Partial: Number + From<T>, const N: usize>(&mut self, partials: &mut Source) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            let (old, terms) = (partials.read(), self.take::<N>());
+            write::<Partial, N>(
+                partials.address,
+                0,
+                C::blocks(
+                    old,
+                    block(
+                        #[inline(always)]
+                        |lane| terms[lane].into(),
+                    ),
+                ),
+            );
+        }
+        partials.skip::<Partial>(N as isize);
     }
 }
 
@@ -117,13 +133,13 @@ impl<T: Number, C: Combine, Partial: Number + From<T>, const PRODUCT: bool> Work
     for Totals<T, C, Partial, PRODUCT>
 {
     #[inline(always)]
-    unsafe fn run<I: Isa>(out: isize, operands: [Source; 3], extent: &Extent) {
-        let count = extent.pattern.run(0).count;
+    unsafe fn run<I: Isa>(out: isize, [a, b, _]: [Source; 3], extent: &Extent) {
+        let (count, mut terms) = (extent.pattern.run(0).count, Terms::<T, PRODUCT>(a, b, PhantomData));
         extent.pattern.rows(
             #[inline(always)]
             // SAFETY: as the caller promises.
-            |index, offset| unsafe {
-                let total = Partial::from(row_total::<T, C, PRODUCT>(operands, index, index + count));
+            |_, offset| unsafe {
+                let total = Partial::from(terms.total::<C>(count));
                 write(out + offset, 0, C::blocks(read(out + offset, 0), [total]));
             },
         );
@@ -133,41 +149,26 @@ impl<T: Number, C: Combine, Partial: Number + From<T>, const PRODUCT: bool> Work
 /// Combines each term into its partial result, where the pattern's rows are dense.
 struct Merge<T, C, Partial, const PRODUCT: bool>(PhantomData<(T, C, Partial)>);
 
-impl<T: Number, C: Combine, Partial: Number + From<T>, const PRODUCT: bool> Merge<T, C, Partial, PRODUCT> {
-    #[inline(always)]
-    unsafe fn block<const N: usize>(row: isize, at: usize, operands: [Source; 3], index: usize) {
-        // SAFETY: as the caller of `run` promises.
-        unsafe {
-            let terms = terms::<T, N, PRODUCT>(operands, index + at);
-            write::<Partial, N>(
-                row,
-                at,
-                C::blocks(
-                    read(row, at),
-                    block(
-                        #[inline(always)]
-                        |lane| terms[lane].into(),
-                    ),
-                ),
-            );
-        }
-    }
-}
-
 impl<T: Number, C: Combine, Partial: Number + From<T>, const PRODUCT: bool> Work
     for Merge<T, C, Partial, PRODUCT>
 {
     #[inline(always)]
-    unsafe fn run<I: Isa>(out: isize, operands: [Source; 3], extent: &Extent) {
-        let count = extent.pattern.run(0).count;
+    unsafe fn run<I: Isa>(out: isize, [a, b, _]: [Source; 3], extent: &Extent) {
+        let (count, mut terms) = (extent.pattern.run(0).count, Terms::<T, PRODUCT>(a, b, PhantomData));
         extent.pattern.rows(
             #[inline(always)]
             // SAFETY: as the caller promises.
-            |index, offset| unsafe {
-                let mut at = 0;
-                in_blocks!(at, count, BLOCK, Self::block::<BLOCK>(out + offset, at, operands, index));
-                in_blocks!(at, count, 8, Self::block::<8>(out + offset, at, operands, index));
-                in_blocks!(at, count, 1, Self::block::<1>(out + offset, at, operands, index));
+            |_, offset| unsafe {
+                let row = &mut Source::dense(out + offset);
+                for _ in 0..count / BLOCK {
+                    terms.merge::<C, Partial, BLOCK>(row);
+                }
+                for _ in 0..count % BLOCK / 8 {
+                    terms.merge::<C, Partial, 8>(row);
+                }
+                for _ in 0..count % 8 {
+                    terms.merge::<C, Partial, 1>(row);
+                }
             },
         );
     }
@@ -194,72 +195,80 @@ struct Groups<T, C, const GROUP: usize>(PhantomData<(T, C)>);
 impl<T: Number, C: Combine, const GROUP: usize> Work for Groups<T, C, GROUP> {
     #[inline(always)]
     unsafe fn run<I: Isa>(out: isize, [from, ..]: [Source; 3], extent: &Extent) {
-        #[inline(always)]
-        unsafe fn groups<T: Number, C: Combine, const GROUP: usize, const N: usize>(
-            out: isize,
-            from: isize,
-            at: usize,
-        ) {
-            // SAFETY: as the caller of `run` promises.
-            unsafe {
-                let groups: [[T; GROUP]; N] = read(from, at);
-                let mut totals: [T; N] = block(
-                    #[inline(always)]
-                    |lane| groups[lane][0],
-                );
-                #[allow(clippy::needless_range_loop)]
+        cover::<GROUPS_AT_ONCE>(
+            extent.len,
+            #[inline(always)]
+            // SAFETY: as the caller promises.
+            |at| unsafe {
+                let groups: [[T; GROUP]; GROUPS_AT_ONCE] = read(from.address, at);
+                let members = |member: usize| {
+                    block::<T, GROUPS_AT_ONCE>(
+                        #[inline(always)]
+                        |lane| groups[lane][member],
+                    )
+                };
+                let mut totals = members(0);
                 for member in 1..GROUP {
-                    totals = C::blocks(
-                        totals,
-                        block(
-                            #[inline(always)]
-                            |lane| groups[lane][member],
-                        ),
-                    );
+                    totals = C::blocks(totals, members(member));
                 }
                 write(out, at, totals);
-            }
-        }
-        // SAFETY: as the caller promises.
-        unsafe {
-            match extent.len {
-                16.. => cover::<16>(
-                    extent.len,
-                    #[inline(always)]
-                    |at| groups::<T, C, GROUP, 16>(out, from.address, at),
-                ),
-                _ => cover::<1>(
-                    extent.len,
-                    #[inline(always)]
-                    |at| groups::<T, C, GROUP, 1>(out, from.address, at),
-                ),
-            }
-        }
+            },
+        );
     }
 }
+
+const GROUPS_AT_ONCE: usize = 16;
 
 /// Combines the middle axis of a dense `[outer, len, inner]`. The pattern holds the other two sizes.
 struct Columns<T, C>(PhantomData<(T, C)>);
 
 impl<T: Number, C: Combine> Columns<T, C> {
+    /// The `N` columns from `at`, in `PLANES` planes from `plane`. Columns past a row's end spill into the next plane.
+    #[inline(always)]
+    unsafe fn combine<const N: usize, const PLANES: usize>(
+        out: isize,
+        from: isize,
+        extent: &Extent,
+        plane: usize,
+        at: usize,
+    ) {
+        let inner = extent.pattern.run(0).count;
+        let (plane_len, mut row) = (extent.len * inner, Source::dense(from));
+        row.skip::<T>((plane * plane_len + at) as isize);
+        let mut totals = [[C::identity::<T>(); N]; PLANES];
+        // SAFETY: as the caller of `run` promises.
+        unsafe {
+            for _ in 0..extent.len {
+                for (number, totals) in totals.iter_mut().enumerate() {
+                    *totals = C::blocks(*totals, read(row.address, number * plane_len));
+                }
+                row.skip::<T>(inner as isize);
+            }
+            for (number, totals) in totals.into_iter().enumerate() {
+                write(out, (plane + number) * inner + at, totals);
+            }
+        }
+    }
+
     #[inline(always)]
     unsafe fn in_blocks_of<const N: usize>(out: isize, from: isize, extent: &Extent) {
         let (inner, outer) = (extent.pattern.run(0).count, extent.pattern.run(1).count);
-        for plane in 0..outer {
-            cover::<N>(
-                inner,
-                #[inline(always)]
-                // SAFETY: as the caller of `run` promises, and rows are at least a block long.
-                |at| unsafe {
-                    let first = plane * extent.len * inner + at;
-                    let mut totals: [T; N] = read(from, first);
-                    for row in 1..extent.len {
-                        totals = C::blocks(totals, read(from, first + row * inner));
-                        keep_loop();
-                    }
-                    write(out, plane * inner + at, totals);
-                },
-            );
+        // SAFETY: as the caller of `run` promises.
+        unsafe {
+            for plane in (0..outer / 4).map(|group| 4 * group) {
+                cover::<N>(
+                    inner,
+                    #[inline(always)]
+                    |at| Self::combine::<N, 4>(out, from, extent, plane, at),
+                );
+            }
+            for plane in outer / 4 * 4..outer {
+                cover::<N>(
+                    inner,
+                    #[inline(always)]
+                    |at| Self::combine::<N, 1>(out, from, extent, plane, at),
+                );
+            }
         }
     }
 }
@@ -270,10 +279,8 @@ impl<T: Number, C: Combine> Work for Columns<T, C> {
         // SAFETY: as the caller promises.
         unsafe {
             match extent.pattern.run(0).count {
-                16.. => Self::in_blocks_of::<16>(out, from.address, extent),
-                4.. => Self::in_blocks_of::<4>(out, from.address, extent),
-                2.. => Self::in_blocks_of::<2>(out, from.address, extent),
-                _ => Self::in_blocks_of::<1>(out, from.address, extent),
+                ..=4 => Self::in_blocks_of::<4>(out, from.address, extent),
+                _ => Self::in_blocks_of::<16>(out, from.address, extent),
             }
         }
     }
@@ -322,16 +329,18 @@ macro_rules! accumulating_op {
 }
 
 impl Reducer {
-    /// Rows this long are worth totalling one by one.
-    pub const LONG_ROW: usize = 32;
+    /// Whether `rows` of `len` terms are best totalled one by one, rather than folded.
+    pub fn totals_rows(rows: usize, len: usize) -> bool {
+        rows == 1 || len >= BLOCK
+    }
 
-    pub fn is_float_sum(self) -> bool {
-        self.reduction == Reduction::Sum && self.lane != Lane::I64
+    pub fn is_float_sum(reduction: Reduction, lane: Lane) -> bool {
+        reduction == Reduction::Sum && lane != Lane::I64
     }
 
     /// The lane for long chains of partial results.
     pub fn wide_lane(self) -> Lane {
-        if self.is_float_sum() { Lane::F64 } else { self.lane }
+        if Self::is_float_sum(self.reduction, self.lane) { Lane::F64 } else { self.lane }
     }
 
     pub fn in_lane(self, lane: Lane) -> Self {
@@ -352,8 +361,11 @@ impl Reducer {
     }
 
     /// A step that combines a factor of the middle axis of a dense `[outer, middle, inner]`, and that factor.
-    pub fn fold(self, outer: usize, middle: usize, inner: usize) -> (Op, Extent, usize) {
-        let group = [2, 3, 5, 7].into_iter().find(|&group| inner == 1 && middle.is_multiple_of(group));
+    pub fn fold(self, outer: usize, middle: usize, inner: usize) -> ((Op, Extent), usize) {
+        let fits = |group: usize| {
+            inner == 1 && middle.is_multiple_of(group) && outer * middle >= group * GROUPS_AT_ONCE
+        };
+        let group = [2, 3, 5, 7].into_iter().find(|&group| fits(group));
         if let Some(group) = group {
             let op = match group {
                 2 => op!(self, |T, C| Groups<T, C, 2>),
@@ -361,13 +373,13 @@ impl Reducer {
                 5 => op!(self, |T, C| Groups<T, C, 5>),
                 _ => op!(self, |T, C| Groups<T, C, 7>),
             };
-            return (op, Extent::flat(outer * middle / group), group);
+            return ((op, Extent::flat(outer * middle / group)), group);
         }
         // Short rows leave lanes idle, so several are first taken as one.
         let joined =
-            (16_usize.div_ceil(inner)..=middle / 2).find(|&rows| middle.is_multiple_of(rows)).unwrap_or(1);
+            (12_usize.div_ceil(inner)..=middle / 4).find(|&rows| middle.is_multiple_of(rows)).unwrap_or(1);
         let extent =
             Extent { pattern: Pattern::of_sizes(inner * joined, outer), ..Extent::flat(middle / joined) };
-        (op!(self, |T, C| Columns<T, C>), extent, middle / joined)
+        ((op!(self, |T, C| Columns<T, C>), extent), middle / joined)
     }
 }

@@ -4,7 +4,7 @@
 
 use smallvec::SmallVec;
 
-use super::scratch::Scratch;
+use super::scratch::{LINE, Scratch};
 use crate::dtype::Lane;
 use crate::fuse::{Instruction, Kernel, Operand};
 use crate::graph::Class;
@@ -19,10 +19,13 @@ pub struct Grain {
     pub task_work: i64,
     /// A kernel that moves less than this is likely to find it in the cache.
     pub prefetch_from: u64,
+    /// A kernel that moves this much would push its own results out of the cache.
+    pub bypass_from: u64,
 }
 
 impl Grain {
-    pub const TUNED: Self = Self { tile_bytes: 2048, task_work: 1 << 18, prefetch_from: 1 << 20 };
+    pub const TUNED: Self =
+        Self { tile_bytes: 2048, task_work: 1 << 18, prefetch_from: 1 << 20, bypass_from: 32 << 20 };
 }
 
 /// The most tiles in a sweep, which bounds the rounding errors of sums held in registers.
@@ -65,6 +68,20 @@ impl Schedule {
         let sweep_axis = axes.clone().max_by_key(|&axis| tiles[axis].min(4)).expect("a space has an axis");
         let ragged = axes.filter(|&axis| shape[axis] % tile[axis] != 0).collect();
         Self { shape, task, tile, grid: cover(&shape, &task), sweep_axis, ragged }
+    }
+
+    /// Whether all rows of all tiles start on a cache line, in a buffer that does. All three are in bytes.
+    pub fn keeps_to_lines(&self, first: i64, strides: &Dims, size: usize) -> bool {
+        let (mut row, mut starts) = (size as i64, first);
+        for axis in (0..self.shape.len()).rev() {
+            let is_in_row = strides[axis] == row;
+            if is_in_row {
+                row *= self.tile[axis];
+            }
+            let is_cut = self.tile[axis] < self.shape[axis];
+            starts |= if is_in_row { if is_cut { row } else { 0 } } else { strides[axis] };
+        }
+        starts % LINE as i64 == 0
     }
 
     /// The number of tile shapes.

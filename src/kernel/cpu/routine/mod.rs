@@ -1,14 +1,15 @@
 //! A kernel as lists of steps, for tiles of one shape.
 
-mod build;
+mod builder;
+mod lower;
 mod registers;
 
 use std::ops::Range;
 
-pub use build::{Layout, Stream, build};
+pub use lower::{Layout, Reach, Stream, lower};
 
 use super::op::{Extent, Op};
-use super::prefetch::{self, Line};
+use super::prefetch::{self, Lines};
 
 /// The cursor that points at the registers.
 pub const REGISTERS: usize = 0;
@@ -44,7 +45,7 @@ pub enum Phase {
 
 pub struct Routine {
     phases: [Vec<Step>; 3],
-    lines: Vec<Line>,
+    lines: Vec<Lines>,
     pub register_bytes: usize,
 }
 
@@ -55,7 +56,7 @@ impl Routine {
     #[inline(always)]
     pub unsafe fn run(&self, phase: Phase, cursors: &[isize], ahead: &[isize]) {
         for step in &self.phases[phase as usize] {
-            // SAFETY: `build` made the steps for these cursors, registers and lines.
+            // SAFETY: `lower` made the steps for these cursors, registers and lines.
             unsafe {
                 let address = |place: usize| {
                     let Place { cursor, offset } = step.places[place];

@@ -2,7 +2,7 @@
 
 use super::{Phase, Place, REGISTERS, Routine, SCALARS, Step};
 use crate::kernel::cpu::op::{Extent, Op};
-use crate::kernel::cpu::prefetch::Line;
+use crate::kernel::cpu::prefetch::Lines;
 
 /// Where a step finds or leaves elements.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,7 +31,7 @@ impl Draft {
 }
 
 /// `sizes` has each register's bytes. `lines` are shared out among the steps for each tile.
-pub fn assemble(mut drafts: Vec<Draft>, sizes: &[usize], lines: Vec<Line>) -> Routine {
+pub fn assemble(mut drafts: Vec<Draft>, sizes: &[usize], lines: Vec<Lines>) -> Routine {
     drafts.sort_by_key(|draft| draft.phase);
     // For each register, its phase and last step. One that outlives its phase is never freed.
     let mut lives: Vec<Option<(Phase, usize)>> = vec![None; sizes.len()];

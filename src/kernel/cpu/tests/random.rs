@@ -179,6 +179,7 @@ fn random_kernels_in_tiny_tiles_and_tasks_match_the_plain_evaluator() {
         tile_bytes: 16 << rng.u8(..7),
         task_work: 1 << rng.u8(4..16),
         prefetch_from: 64,
+        bypass_from: 1 << rng.u8(..20),
     };
     seeds(0, 1500).for_each(|seed| check(seed, 3000, grain));
 }

@@ -1,0 +1,210 @@
+//! Emits the steps that move, convert and combine tiles.
+
+use super::Phase;
+use super::registers::{Draft, Home};
+use crate::dtype::{DType, Lane};
+use crate::graph::Primitive;
+use crate::kernel::cpu::isa::Level;
+use crate::kernel::cpu::op::{BLOCK, Extent, Op};
+use crate::kernel::cpu::pattern::{Pattern, Run};
+use crate::kernel::cpu::reduce::Reducer;
+use crate::kernel::cpu::scratch::LINE;
+use crate::kernel::cpu::{elementwise, movement, shuffle};
+
+/// Consecutive elements.
+#[derive(Clone, Copy)]
+pub struct Tile {
+    pub home: Home,
+    pub dtype: DType,
+    pub len: usize,
+    /// All are equal, and the home holds just one block of them.
+    pub is_uniform: bool,
+}
+
+/// A tile's elements in a stream.
+#[derive(Clone, Copy)]
+pub struct Memory {
+    pub home: Home,
+    pub dtype: DType,
+    pub pattern: Pattern,
+}
+
+impl Memory {
+    /// The elements as they lie, if elementwise steps can work on them there.
+    pub fn as_tile(&self) -> Option<Tile> {
+        let len = self.pattern.count();
+        (len >= BLOCK && self.pattern.is_dense(self.dtype.size())).then_some(Tile { len, ..self.first() })
+    }
+
+    fn first(&self) -> Tile {
+        Tile { home: self.home, dtype: self.dtype, len: 1, is_uniform: false }
+    }
+}
+
+/// What is reduced: a tile, or the product of two.
+#[derive(Clone, Copy)]
+pub struct Terms(pub Tile, pub Option<Tile>);
+
+pub struct Builder {
+    pub level: Level,
+    /// Of the steps that are emitted next.
+    pub phase: Phase,
+    pub drafts: Vec<Draft>,
+    pub register_sizes: Vec<usize>,
+}
+
+impl Builder {
+    pub fn register(&mut self, dtype: DType, len: usize, is_uniform: bool) -> Tile {
+        // Few sizes, so that places are reused.
+        let room = if is_uniform { BLOCK } else { len.next_multiple_of(4 * BLOCK) + BLOCK };
+        self.register_sizes.push((room * dtype.size()).next_multiple_of(LINE));
+        Tile { home: Home::Register(self.register_sizes.len() - 1), dtype, len, is_uniform }
+    }
+
+    fn emit(&mut self, op: Op, out: Home, operands: impl IntoIterator<Item = Tile>, mut extent: Extent) {
+        let mut homes = [Some(out), None, None, None];
+        for (number, operand) in operands.into_iter().enumerate() {
+            homes[number + 1] = Some(operand.home);
+            extent.masks[number] = if operand.is_uniform { 0 } else { usize::MAX };
+        }
+        self.drafts.push(Draft { phase: self.phase, op, homes, extent });
+    }
+
+    /// Emits a step that fills a new register with `len` elements like those of `from`.
+    fn fill(&mut self, (op, extent): (Op, Extent), from: Tile, len: usize) -> Tile {
+        let out = self.register(from.dtype, len, false);
+        self.emit(op, out.home, [from], extent);
+        out
+    }
+
+    pub fn elementwise(&mut self, op: Op, out: Tile, operands: impl IntoIterator<Item = Tile>) -> Tile {
+        self.emit(op, out.home, operands, Extent::flat(if out.is_uniform { BLOCK } else { out.len }));
+        out
+    }
+
+    fn convert_into(&mut self, out: Tile, from: Tile) -> Tile {
+        self.elementwise(elementwise::convert(self.level, from.dtype, out.dtype), out, [from])
+    }
+
+    /// Into a register that holds every element.
+    pub fn copy(&mut self, from: Tile, dtype: DType) -> Tile {
+        let out = self.register(dtype, from.len, false);
+        self.convert_into(out, from)
+    }
+
+    /// The elements in their lane.
+    pub fn load(&mut self, from: Memory) -> Tile {
+        let (pattern, size, lane) = (from.pattern, from.dtype.size(), from.dtype.lane().dtype());
+        let (len, distinct) = (pattern.count(), pattern.without_repeats());
+        let raw = if let Some(tile) = from.as_tile() {
+            tile
+        } else if distinct.count() == 1 {
+            let out = self.register(from.dtype, len, true);
+            self.elementwise(movement::splat(self.level, size), out, [from.first()])
+        } else if let Some(step) = shuffle::gather(self.level, pattern, size, false) {
+            self.fill(step, from.first(), len)
+        } else if distinct.count() < len
+            && let Some(repeat) = shuffle::gather(
+                self.level,
+                pattern.packed(lane.size()),
+                lane.size(),
+                distinct.count() < BLOCK,
+            )
+        {
+            let distinct = self.load(Memory { pattern: distinct, ..from });
+            return self.fill(repeat, distinct, len);
+        } else {
+            self.fill((movement::gather(self.level, size), Extent::over(pattern)), from.first(), len)
+        };
+        if from.dtype == lane {
+            return raw;
+        }
+        let out = self.register(lane, len, raw.is_uniform);
+        self.convert_into(out, raw)
+    }
+
+    /// The positions of the elements, rather than what is there.
+    pub fn index(&mut self, of: Memory) -> Tile {
+        let is_uniform = of.pattern.without_repeats().count() == 1;
+        let out = self.register(DType::I64, of.pattern.count(), is_uniform);
+        let pattern = if is_uniform { Pattern::new(&[BLOCK as i64], &[0]) } else { of.pattern };
+        self.emit(movement::enumerate(self.level), out.home, [of.first()], Extent::over(pattern));
+        out
+    }
+
+    pub fn store(&mut self, to: Memory, value: Tile) {
+        if let Some(out) = to.as_tile() {
+            self.convert_into(out, value);
+            return;
+        }
+        self.store_by((movement::scatter(self.level, to.dtype.size()), Extent::over(to.pattern)), to, value);
+    }
+
+    /// With a step that moves every element as it is.
+    pub fn store_by(&mut self, (op, extent): (Op, Extent), to: Memory, mut value: Tile) {
+        if to.dtype != value.dtype || value.is_uniform {
+            value = self.copy(value, to.dtype);
+        }
+        self.emit(op, to.home, [value], extent);
+    }
+
+    /// A register of `len` identities.
+    pub fn cleared(&mut self, reducer: Reducer, len: usize) -> Tile {
+        let out = self.register(reducer.lane.dtype(), len, false);
+        self.elementwise(reducer.clear(), out, [])
+    }
+
+    /// Combines each term into the partial result at its place in `to`.
+    pub fn accumulate(&mut self, reducer: Reducer, terms: Terms, to: Memory) {
+        let (Terms(first, second), pattern) = self.fold(reducer, terms, to.pattern);
+        let (op, extent) = reducer.accumulate(pattern, to.dtype.lane(), second.is_some());
+        self.emit(op, to.home, std::iter::once(first).chain(second), extent);
+    }
+
+    /// Combines the terms that share a place in `pattern`.
+    pub fn total(&mut self, reducer: Reducer, terms: Terms, pattern: Pattern) -> Tile {
+        let dtype = reducer.lane.dtype();
+        let (terms, pattern) = self.fold(reducer, terms, pattern.packed(dtype.size()));
+        let len = pattern.without_repeats().count();
+        if len == pattern.count() {
+            return self.in_register(reducer.lane, terms);
+        }
+        let totals = self.cleared(reducer, len);
+        self.accumulate(reducer, terms, Memory { home: totals.home, dtype, pattern });
+        totals
+    }
+
+    fn in_register(&mut self, lane: Lane, Terms(first, second): Terms) -> Tile {
+        match second {
+            Some(second) => {
+                let out = self.register(first.dtype, first.len, false);
+                self.elementwise(elementwise::apply(self.level, Primitive::Mul, lane), out, [first, second])
+            }
+            None if first.is_uniform || !matches!(first.home, Home::Register(_)) => {
+                self.copy(first, first.dtype)
+            }
+            None => first,
+        }
+    }
+
+    /// Combines terms that share a place, until the step that accumulates can do the rest well.
+    fn fold(&mut self, reducer: Reducer, mut terms: Terms, mut pattern: Pattern) -> (Terms, Pattern) {
+        while let Some(depth) = pattern.runs().iter().rposition(|run| run.stride == 0) {
+            let runs = pattern.runs();
+            if depth == 0 && Reducer::totals_rows(pattern.count() / runs[0].count, runs[0].count) {
+                break;
+            }
+            let count = |runs: &[Run]| runs.iter().map(|run| run.count).product();
+            let (step, factor) =
+                reducer.fold(count(&runs[depth + 1..]), runs[depth].count, count(&runs[..depth]));
+            let from = self.in_register(reducer.lane, terms);
+            terms = Terms(self.fill(step, from, from.len / factor), None);
+            let shrunk = |(at, run): (usize, &Run)| Run {
+                count: run.count / if at == depth { factor } else { 1 },
+                ..*run
+            };
+            pattern = runs.iter().enumerate().map(shrunk).collect();
+        }
+        (terms, pattern)
+    }
+}

@@ -1,0 +1,261 @@
+//! Chooses the steps for each value and output of a kernel.
+
+use super::builder::{Builder, Memory, Terms, Tile};
+use super::registers::{Home, assemble};
+use super::{FIRST_STREAM, Phase, Routine};
+use crate::dtype::DType;
+use crate::fuse::{Instruction, Kernel, Output};
+use crate::graph::Primitive;
+use crate::kernel::cpu::isa::Level;
+use crate::kernel::cpu::op::{Extent, Op};
+use crate::kernel::cpu::partials::Partials;
+use crate::kernel::cpu::pattern::Pattern;
+use crate::kernel::cpu::prefetch::{self, Lines};
+use crate::kernel::cpu::reduce::Reducer;
+use crate::kernel::cpu::schedule::Schedule;
+use crate::kernel::cpu::{bypass, elementwise};
+use crate::shape::Dims;
+
+/// Something that has a position in each tile: a load, an index, an output or a box of partial results.
+pub struct Stream {
+    /// In bytes.
+    pub strides: Dims,
+    pub reach: Reach,
+}
+
+/// Where a stream's elements are likely to be.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    /// In this core's caches.
+    Near,
+    /// In a shared cache.
+    Far,
+    /// In no cache. If it `is_aligned`, no two rows of tiles share a line.
+    Memory { is_aligned: bool },
+}
+
+/// What the routines of one kernel share.
+pub struct Layout {
+    pub level: Level,
+    pub schedule: Schedule,
+    /// One for each load and index in order, then one for each output.
+    pub streams: Vec<Stream>,
+    /// For each output, if it is reduced over more than a tile.
+    pub partials: Vec<Option<Partials>>,
+}
+
+/// The routine for tiles of `extent`. With `in_place`, a tile is stored only when all of it has been read.
+pub fn lower(kernel: &Kernel, layout: &Layout, extent: Dims, in_place: bool) -> Routine {
+    let drafts = Vec::with_capacity(2 * kernel.values.len() + 4 * kernel.outputs.len());
+    let builder = Builder { level: layout.level, phase: Phase::Before, drafts, register_sizes: Vec::new() };
+    let (sinks, uses) = plan_sinks(kernel, in_place);
+    let tiles = Vec::with_capacity(kernel.values.len());
+    let mut lowering = Lowering { kernel, layout, extent, in_place, builder, sinks, tiles, next_stream: 0 };
+    for (number, uses) in uses.into_iter().enumerate() {
+        let is_absorbed = uses == 0 && !kernel.values[number].instruction.operands().is_empty();
+        let tile = (!is_absorbed).then(|| lowering.value(number));
+        lowering.tiles.push(tile);
+        // Reductions first: they may read what a store overwrites.
+        for reduces in [true, false] {
+            let is_due = |sink: &mut Sink| {
+                sink.due == number && kernel.outputs[sink.output].reduction.is_some() == reduces
+            };
+            let due: Vec<_> = lowering.sinks.extract_if(.., is_due).collect();
+            due.iter().for_each(|sink| lowering.output(sink));
+        }
+    }
+    let lines = (0..layout.streams.len()).flat_map(|stream| lowering.lines_to_prefetch(stream)).collect();
+    assemble(lowering.builder.drafts, &lowering.builder.register_sizes, lines)
+}
+
+/// How an output takes its value.
+struct Sink {
+    output: usize,
+    /// A value, or two whose product is summed.
+    factors: (usize, Option<usize>),
+    /// It is emitted right after this value.
+    due: usize,
+}
+
+/// Lets outputs absorb the last instruction of their value, and counts the uses that each value has left.
+fn plan_sinks(Kernel { values, outputs, .. }: &Kernel, in_place: bool) -> (Vec<Sink>, Vec<usize>) {
+    let mut uses = vec![0; values.len()];
+    let operands = values.iter().flat_map(|value| value.instruction.operands().iter().copied());
+    operands.chain(outputs.iter().map(|output| output.value)).for_each(|value| uses[value] += 1);
+    let sinks = outputs.iter().enumerate().map(|(output, &Output { value, to, reduction })| {
+        let sums_floats =
+            reduction.is_some_and(|reduction| Reducer::is_float_sum(reduction, values[value].lane));
+        let factors = match values[value].instruction {
+            Instruction::Apply(Primitive::Mul, [a, b, _]) if sums_floats && uses[value] == 1 => (a, Some(b)),
+            Instruction::Narrow(dtype, wide)
+                if reduction.is_none() && dtype == to.dtype && dtype.is_half() && uses[value] == 1 =>
+            {
+                (wide, None)
+            }
+            _ => (value, None),
+        };
+        uses[value] -= usize::from(factors.0 != value);
+        Sink { output, factors, due: if in_place && reduction.is_none() { values.len() - 1 } else { value } }
+    });
+    (sinks.collect(), uses)
+}
+
+struct Lowering<'a> {
+    kernel: &'a Kernel,
+    layout: &'a Layout,
+    extent: Dims,
+    in_place: bool,
+    builder: Builder,
+    /// Those that are yet to be emitted.
+    sinks: Vec<Sink>,
+    /// Of the values so far, unless an output absorbed them.
+    tiles: Vec<Option<Tile>>,
+    next_stream: usize,
+}
+
+impl Lowering<'_> {
+    fn memory(&self, stream: usize, dtype: DType) -> Memory {
+        let pattern = Pattern::new(&self.extent, &self.layout.streams[stream].strides);
+        Memory { home: Home::Cursor(FIRST_STREAM + stream), dtype, pattern }
+    }
+
+    /// The step that writes this output around the caches, if one should.
+    fn bypass(&self, output: usize) -> Option<(Op, Extent)> {
+        let Output { to, reduction, .. } = self.kernel.outputs[output];
+        match self.layout.streams[self.first_output() + output].reach {
+            // In place, the lines have just been read.
+            Reach::Memory { is_aligned } if reduction.is_none() && !self.in_place => bypass::store(
+                self.layout.level,
+                self.output_memory(output, to.dtype).pattern,
+                to.dtype.size(),
+                is_aligned,
+            ),
+            _ => None,
+        }
+    }
+
+    fn lines_to_prefetch(&self, stream: usize) -> Vec<Lines> {
+        let (Stream { strides, reach }, axis) =
+            (&self.layout.streams[stream], self.layout.schedule.sweep_axis);
+        let bypasses =
+            stream.checked_sub(self.first_output()).and_then(|output| self.bypass(output)).is_some();
+        match reach {
+            _ if strides[axis] == 0 => Vec::new(),
+            Reach::Near => Vec::new(),
+            Reach::Memory { is_aligned: true } if bypasses => Vec::new(),
+            _ => prefetch::lines(FIRST_STREAM + stream, strides, &self.extent, axis, bypasses),
+        }
+    }
+
+    fn first_output(&self) -> usize {
+        self.layout.streams.len() - self.kernel.outputs.len()
+    }
+
+    fn next_input(&mut self, dtype: DType) -> Memory {
+        self.next_stream += 1;
+        self.memory(self.next_stream - 1, dtype)
+    }
+
+    fn output_memory(&self, output: usize, dtype: DType) -> Memory {
+        self.memory(self.first_output() + output, dtype)
+    }
+
+    fn value(&mut self, number: usize) -> Tile {
+        let (value, level) = (&self.kernel.values[number], self.layout.level);
+        let dtype = value.lane.dtype();
+        let varies_in_sweep = value.varies.contains(self.layout.schedule.sweep_axis);
+        self.builder.phase = if varies_in_sweep { Phase::EachTile } else { Phase::Before };
+        match value.instruction {
+            Instruction::Load(operand) => {
+                let from = self.next_input(operand.dtype);
+                let tile = self.builder.load(from);
+                // One store may overwrite what another is yet to copy.
+                let is_at_risk = self.in_place
+                    && tile.home == from.home
+                    && self.sinks.iter().any(|sink| sink.factors.0 == number);
+                if is_at_risk { self.builder.copy(tile, dtype) } else { tile }
+            }
+            Instruction::Index { .. } => {
+                let of = self.next_input(dtype);
+                self.builder.index(of)
+            }
+            Instruction::Scalar(scalar) => {
+                let pattern = Pattern::new(&[self.extent.count()], &[0]);
+                self.builder.load(Memory { home: Home::Scalar(scalar), dtype, pattern })
+            }
+            Instruction::Apply(primitive, _) => {
+                self.compute(number, elementwise::apply(level, primitive, value.lane))
+            }
+            Instruction::Convert(from) => self
+                .compute(number, elementwise::convert(level, self.kernel.values[from].lane.dtype(), dtype)),
+            Instruction::Narrow(to, _) => self.compute(number, elementwise::round(level, to)),
+        }
+    }
+
+    fn compute(&mut self, number: usize, op: Op) -> Tile {
+        let value = &self.kernel.values[number];
+        let dtype = value.lane.dtype();
+        let operands = value
+            .instruction
+            .operands()
+            .iter()
+            .map(|&operand| self.tiles[operand].expect("operands come first"));
+        let is_uniform = operands.clone().all(|operand| operand.is_uniform);
+        // Straight into an output that takes the elements as they are.
+        let may_store = self.builder.phase == Phase::EachTile && !is_uniform && !self.in_place;
+        let direct = self.sinks.iter().enumerate().find_map(|(position, sink)| {
+            let Output { value, to, reduction } = self.kernel.outputs[sink.output];
+            let is_plain = may_store
+                && value == number
+                && reduction.is_none()
+                && to.dtype == dtype
+                && self.bypass(sink.output).is_none();
+            Some((position, is_plain.then(|| self.output_memory(sink.output, dtype))?.as_tile()?))
+        });
+        let out = match direct {
+            Some((position, out)) => {
+                self.sinks.remove(position);
+                out
+            }
+            None => self.builder.register(dtype, self.extent.count() as usize, is_uniform),
+        };
+        self.builder.elementwise(op, out, operands)
+    }
+
+    fn output(&mut self, &Sink { output, factors, .. }: &Sink) {
+        let Output { to, reduction, .. } = self.kernel.outputs[output];
+        let tile = |value: usize| self.tiles[value].expect("a sink uses its values");
+        let terms = Terms(tile(factors.0), factors.1.map(tile));
+        self.builder.phase = Phase::EachTile;
+        if let Some(partials) = &self.layout.partials[output] {
+            return self.accumulate(partials, terms, self.output_memory(output, partials.lane.dtype()));
+        }
+        let memory = self.output_memory(output, to.dtype);
+        let Some(reduction) = reduction else {
+            return match self.bypass(output) {
+                Some(step) => self.builder.store_by(step, memory, terms.0),
+                None => self.builder.store(memory, terms.0),
+            };
+        };
+        let reducer = Reducer { level: self.layout.level, reduction, lane: to.dtype.lane() };
+        let totals = self.builder.total(reducer, terms, memory.pattern);
+        self.builder.store(Memory { pattern: memory.pattern.without_repeats(), ..memory }, totals);
+    }
+
+    fn accumulate(&mut self, partials: &Partials, terms: Terms, to: Memory) {
+        let (Schedule { sweep_axis, task, tile, .. }, reducer) = (&self.layout.schedule, partials.reducer);
+        let stays = partials.reduced.contains(*sweep_axis) && task[*sweep_axis] > tile[*sweep_axis];
+        let builder = &mut self.builder;
+        if !stays || to.pattern.is_dense(to.dtype.size()) && partials.lane == reducer.lane {
+            return builder.accumulate(reducer, terms, to);
+        }
+        // All tiles of a sweep go to the same partial results, so they first meet in a register.
+        builder.phase = Phase::Before;
+        let held = builder.cleared(reducer, terms.0.len);
+        builder.phase = Phase::EachTile;
+        let pattern = Pattern::new(&[held.len as i64], &[held.dtype.size() as i64]);
+        builder.accumulate(reducer, terms, Memory { home: held.home, dtype: held.dtype, pattern });
+        builder.phase = Phase::After;
+        builder.accumulate(reducer, Terms(held, None), to);
+    }
+}
