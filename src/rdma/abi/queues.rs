@@ -1,0 +1,24 @@
+//! The kinds of queue.
+
+/// Extended queue pairs where the device has them; basic completion queues unless time stamps are wanted.
+pub const GPURDMA_KIND_AUTO: u32 = 0;
+/// ibv_post_send() and ibv_poll_cq().
+pub const GPURDMA_KIND_BASIC: u32 = 1;
+/// ibv_wr_*() and ibv_start_poll(). On shm the two kinds are the same.
+pub const GPURDMA_KIND_EXTENDED: u32 = 2;
+
+/// Reliable connection.
+pub const GPURDMA_QP_RC: u32 = 0;
+/// Unreliable connection: sends and writes.
+pub const GPURDMA_QP_UC: u32 = 1;
+/// Unreliable datagrams: sends of at most one MTU, to any peer.
+pub const GPURDMA_QP_UD: u32 = 2;
+/// Whole Ethernet frames.
+pub const GPURDMA_QP_RAW_PACKET: u32 = 3;
+/// The sending end of an extended reliable connection.
+pub const GPURDMA_QP_XRC_SEND: u32 = 4;
+/// Its receiving end, which fills the shared receive queues of an XRC domain.
+pub const GPURDMA_QP_XRC_RECEIVE: u32 = 5;
+
+/// The Q_Key of UD queue pairs that are connected the easy way.
+pub const GPURDMA_DEFAULT_QKEY: u32 = 0x11111111;

@@ -1,0 +1,84 @@
+//! The lock of the posting and polling paths.
+//!
+//! Releasing it is a plain store. A mutex that can park needs a second locked instruction, which
+//! would stall until the message just written has reached the peer's cache line.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+#[derive(Default)]
+pub struct Latch<T> {
+    held: AtomicBool,
+    /// Keeps a thread that polls in a loop from taking it again ahead of those who wait.
+    wanted: AtomicBool,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: only the holder reaches the value.
+unsafe impl<T: Send> Sync for Latch<T> {}
+
+pub struct Held<'a, T>(&'a Latch<T>);
+
+impl<T> Latch<T> {
+    pub fn new(value: T) -> Self {
+        Self { held: AtomicBool::new(false), wanted: AtomicBool::new(false), value: UnsafeCell::new(value) }
+    }
+
+    #[inline(always)]
+    pub fn lock(&self) -> Held<'_, T> {
+        if self.held.swap(true, Ordering::Acquire) {
+            self.wait_for_turn();
+        }
+        Held(self)
+    }
+
+    /// [`Latch::lock`] for those who will be back at once.
+    #[inline(always)]
+    pub fn lock_politely(&self) -> Held<'_, T> {
+        if self.wanted.load(Ordering::Relaxed) {
+            std::thread::yield_now();
+        }
+        self.lock()
+    }
+
+    #[cold]
+    fn wait_for_turn(&self) {
+        let mut attempts = 0_u32;
+        while self.held.load(Ordering::Relaxed) || self.held.swap(true, Ordering::Acquire) {
+            attempts = attempts.saturating_add(1);
+            if attempts < 64 {
+                std::hint::spin_loop();
+                continue;
+            }
+            self.wanted.store(true, Ordering::Relaxed);
+            if attempts < 512 { std::thread::yield_now() } else { std::thread::sleep(Duration::from_micros(50)) }
+        }
+        self.wanted.store(false, Ordering::Relaxed);
+    }
+}
+
+impl<T> Deref for Held<'_, T> {
+    type Target = T;
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: we hold the latch.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> DerefMut for Held<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: we hold the latch.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for Held<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.held.store(false, Ordering::Release);
+    }
+}
