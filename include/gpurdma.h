@@ -110,6 +110,26 @@ struct DLManagedTensorVersioned;
 #define GPURDMA_MOVE_FIELDS 1
 
 /**
+ * Use `gid_index`, even if that is 0.
+ */
+#define GPURDMA_NIC_USE_GID_INDEX 1
+
+/**
+ * Completions carry the card's clock.
+ */
+#define GPURDMA_CQ_TIMESTAMPS 1
+
+/**
+ * Only failures and messages sent with GPURDMA_SEND_SOLICITED make the descriptor readable.
+ */
+#define GPURDMA_ARM_SOLICITED_ONLY 1
+
+/**
+ * Every send request gives a completion, as if it had GPURDMA_SEND_SIGNALED.
+ */
+#define GPURDMA_QP_SIGNAL_ALL 1
+
+/**
  * The most axes that a tensor can have.
  */
 #define GPURDMA_MAX_RANK 8
@@ -140,6 +160,786 @@ struct DLManagedTensorVersioned;
 #define GPURDMA_MESSENGER_ANY_THREAD 1
 
 /**
+ * Compare-and-swap and fetch-and-add.
+ */
+#define GPURDMA_CAN_ATOMICS 1
+
+/**
+ * Shared receive queues.
+ */
+#define GPURDMA_CAN_SRQ 2
+
+/**
+ * Memory windows of type 1.
+ */
+#define GPURDMA_CAN_WINDOW_TYPE_1 4
+
+/**
+ * Memory windows of type 2, and invalidation.
+ */
+#define GPURDMA_CAN_WINDOW_TYPE_2 8
+
+/**
+ * XRC domains and queue pairs.
+ */
+#define GPURDMA_CAN_XRC 16
+
+/**
+ * Raw packet queue pairs, given CAP_NET_RAW.
+ */
+#define GPURDMA_CAN_RAW_PACKET 32
+
+/**
+ * GPURDMA_WR_FLUSH.
+ */
+#define GPURDMA_CAN_FLUSH 64
+
+/**
+ * GPURDMA_WR_ATOMIC_WRITE.
+ */
+#define GPURDMA_CAN_ATOMIC_WRITE 128
+
+/**
+ * GPURDMA_WR_TSO.
+ */
+#define GPURDMA_CAN_TSO 256
+
+/**
+ * GPURDMA_SEND_CHECKSUM.
+ */
+#define GPURDMA_CAN_CHECKSUM 512
+
+/**
+ * Queue pairs of the extended kind.
+ */
+#define GPURDMA_CAN_EXTENDED_QP 1024
+
+/**
+ * Completion queues of the extended kind.
+ */
+#define GPURDMA_CAN_EXTENDED_CQ 2048
+
+/**
+ * Time stamps on completions.
+ */
+#define GPURDMA_CAN_TIMESTAMPS 4096
+
+/**
+ * Multicast groups for UD.
+ */
+#define GPURDMA_CAN_MULTICAST 8192
+
+/**
+ * The port has no link.
+ */
+#define GPURDMA_PORT_DOWN 1
+
+/**
+ * The link is up, and the subnet manager has not configured it.
+ */
+#define GPURDMA_PORT_INIT 2
+
+/**
+ * The port is configured, and does not carry data yet.
+ */
+#define GPURDMA_PORT_ARMED 3
+
+/**
+ * The port carries data.
+ */
+#define GPURDMA_PORT_ACTIVE 4
+
+/**
+ * InfiniBand.
+ */
+#define GPURDMA_LINK_INFINIBAND 1
+
+/**
+ * Ethernet, which means RoCE or iWARP.
+ */
+#define GPURDMA_LINK_ETHERNET 2
+
+/**
+ * The host's own memory.
+ */
+#define GPURDMA_LINK_SHM 3
+
+/**
+ * An InfiniBand GID.
+ */
+#define GPURDMA_GID_INFINIBAND 0
+
+/**
+ * RoCE v1, which stays within one Ethernet segment.
+ */
+#define GPURDMA_GID_ROCE_V1 1
+
+/**
+ * RoCE v2, which is routed as UDP.
+ */
+#define GPURDMA_GID_ROCE_V2 2
+
+/**
+ * The name of an open shm device.
+ */
+#define GPURDMA_GID_SHM 3
+
+/**
+ * A completion queue has failed.
+ */
+#define GPURDMA_EVENT_CQ_ERROR 0
+
+/**
+ * A queue pair has failed and is in ERR.
+ */
+#define GPURDMA_EVENT_QP_FATAL 1
+
+/**
+ * The peer sent an invalid request.
+ */
+#define GPURDMA_EVENT_QP_REQUEST_ERROR 2
+
+/**
+ * The peer broke the rights or bounds of a region.
+ */
+#define GPURDMA_EVENT_QP_ACCESS_ERROR 3
+
+/**
+ * The first message reached a queue pair in RTR.
+ */
+#define GPURDMA_EVENT_ESTABLISHED 4
+
+/**
+ * A queue pair in SQD has finished the sends that it had begun.
+ */
+#define GPURDMA_EVENT_SQ_DRAINED 5
+
+/**
+ * A connection moved to its alternate path.
+ */
+#define GPURDMA_EVENT_PATH_MIGRATED 6
+
+/**
+ * A connection could not move to its alternate path.
+ */
+#define GPURDMA_EVENT_PATH_MIGRATION_ERROR 7
+
+/**
+ * The device has failed.
+ */
+#define GPURDMA_EVENT_DEVICE_FATAL 8
+
+/**
+ * A port's link came up.
+ */
+#define GPURDMA_EVENT_PORT_ACTIVE 9
+
+/**
+ * A port's link went down.
+ */
+#define GPURDMA_EVENT_PORT_ERROR 10
+
+/**
+ * A port's LID changed.
+ */
+#define GPURDMA_EVENT_LID_CHANGE 11
+
+/**
+ * A port's partition keys changed.
+ */
+#define GPURDMA_EVENT_PKEY_CHANGE 12
+
+/**
+ * A port has another subnet manager.
+ */
+#define GPURDMA_EVENT_SM_CHANGE 13
+
+/**
+ * A shared receive queue has failed.
+ */
+#define GPURDMA_EVENT_SRQ_ERROR 14
+
+/**
+ * A shared receive queue fell below its limit.
+ */
+#define GPURDMA_EVENT_SRQ_LIMIT 15
+
+/**
+ * A queue pair in ERR will take no more from its shared receive queue.
+ */
+#define GPURDMA_EVENT_LAST_RECEIVE 16
+
+/**
+ * The subnet manager asks its clients to register again.
+ */
+#define GPURDMA_EVENT_REREGISTER 17
+
+/**
+ * A port's GID table changed.
+ */
+#define GPURDMA_EVENT_GID_CHANGE 18
+
+/**
+ * Receives, reads and atomics of this process may write it. Reading it locally is always allowed.
+ */
+#define GPURDMA_ACCESS_LOCAL_WRITE 1
+
+/**
+ * Peers may write it. On a region this needs LOCAL_WRITE.
+ */
+#define GPURDMA_ACCESS_REMOTE_WRITE 2
+
+/**
+ * Peers may read it.
+ */
+#define GPURDMA_ACCESS_REMOTE_READ 4
+
+/**
+ * Peers may use atomics on it. On a region this needs LOCAL_WRITE.
+ */
+#define GPURDMA_ACCESS_REMOTE_ATOMIC 8
+
+/**
+ * The four rights above.
+ */
+#define GPURDMA_ACCESS_ALL 15
+
+/**
+ * Memory windows may be bound to it.
+ */
+#define GPURDMA_ACCESS_WINDOW_BIND 16
+
+/**
+ * The card faults its pages in on demand, so they are not locked.
+ */
+#define GPURDMA_ACCESS_ON_DEMAND 64
+
+/**
+ * Peers may flush it to global visibility.
+ */
+#define GPURDMA_ACCESS_FLUSH_GLOBAL 256
+
+/**
+ * Peers may flush it to persistence.
+ */
+#define GPURDMA_ACCESS_FLUSH_PERSISTENT 512
+
+/**
+ * The card may reorder its writes, which is faster on some hosts.
+ */
+#define GPURDMA_ACCESS_RELAXED_ORDERING 1048576
+
+/**
+ * verbs: host memory that the card reads and writes.
+ */
+#define GPURDMA_PATH_HOST 1
+
+/**
+ * verbs: GPU memory, given to the card as a dma-buf.
+ */
+#define GPURDMA_PATH_DMA_BUF 2
+
+/**
+ * verbs: GPU memory, given to the card by the nvidia-peermem module.
+ */
+#define GPURDMA_PATH_PEER_MEMORY 3
+
+/**
+ * shm: host memory that peers map, so that a transfer is one copy.
+ */
+#define GPURDMA_PATH_SHARED 4
+
+/**
+ * shm: GPU memory that peers map by CUDA IPC, so that a transfer between GPUs is one copy.
+ */
+#define GPURDMA_PATH_CUDA_IPC 5
+
+/**
+ * shm: memory that peers cannot map. This process copies it to and from a shared ring.
+ */
+#define GPURDMA_PATH_SERVED 6
+
+/**
+ * Writes the buffers to `remote_address`.
+ */
+#define GPURDMA_WR_WRITE 0
+
+/**
+ * A write that also consumes a receive, whose completion carries `immediate`.
+ */
+#define GPURDMA_WR_WRITE_IMMEDIATE 1
+
+/**
+ * Sends the buffers into the peer's next receive.
+ */
+#define GPURDMA_WR_SEND 2
+
+/**
+ * A send whose receive completion carries `immediate`.
+ */
+#define GPURDMA_WR_SEND_IMMEDIATE 3
+
+/**
+ * Reads from `remote_address` into the buffers.
+ */
+#define GPURDMA_WR_READ 4
+
+/**
+ * Stores `operand` at `remote_address` if that holds `compare`. One buffer of 8 bytes gets the old value.
+ */
+#define GPURDMA_WR_COMPARE_SWAP 5
+
+/**
+ * Adds `operand` to `remote_address`. One buffer of 8 bytes gets the old value.
+ */
+#define GPURDMA_WR_FETCH_ADD 6
+
+/**
+ * Unbinds this process's type 2 window whose key is `remote_key`.
+ */
+#define GPURDMA_WR_INVALIDATE 7
+
+/**
+ * Binds a window. It is posted by gpurdma_mw_bind().
+ */
+#define GPURDMA_WR_BIND 8
+
+/**
+ * A send that also unbinds the peer's type 2 window whose key is `remote_key`.
+ */
+#define GPURDMA_WR_SEND_INVALIDATE 9
+
+/**
+ * A send that the card cuts into packets of `segment_size` bytes, each after a copy of `header`.
+ */
+#define GPURDMA_WR_TSO 10
+
+/**
+ * Flushes `operand` bytes at `remote_address`, as the GPURDMA_FLUSH_* flags in `immediate` say.
+ */
+#define GPURDMA_WR_FLUSH 14
+
+/**
+ * Stores `operand` in the 8 bytes at `remote_address`, all at once.
+ */
+#define GPURDMA_WR_ATOMIC_WRITE 15
+
+/**
+ * Flush until the bytes are visible to all.
+ */
+#define GPURDMA_FLUSH_GLOBAL 1
+
+/**
+ * Flush until the bytes are persistent.
+ */
+#define GPURDMA_FLUSH_PERSISTENT 2
+
+/**
+ * Flush the whole region, not a range.
+ */
+#define GPURDMA_FLUSH_WHOLE_REGION 4
+
+/**
+ * Starts only once earlier reads and atomics have ended.
+ */
+#define GPURDMA_SEND_FENCE 1
+
+/**
+ * Gives a completion on success too.
+ */
+#define GPURDMA_SEND_SIGNALED 2
+
+/**
+ * Wakes a receiver that is armed for solicited completions only.
+ */
+#define GPURDMA_SEND_SOLICITED 4
+
+/**
+ * Copies the buffers during the call. They are host memory, need no key, and are free again on return.
+ */
+#define GPURDMA_SEND_INLINE 8
+
+/**
+ * The card fills in the IP and TCP or UDP checksums.
+ */
+#define GPURDMA_SEND_CHECKSUM 16
+
+/**
+ * A datagram arrives after this many bytes, which hold its route header.
+ */
+#define GPURDMA_GRH_BYTES 40
+
+/**
+ * The request succeeded. gpurdma_completion_status_text() explains the other statuses.
+ */
+#define GPURDMA_WC_SUCCESS 0
+
+/**
+ * The message is too long for the receive or the port.
+ */
+#define GPURDMA_WC_LOCAL_LENGTH 1
+
+/**
+ * The queue pair cannot carry out the request.
+ */
+#define GPURDMA_WC_LOCAL_OPERATION 2
+
+/**
+ * A buffer has a wrong key, leaves its region or lacks a right.
+ */
+#define GPURDMA_WC_LOCAL_PROTECTION 4
+
+/**
+ * The queue pair was in ERR before the request ended.
+ */
+#define GPURDMA_WC_FLUSHED 5
+
+/**
+ * A window could not be bound.
+ */
+#define GPURDMA_WC_BIND_ERROR 6
+
+/**
+ * The peer answered out of turn.
+ */
+#define GPURDMA_WC_BAD_RESPONSE 7
+
+/**
+ * A write with immediate data broke the rights or bounds of a local region.
+ */
+#define GPURDMA_WC_LOCAL_ACCESS 8
+
+/**
+ * The peer found the request invalid.
+ */
+#define GPURDMA_WC_REMOTE_INVALID_REQUEST 9
+
+/**
+ * The remote key, range or right is wrong.
+ */
+#define GPURDMA_WC_REMOTE_ACCESS 10
+
+/**
+ * The peer could not carry out the request.
+ */
+#define GPURDMA_WC_REMOTE_OPERATION 11
+
+/**
+ * The peer does not answer.
+ */
+#define GPURDMA_WC_RETRY_EXCEEDED 12
+
+/**
+ * The peer posted no receive in time.
+ */
+#define GPURDMA_WC_RNR_RETRY_EXCEEDED 13
+
+/**
+ * The peer gave the request up.
+ */
+#define GPURDMA_WC_REMOTE_ABORT 16
+
+/**
+ * The device has failed.
+ */
+#define GPURDMA_WC_FATAL 19
+
+/**
+ * The peer's answer timed out.
+ */
+#define GPURDMA_WC_RESPONSE_TIMEOUT 20
+
+/**
+ * Any other failure.
+ */
+#define GPURDMA_WC_GENERAL 21
+
+/**
+ * A send ended.
+ */
+#define GPURDMA_WC_SEND 0
+
+/**
+ * A write ended.
+ */
+#define GPURDMA_WC_WRITE 1
+
+/**
+ * A read ended.
+ */
+#define GPURDMA_WC_READ 2
+
+/**
+ * A compare-and-swap ended.
+ */
+#define GPURDMA_WC_COMPARE_SWAP 3
+
+/**
+ * A fetch-and-add ended.
+ */
+#define GPURDMA_WC_FETCH_ADD 4
+
+/**
+ * A bind ended.
+ */
+#define GPURDMA_WC_BIND 5
+
+/**
+ * A local invalidation ended.
+ */
+#define GPURDMA_WC_INVALIDATE 6
+
+/**
+ * A segmented send ended.
+ */
+#define GPURDMA_WC_TSO 7
+
+/**
+ * A flush ended.
+ */
+#define GPURDMA_WC_FLUSH 8
+
+/**
+ * An atomic write ended.
+ */
+#define GPURDMA_WC_ATOMIC_WRITE 9
+
+/**
+ * A receive ended.
+ */
+#define GPURDMA_WC_RECEIVE 128
+
+/**
+ * A write with immediate data consumed a receive.
+ */
+#define GPURDMA_WC_RECEIVE_WRITE_IMMEDIATE 129
+
+/**
+ * The receive's first GPURDMA_GRH_BYTES hold a route header.
+ */
+#define GPURDMA_WC_HAS_GRH 1
+
+/**
+ * `immediate` is immediate data.
+ */
+#define GPURDMA_WC_HAS_IMMEDIATE 2
+
+/**
+ * The card found the packet's checksums right.
+ */
+#define GPURDMA_WC_CHECKSUM_OK 4
+
+/**
+ * `immediate` is the key that the send invalidated.
+ */
+#define GPURDMA_WC_HAS_INVALIDATED 8
+
+/**
+ * New or reset. It takes no requests.
+ */
+#define GPURDMA_QP_RESET 0
+
+/**
+ * Takes receives, and delivers nothing yet.
+ */
+#define GPURDMA_QP_INIT 1
+
+/**
+ * Ready to receive.
+ */
+#define GPURDMA_QP_RTR 2
+
+/**
+ * Ready to send.
+ */
+#define GPURDMA_QP_RTS 3
+
+/**
+ * Finishes the sends that it has begun, and holds new ones back.
+ */
+#define GPURDMA_QP_SQD 4
+
+/**
+ * A send failed on an unreliable queue pair. Sends are flushed; receives go on.
+ */
+#define GPURDMA_QP_SQE 5
+
+/**
+ * Failed. All requests are flushed.
+ */
+#define GPURDMA_QP_ERR 6
+
+/**
+ * `state`.
+ */
+#define GPURDMA_ATTR_STATE 1
+
+/**
+ * `current_state`.
+ */
+#define GPURDMA_ATTR_CURRENT_STATE 2
+
+/**
+ * `notify_drained`.
+ */
+#define GPURDMA_ATTR_NOTIFY_DRAINED 4
+
+/**
+ * `access`.
+ */
+#define GPURDMA_ATTR_ACCESS 8
+
+/**
+ * `pkey_index`.
+ */
+#define GPURDMA_ATTR_PKEY_INDEX 16
+
+/**
+ * `port`.
+ */
+#define GPURDMA_ATTR_PORT 32
+
+/**
+ * `qkey`.
+ */
+#define GPURDMA_ATTR_QKEY 64
+
+/**
+ * `route` (IBV_QP_AV).
+ */
+#define GPURDMA_ATTR_ROUTE 128
+
+/**
+ * `path_mtu`.
+ */
+#define GPURDMA_ATTR_PATH_MTU 256
+
+/**
+ * `timeout`.
+ */
+#define GPURDMA_ATTR_TIMEOUT 512
+
+/**
+ * `retry_count`.
+ */
+#define GPURDMA_ATTR_RETRY_COUNT 1024
+
+/**
+ * `rnr_retry`.
+ */
+#define GPURDMA_ATTR_RNR_RETRY 2048
+
+/**
+ * `rq_psn`.
+ */
+#define GPURDMA_ATTR_RQ_PSN 4096
+
+/**
+ * `max_rd_atomic`.
+ */
+#define GPURDMA_ATTR_MAX_RD_ATOMIC 8192
+
+/**
+ * `alt_route`, `alt_pkey_index`, `alt_port` and `alt_timeout`.
+ */
+#define GPURDMA_ATTR_ALT_PATH 16384
+
+/**
+ * `min_rnr_timer`.
+ */
+#define GPURDMA_ATTR_MIN_RNR_TIMER 32768
+
+/**
+ * `sq_psn`.
+ */
+#define GPURDMA_ATTR_SQ_PSN 65536
+
+/**
+ * `max_dest_rd_atomic`.
+ */
+#define GPURDMA_ATTR_MAX_DEST_RD_ATOMIC 131072
+
+/**
+ * `migration_state`.
+ */
+#define GPURDMA_ATTR_MIGRATION_STATE 262144
+
+/**
+ * `capacity`. Linux allows it in no transition.
+ */
+#define GPURDMA_ATTR_CAPACITY 524288
+
+/**
+ * `dest_qp_number`.
+ */
+#define GPURDMA_ATTR_DEST_QP_NUMBER 1048576
+
+/**
+ * `rate_limit`.
+ */
+#define GPURDMA_ATTR_RATE_LIMIT 33554432
+
+/**
+ * Every attribute, for queries.
+ */
+#define GPURDMA_ATTR_ALL 35651583
+
+/**
+ * Extended queue pairs where the device has them; basic completion queues unless time stamps are wanted.
+ */
+#define GPURDMA_KIND_AUTO 0
+
+/**
+ * ibv_post_send() and ibv_poll_cq().
+ */
+#define GPURDMA_KIND_BASIC 1
+
+/**
+ * ibv_wr_*() and ibv_start_poll(). On shm the two kinds are the same.
+ */
+#define GPURDMA_KIND_EXTENDED 2
+
+/**
+ * Reliable connection.
+ */
+#define GPURDMA_QP_RC 0
+
+/**
+ * Unreliable connection: sends and writes.
+ */
+#define GPURDMA_QP_UC 1
+
+/**
+ * Unreliable datagrams: sends of at most one MTU, to any peer.
+ */
+#define GPURDMA_QP_UD 2
+
+/**
+ * Whole Ethernet frames.
+ */
+#define GPURDMA_QP_RAW_PACKET 3
+
+/**
+ * The sending end of an extended reliable connection.
+ */
+#define GPURDMA_QP_XRC_SEND 4
+
+/**
+ * Its receiving end, which fills the shared receive queues of an XRC domain.
+ */
+#define GPURDMA_QP_XRC_RECEIVE 5
+
+/**
+ * The Q_Key of UD queue pairs that are connected the easy way.
+ */
+#define GPURDMA_DEFAULT_QKEY 286331153
+
+/**
+ * Where datagrams go.
+ */
+typedef struct gpurdma_ah gpurdma_ah;
+
+/**
  * An open safetensors file.
  */
 typedef struct gpurdma_archive gpurdma_archive;
@@ -148,6 +948,16 @@ typedef struct gpurdma_archive gpurdma_archive;
  * A device, a stream on it, and the no-grad mode. There is no current device.
  */
 typedef struct gpurdma_context gpurdma_context;
+
+/**
+ * A completion queue. It has room for all that can complete on it, so it never overflows.
+ */
+typedef struct gpurdma_cq gpurdma_cq;
+
+/**
+ * A protection domain. Its queue pairs, and their peers, reach only its regions.
+ */
+typedef struct gpurdma_domain gpurdma_domain;
 
 /**
  * A plain struct and the buffers that it points to, owned by either the host or a device.
@@ -162,6 +972,26 @@ typedef struct gpurdma_exchange gpurdma_exchange;
  * that error, what was being received is undefined, and gpurdma_group_shrink() makes a new group.
  */
 typedef struct gpurdma_group gpurdma_group;
+
+/**
+ * A memory window: it lends peers a part of a region, under a key and rights of its own.
+ */
+typedef struct gpurdma_mw gpurdma_mw;
+
+/**
+ * An open network device: an RDMA card, or shm.
+ */
+typedef struct gpurdma_nic gpurdma_nic;
+
+/**
+ * A queue pair: a send queue and a receive queue.
+ */
+typedef struct gpurdma_qp gpurdma_qp;
+
+/**
+ * Registered memory, on the host or on a GPU.
+ */
+typedef struct gpurdma_region gpurdma_region;
 
 /**
  * An operation of a group that runs in the background.
@@ -187,6 +1017,11 @@ typedef struct gpurdma_request gpurdma_request;
 typedef struct gpurdma_scope gpurdma_scope;
 
 /**
+ * A receive queue that several queue pairs draw from.
+ */
+typedef struct gpurdma_srq gpurdma_srq;
+
+/**
  * An in-order queue of work on a device: a CUDA stream, or its like on the CPU.
  */
 typedef struct gpurdma_stream gpurdma_stream;
@@ -203,6 +1038,11 @@ typedef struct gpurdma_tensor gpurdma_tensor;
  * tensor in a window announces writes to it as it does its own.
  */
 typedef struct gpurdma_window gpurdma_window;
+
+/**
+ * An XRC domain: shared receive queues, and the XRC_RECEIVE queue pairs that fill them.
+ */
+typedef struct gpurdma_xrc_domain gpurdma_xrc_domain;
 
 /**
  * What a call returns: GPURDMA_OK, or a GPURDMA_ERROR_* that gpurdma_last_error() explains.
@@ -529,6 +1369,1010 @@ typedef void (*gpurdma_move_callback)(gpurdma_status status, void *user_data);
 typedef int32_t gpurdma_loan_kind;
 
 /**
+ * The name of a network device.
+ */
+typedef struct gpurdma_nic_name {
+  /**
+   * Such as "mlx5_0" or "shm".
+   */
+  char name[64];
+} gpurdma_nic_name;
+
+/**
+ * What carries queue pairs: a GPURDMA_PROVIDER_*.
+ */
+typedef int32_t gpurdma_provider;
+
+/**
+ * Zeros are the defaults.
+ */
+typedef struct gpurdma_nic_options {
+  /**
+   * sizeof this struct.
+   */
+  size_t struct_size;
+  /**
+   * What carries the queue pairs.
+   */
+  gpurdma_provider provider;
+  /**
+   * The port for connections. 0 is the one in GPURDMA_NIC, or else the first that is active.
+   */
+  uint32_t port;
+  /**
+   * The device. Null is what GPURDMA_NIC says, or else the best card with an active port.
+   */
+  const char *name;
+  /**
+   * Prefers the card nearest this context's GPU. May be null.
+   */
+  struct gpurdma_context *near;
+  /**
+   * The GID for connections. 0 is GPURDMA_GID_INDEX, or else the best: RoCE v2, routable, IPv4.
+   */
+  uint32_t gid_index;
+  /**
+   * GPURDMA_NIC_* flags.
+   */
+  uint32_t flags;
+  /**
+   * The time-out of all that is made from it. 0 is GPURDMA_TIMEOUT_MS, or five minutes.
+   */
+  uint64_t timeout_ms;
+} gpurdma_nic_options;
+
+/**
+ * A network device, and what it can do.
+ */
+typedef struct gpurdma_nic_info {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * VERBS or SHM.
+   */
+  gpurdma_provider provider;
+  /**
+   * GPURDMA_CAN_* flags.
+   */
+  uint32_t capabilities;
+  /**
+   * Ports are numbered from 1 to this.
+   */
+  uint32_t port_count;
+  /**
+   * The port that gpurdma_qp_connect() uses.
+   */
+  uint32_t port;
+  /**
+   * The GID that it uses.
+   */
+  uint32_t gid_index;
+  /**
+   * The most requests in a send or receive queue.
+   */
+  uint32_t max_queue_depth;
+  /**
+   * The most buffers in a request.
+   */
+  uint32_t max_buffers;
+  /**
+   * The most entries in a completion queue.
+   */
+  uint32_t max_cq_depth;
+  /**
+   * The most requests in a shared receive queue.
+   */
+  uint32_t max_srq_depth;
+  /**
+   * The most queue pairs.
+   */
+  uint32_t max_qps;
+  /**
+   * The most regions.
+   */
+  uint32_t max_regions;
+  /**
+   * The largest `max_rd_atomic`.
+   */
+  uint32_t max_rd_atomic;
+  /**
+   * The largest `max_dest_rd_atomic`.
+   */
+  uint32_t max_dest_rd_atomic;
+  /**
+   * The maker's IEEE number.
+   */
+  uint32_t vendor_id;
+  /**
+   * The most bytes in a message on `port`.
+   */
+  uint64_t max_message;
+  /**
+   * The most bytes in a region.
+   */
+  uint64_t max_region;
+  /**
+   * The node GUID, in host byte order.
+   */
+  uint64_t guid;
+  /**
+   * The `struct ibv_context *`, valid while the handle is. Null on shm.
+   */
+  void *raw;
+  /**
+   * Such as "mlx5_0" or "shm".
+   */
+  char name[64];
+  /**
+   * The firmware's version.
+   */
+  char firmware[64];
+  /**
+   * Why this device was picked.
+   */
+  char reason[256];
+} gpurdma_nic_info;
+
+/**
+ * A port.
+ */
+typedef struct gpurdma_port_info {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * A GPURDMA_PORT_*.
+   */
+  uint32_t state;
+  /**
+   * A GPURDMA_LINK_*.
+   */
+  uint32_t link;
+  /**
+   * The MTU in use, in bytes.
+   */
+  uint32_t mtu;
+  /**
+   * The largest MTU, in bytes.
+   */
+  uint32_t max_mtu;
+  /**
+   * The local identifier on InfiniBand.
+   */
+  uint32_t lid;
+  /**
+   * The entries of the GID table, empty ones included.
+   */
+  uint32_t gid_count;
+  /**
+   * The entries of the partition key table.
+   */
+  uint32_t pkey_count;
+  /**
+   * The link's nominal rate, or 0 if it is unknown.
+   */
+  uint32_t megabits_per_second;
+  /**
+   * The most bytes in a message.
+   */
+  uint64_t max_message;
+} gpurdma_port_info;
+
+/**
+ * An entry of a port's GID table.
+ */
+typedef struct gpurdma_gid_entry {
+  /**
+   * The GID, laid out as an IPv6 address.
+   */
+  uint8_t gid[16];
+  /**
+   * Its place in the table.
+   */
+  uint32_t index;
+  /**
+   * A GPURDMA_GID_*.
+   */
+  uint32_t kind;
+  /**
+   * The index of its network interface, or 0.
+   */
+  uint32_t interface_index;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+} gpurdma_gid_entry;
+
+/**
+ * Something that happened outside any work request.
+ */
+typedef struct gpurdma_nic_event {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * A GPURDMA_EVENT_*.
+   */
+  uint32_t kind;
+  /**
+   * The number of the port or queue pair that it concerns, or 0.
+   */
+  uint32_t number;
+  /**
+   * The `tag` in the options of the queue that it concerns, or 0.
+   */
+  uint64_t tag;
+} gpurdma_nic_event;
+
+/**
+ * One of a buffer's two copies: a GPURDMA_SIDE_*.
+ */
+typedef int32_t gpurdma_side;
+
+/**
+ * A registered region.
+ */
+typedef struct gpurdma_region_info {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * Its first byte, in host or GPU memory.
+   */
+  void *address;
+  /**
+   * Its bytes.
+   */
+  uint64_t length;
+  /**
+   * The key for this process's buffers (lkey).
+   */
+  uint32_t local_key;
+  /**
+   * The key for peers (rkey).
+   */
+  uint32_t remote_key;
+  /**
+   * GPURDMA_ACCESS_* flags.
+   */
+  uint32_t access;
+  /**
+   * How its bytes travel: a GPURDMA_PATH_*.
+   */
+  uint32_t path;
+  /**
+   * The `struct ibv_mr *`, valid while the handle is. Null on shm.
+   */
+  void *raw;
+} gpurdma_region_info;
+
+/**
+ * Some registered bytes: a scatter/gather element, laid out as `struct ibv_sge`.
+ */
+typedef struct gpurdma_sge {
+  /**
+   * The first byte.
+   */
+  uint64_t address;
+  /**
+   * How many.
+   */
+  uint32_t length;
+  /**
+   * The local key of their region. Inline data needs none.
+   */
+  uint32_t key;
+} gpurdma_sge;
+
+/**
+ * What a peer needs to reach a region or a window, as bytes that any means can carry to any machine.
+ */
+typedef struct gpurdma_descriptor {
+  /**
+   * A versioned format with a checksum.
+   */
+  uint8_t bytes[32];
+} gpurdma_descriptor;
+
+/**
+ * A peer's region or window, as one-sided requests name it.
+ */
+typedef struct gpurdma_remote_region {
+  /**
+   * Its first byte, in the peer's address space.
+   */
+  uint64_t address;
+  /**
+   * Its bytes.
+   */
+  uint64_t length;
+  /**
+   * Its remote key.
+   */
+  uint32_t key;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+} gpurdma_remote_region;
+
+/**
+ * A request that binds a window.
+ */
+typedef struct gpurdma_bind_request {
+  /**
+   * sizeof this struct.
+   */
+  size_t struct_size;
+  /**
+   * Any value. Its completion carries it.
+   */
+  uint64_t id;
+  /**
+   * A region with GPURDMA_ACCESS_WINDOW_BIND.
+   */
+  struct gpurdma_region *region;
+  /**
+   * Where in it the window starts.
+   */
+  size_t offset;
+  /**
+   * The window's size.
+   */
+  size_t bytes;
+  /**
+   * The GPURDMA_ACCESS_REMOTE_* rights of peers.
+   */
+  uint32_t access;
+  /**
+   * GPURDMA_SEND_SIGNALED and GPURDMA_SEND_FENCE.
+   */
+  uint32_t flags;
+} gpurdma_bind_request;
+
+/**
+ * Zeros are the defaults.
+ */
+typedef struct gpurdma_cq_options {
+  /**
+   * sizeof this struct.
+   */
+  size_t struct_size;
+  /**
+   * Its entries, at least the sum of the depths of its queues. 0 grows as they are made.
+   */
+  uint32_t depth;
+  /**
+   * A GPURDMA_KIND_*.
+   */
+  uint32_t kind;
+  /**
+   * The interrupt vector of its wake-ups.
+   */
+  uint32_t vector;
+  /**
+   * GPURDMA_CQ_* flags.
+   */
+  uint32_t flags;
+  /**
+   * Any value. Its events carry it.
+   */
+  uint64_t tag;
+} gpurdma_cq_options;
+
+/**
+ * A completion queue as it is now.
+ */
+typedef struct gpurdma_cq_info {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * Its entries.
+   */
+  uint32_t depth;
+  /**
+   * Those that its queues have taken.
+   */
+  uint32_t taken;
+  /**
+   * GPURDMA_KIND_BASIC or GPURDMA_KIND_EXTENDED.
+   */
+  uint32_t kind;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+  /**
+   * The `struct ibv_cq *`, valid while the handle is. Null on shm.
+   */
+  void *raw;
+} gpurdma_cq_info;
+
+/**
+ * How a request ended. After a failure only `id`, `status`, `opcode`, `vendor_error` and `qp_number` hold.
+ */
+typedef struct gpurdma_completion {
+  /**
+   * The request's.
+   */
+  uint64_t id;
+  /**
+   * GPURDMA_WC_SUCCESS, or the failure.
+   */
+  uint32_t status;
+  /**
+   * What ended: GPURDMA_WC_SEND to GPURDMA_WC_RECEIVE_WRITE_IMMEDIATE.
+   */
+  uint32_t opcode;
+  /**
+   * The card's own code for a failure.
+   */
+  uint32_t vendor_error;
+  /**
+   * The bytes received or read.
+   */
+  uint32_t length;
+  /**
+   * Immediate data in host byte order, or an invalidated key, as `flags` say.
+   */
+  uint32_t immediate;
+  /**
+   * The local queue pair.
+   */
+  uint32_t qp_number;
+  /**
+   * UD: the sender's queue pair.
+   */
+  uint32_t source_qp_number;
+  /**
+   * GPURDMA_WC_HAS_* flags and GPURDMA_WC_CHECKSUM_OK.
+   */
+  uint32_t flags;
+  /**
+   * The partition key's index, on basic completion queues.
+   */
+  uint16_t pkey_index;
+  /**
+   * UD on InfiniBand: the sender's LID.
+   */
+  uint16_t source_lid;
+  /**
+   * UD on InfiniBand: the service level.
+   */
+  uint8_t service_level;
+  /**
+   * UD on InfiniBand: the low bits of the destination LID.
+   */
+  uint8_t path_bits;
+  /**
+   * Unspecified.
+   */
+  uint16_t padding;
+  /**
+   * The card's clock, with GPURDMA_CQ_TIMESTAMPS. Otherwise 0.
+   */
+  uint64_t timestamp;
+  /**
+   * Zero.
+   */
+  uint64_t reserved;
+} gpurdma_completion;
+
+/**
+ * Zeros are the defaults.
+ */
+typedef struct gpurdma_srq_options {
+  /**
+   * sizeof this struct.
+   */
+  size_t struct_size;
+  /**
+   * Receives in flight. 0 is 128.
+   */
+  uint32_t depth;
+  /**
+   * Buffers in a receive. 0 is 1.
+   */
+  uint32_t max_buffers;
+  /**
+   * XRC: its domain.
+   */
+  struct gpurdma_xrc_domain *xrc_domain;
+  /**
+   * XRC: where its receives complete.
+   */
+  struct gpurdma_cq *xrc_cq;
+  /**
+   * Any value. Its events carry it.
+   */
+  uint64_t tag;
+} gpurdma_srq_options;
+
+/**
+ * A shared receive queue.
+ */
+typedef struct gpurdma_srq_info {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * Receives in flight.
+   */
+  uint32_t depth;
+  /**
+   * Buffers in a receive.
+   */
+  uint32_t max_buffers;
+  /**
+   * XRC: what senders give as `remote_number`.
+   */
+  uint32_t number;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+  /**
+   * The `struct ibv_srq *`, valid while the handle is. Null on shm.
+   */
+  void *raw;
+} gpurdma_srq_info;
+
+/**
+ * Zeros are the defaults.
+ */
+typedef struct gpurdma_qp_options {
+  /**
+   * sizeof this struct.
+   */
+  size_t struct_size;
+  /**
+   * GPURDMA_QP_RC to GPURDMA_QP_XRC_RECEIVE.
+   */
+  uint32_t qp_type;
+  /**
+   * A GPURDMA_KIND_*.
+   */
+  uint32_t kind;
+  /**
+   * Send requests in flight. 0 is 128.
+   */
+  uint32_t send_depth;
+  /**
+   * Receives in flight. 0 is 128.
+   */
+  uint32_t receive_depth;
+  /**
+   * Buffers in a send request. 0 is 1.
+   */
+  uint32_t max_send_buffers;
+  /**
+   * Buffers in a receive. 0 is 1.
+   */
+  uint32_t max_receive_buffers;
+  /**
+   * Bytes of inline data.
+   */
+  uint32_t max_inline;
+  /**
+   * Bytes of a TSO header.
+   */
+  uint32_t max_tso_header;
+  /**
+   * `1 << opcode` for each GPURDMA_WR_* to allow. 0 is all that it can do but FLUSH and ATOMIC_WRITE.
+   */
+  uint32_t operations;
+  /**
+   * GPURDMA_QP_SIGNAL_ALL, or 0.
+   */
+  uint32_t flags;
+  /**
+   * Where receives complete. Null is where sends do.
+   */
+  struct gpurdma_cq *receive_cq;
+  /**
+   * RC and UD: takes the place of its own receive queue. May be null.
+   */
+  struct gpurdma_srq *srq;
+  /**
+   * XRC_RECEIVE: its domain.
+   */
+  struct gpurdma_xrc_domain *xrc_domain;
+  /**
+   * Any value. Its events carry it.
+   */
+  uint64_t tag;
+} gpurdma_qp_options;
+
+/**
+ * The sizes of a queue pair.
+ */
+typedef struct gpurdma_qp_capacity {
+  /**
+   * Send requests in flight.
+   */
+  uint32_t send_depth;
+  /**
+   * Receives in flight.
+   */
+  uint32_t receive_depth;
+  /**
+   * Buffers in a send request.
+   */
+  uint32_t max_send_buffers;
+  /**
+   * Buffers in a receive.
+   */
+  uint32_t max_receive_buffers;
+  /**
+   * Bytes of inline data.
+   */
+  uint32_t max_inline;
+} gpurdma_qp_capacity;
+
+/**
+ * A queue pair.
+ */
+typedef struct gpurdma_qp_info {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * GPURDMA_QP_RC to GPURDMA_QP_XRC_RECEIVE.
+   */
+  uint32_t qp_type;
+  /**
+   * GPURDMA_KIND_BASIC or GPURDMA_KIND_EXTENDED.
+   */
+  uint32_t kind;
+  /**
+   * Its number on the device.
+   */
+  uint32_t number;
+  /**
+   * GPURDMA_QP_RESET to GPURDMA_QP_ERR.
+   */
+  uint32_t state;
+  /**
+   * `1 << opcode` for each GPURDMA_WR_* that it takes.
+   */
+  uint32_t operations;
+  /**
+   * The sizes granted.
+   */
+  struct gpurdma_qp_capacity capacity;
+  /**
+   * The `struct ibv_qp *`, valid while the handle is. Null on shm.
+   */
+  void *raw;
+} gpurdma_qp_info;
+
+/**
+ * The way to a peer's port, as in `struct ibv_ah_attr`.
+ */
+typedef struct gpurdma_route {
+  /**
+   * The destination. All zeros routes by `lid` alone, which only InfiniBand can.
+   */
+  uint8_t gid[16];
+  /**
+   * The local port.
+   */
+  uint32_t port;
+  /**
+   * The source's place in that port's GID table.
+   */
+  uint32_t source_gid_index;
+  /**
+   * The destination on InfiniBand.
+   */
+  uint32_t lid;
+  /**
+   * 0 to 15.
+   */
+  uint32_t service_level;
+  /**
+   * The low bits of the source LID.
+   */
+  uint32_t source_path_bits;
+  /**
+   * An `enum ibv_rate`. 0 is the port's.
+   */
+  uint32_t static_rate;
+  /**
+   * 20 bits.
+   */
+  uint32_t flow_label;
+  /**
+   * 0 to 255. RoCE v2 uses it as the time to live.
+   */
+  uint32_t hop_limit;
+  /**
+   * 0 to 255. RoCE v2 uses it as the DSCP and ECN byte.
+   */
+  uint32_t traffic_class;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+} gpurdma_route;
+
+/**
+ * All of `struct ibv_qp_attr`, in fields wide enough that a value out of range is refused, not cut.
+ */
+typedef struct gpurdma_qp_attributes {
+  /**
+   * sizeof this struct.
+   */
+  size_t struct_size;
+  /**
+   * The GPURDMA_ATTR_* flags of the fields that count.
+   */
+  uint32_t mask;
+  /**
+   * GPURDMA_QP_RESET to GPURDMA_QP_ERR.
+   */
+  uint32_t state;
+  /**
+   * The state to assume that it is in.
+   */
+  uint32_t current_state;
+  /**
+   * 1 asks for GPURDMA_EVENT_SQ_DRAINED.
+   */
+  uint32_t notify_drained;
+  /**
+   * In answers: 1 while a queue pair in SQD is still sending.
+   */
+  uint32_t draining;
+  /**
+   * The GPURDMA_ACCESS_REMOTE_* rights of the peer.
+   */
+  uint32_t access;
+  /**
+   * The partition key's index.
+   */
+  uint32_t pkey_index;
+  /**
+   * The local port, from 1.
+   */
+  uint32_t port;
+  /**
+   * UD: what datagrams must carry.
+   */
+  uint32_t qkey;
+  /**
+   * In bytes: 256, 512, 1024, 2048 or 4096.
+   */
+  uint32_t path_mtu;
+  /**
+   * A packet is sent again after 4.096 us times 2 to this power. 0 to 31; 0 is never.
+   */
+  uint32_t timeout;
+  /**
+   * How often. 0 to 7.
+   */
+  uint32_t retry_count;
+  /**
+   * How often a message that found no receive is sent again. 0 to 7; 7 is for ever.
+   */
+  uint32_t rnr_retry;
+  /**
+   * The pause that this side asks for in between. 1 (0.01 ms) to 31 (491 ms); 0 is 655 ms.
+   */
+  uint32_t min_rnr_timer;
+  /**
+   * The peer's first packet number, 24 bits.
+   */
+  uint32_t rq_psn;
+  /**
+   * This side's first packet number, 24 bits.
+   */
+  uint32_t sq_psn;
+  /**
+   * The peer's queue pair, 24 bits.
+   */
+  uint32_t dest_qp_number;
+  /**
+   * This side's reads and atomics in flight.
+   */
+  uint32_t max_rd_atomic;
+  /**
+   * The peer's reads and atomics in flight.
+   */
+  uint32_t max_dest_rd_atomic;
+  /**
+   * 0 migrated, 1 rearm, 2 armed.
+   */
+  uint32_t migration_state;
+  /**
+   * Raw packet: kilobits a second.
+   */
+  uint32_t rate_limit;
+  /**
+   * The alternate path's partition key index.
+   */
+  uint32_t alt_pkey_index;
+  /**
+   * The alternate path's port.
+   */
+  uint32_t alt_port;
+  /**
+   * The alternate path's `timeout`.
+   */
+  uint32_t alt_timeout;
+  /**
+   * The way to the peer.
+   */
+  struct gpurdma_route route;
+  /**
+   * The alternate way.
+   */
+  struct gpurdma_route alt_route;
+  /**
+   * In answers: the sizes granted.
+   */
+  struct gpurdma_qp_capacity capacity;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+} gpurdma_qp_attributes;
+
+/**
+ * What a peer needs to connect to a queue pair, as bytes that any means can carry to any machine.
+ */
+typedef struct gpurdma_address {
+  /**
+   * A versioned format with a checksum.
+   */
+  uint8_t bytes[64];
+} gpurdma_address;
+
+/**
+ * What an address says.
+ */
+typedef struct gpurdma_address_info {
+  /**
+   * sizeof this struct, set by the caller.
+   */
+  size_t struct_size;
+  /**
+   * GPURDMA_QP_RC to GPURDMA_QP_XRC_RECEIVE.
+   */
+  uint32_t qp_type;
+  /**
+   * The queue pair's number.
+   */
+  uint32_t qp_number;
+  /**
+   * Its first packet number, if gpurdma_qp_connect() connects it.
+   */
+  uint32_t psn;
+  /**
+   * UD: its Q_Key.
+   */
+  uint32_t qkey;
+  /**
+   * Its port's MTU, in bytes.
+   */
+  uint32_t mtu;
+  /**
+   * The reads and atomics that it serves at once.
+   */
+  uint32_t max_dest_rd_atomic;
+  /**
+   * The way to it from the device that was asked.
+   */
+  struct gpurdma_route route;
+} gpurdma_address_info;
+
+/**
+ * A request for a send queue. Leave the fields that its opcode does not use zero.
+ */
+typedef struct gpurdma_send_request {
+  /**
+   * Any value. Its completion carries it.
+   */
+  uint64_t id;
+  /**
+   * A GPURDMA_WR_*.
+   */
+  uint32_t opcode;
+  /**
+   * GPURDMA_SEND_* flags.
+   */
+  uint32_t flags;
+  /**
+   * The local bytes. The list is only borrowed; the bytes are in use until the request completes.
+   */
+  const struct gpurdma_sge *buffers;
+  /**
+   * The length of that list.
+   */
+  uint32_t buffer_count;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+  /**
+   * The peer's bytes, for one-sided requests.
+   */
+  uint64_t remote_address;
+  /**
+   * Their key, or the key to invalidate.
+   */
+  uint32_t remote_key;
+  /**
+   * Immediate data, in host byte order.
+   */
+  uint32_t immediate;
+  /**
+   * What an atomic adds or stores.
+   */
+  uint64_t operand;
+  /**
+   * What compare-and-swap expects.
+   */
+  uint64_t compare;
+  /**
+   * UD: the destination. Keep it until the request completes.
+   */
+  struct gpurdma_ah *ah;
+  /**
+   * UD: the number of the destination's queue pair. XRC: that of its shared receive queue.
+   */
+  uint32_t remote_number;
+  /**
+   * UD: the destination's Q_Key.
+   */
+  uint32_t remote_qkey;
+  /**
+   * TSO: the packet header, which is copied during the call.
+   */
+  const void *header;
+  /**
+   * TSO: its bytes.
+   */
+  uint32_t header_length;
+  /**
+   * TSO: the most payload in a packet.
+   */
+  uint32_t segment_size;
+} gpurdma_send_request;
+
+/**
+ * A request for a receive queue.
+ */
+typedef struct gpurdma_receive_request {
+  /**
+   * Any value. Its completion carries it.
+   */
+  uint64_t id;
+  /**
+   * Where the message goes. The list is only borrowed; the bytes are in use until the request completes.
+   */
+  const struct gpurdma_sge *buffers;
+  /**
+   * The length of that list.
+   */
+  uint32_t buffer_count;
+  /**
+   * Zero.
+   */
+  uint32_t reserved;
+} gpurdma_receive_request;
+
+/**
  * What a tensor is.
  */
 typedef struct gpurdma_tensor_info {
@@ -687,11 +2531,6 @@ typedef struct gpurdma_custom_op {
    */
   void *user_data;
 } gpurdma_custom_op;
-
-/**
- * One of a buffer's two copies: a GPURDMA_SIDE_*.
- */
-typedef int32_t gpurdma_side;
 
 /**
  * A GPURDMA_ENGINE_*.
@@ -1218,6 +3057,21 @@ typedef struct gpurdma_payload {
  */
 #define GPURDMA_REDUCE_MIN 4
 
+/**
+ * What GPURDMA_PROVIDER says; without that, verbs if a port is active and else shm.
+ */
+#define GPURDMA_PROVIDER_AUTO 0
+
+/**
+ * An RDMA card, through libibverbs.
+ */
+#define GPURDMA_PROVIDER_VERBS 1
+
+/**
+ * Shared memory and CUDA IPC, between the processes of one user on one host.
+ */
+#define GPURDMA_PROVIDER_SHM 2
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -1696,6 +3550,529 @@ gpurdma_status gpurdma_exchange_lend(struct gpurdma_exchange *exchange,
  * Errors: WRONG_STATE if there is no such loan, DEVICE.
  */
 gpurdma_status gpurdma_exchange_end_loan(struct gpurdma_exchange *exchange, struct gpurdma_stream *stream);
+
+/**
+ * Lists the RDMA cards, and then "shm". It fills up to `capacity` names, and `count` is that of all.
+ *
+ * Blocks briefly. Errors: INVALID_ARGUMENT, NETWORK.
+ */
+gpurdma_status gpurdma_nic_list(size_t capacity, struct gpurdma_nic_name *names, size_t *count);
+
+/**
+ * Opens a network device, which the caller destroys. `options` may be null. Blocks briefly.
+ *
+ * Errors: UNAVAILABLE if the provider or device asked for is not there; INVALID_ARGUMENT, NETWORK, IO.
+ */
+gpurdma_status gpurdma_nic_open(const struct gpurdma_nic_options *options, struct gpurdma_nic **nic);
+
+/**
+ * Destroys the handle. What was made from it stays usable. May block briefly. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_nic_destroy(struct gpurdma_nic *nic);
+
+/**
+ * Describes the device, and says why it was picked. Never blocks. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_nic_query(struct gpurdma_nic *nic, struct gpurdma_nic_info *info);
+
+/**
+ * Describes a port as it is now. Ports count from 1. Blocks briefly. Errors: INVALID_ARGUMENT, NETWORK.
+ */
+gpurdma_status gpurdma_nic_query_port(struct gpurdma_nic *nic, uint32_t port, struct gpurdma_port_info *info);
+
+/**
+ * Lists the GIDs of a port that are in use and can be read, as gpurdma_nic_list() lists names.
+ *
+ * Blocks briefly. Errors: INVALID_ARGUMENT, NETWORK.
+ */
+gpurdma_status gpurdma_nic_query_gids(struct gpurdma_nic *nic,
+                                      uint32_t port,
+                                      size_t capacity,
+                                      struct gpurdma_gid_entry *entries,
+                                      size_t *count);
+
+/**
+ * Blocks until there is an asynchronous event, and takes it. It needs no acknowledgement.
+ *
+ * Errors: TIMEOUT, NETWORK.
+ */
+gpurdma_status gpurdma_nic_next_event(struct gpurdma_nic *nic,
+                                      int64_t timeout_ms,
+                                      struct gpurdma_nic_event *event);
+
+/**
+ * A descriptor for poll() that is readable while there are events. Neither read nor close it.
+ *
+ * Never blocks. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_nic_event_fd(struct gpurdma_nic *nic, int *fd);
+
+/**
+ * Creates a protection domain, which the caller destroys. Blocks briefly. Errors: OUT_OF_MEMORY, NETWORK.
+ */
+gpurdma_status gpurdma_domain_create(struct gpurdma_nic *nic, struct gpurdma_domain **domain);
+
+/**
+ * Destroys the handle. What was made from it stays usable. May block briefly. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_domain_destroy(struct gpurdma_domain *domain);
+
+/**
+ * The `struct ibv_pd *`, valid while the handle is. Null on shm. Never blocks. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_domain_raw(struct gpurdma_domain *domain, void **raw);
+
+/**
+ * Opens an XRC domain, which the caller destroys. Blocks briefly.
+ *
+ * Processes that give a descriptor of the same file share the domain. An `fd` of -1 makes a private one.
+ *
+ * Errors: UNSUPPORTED, INVALID_ARGUMENT, NETWORK.
+ */
+gpurdma_status gpurdma_xrc_domain_open(struct gpurdma_nic *nic, int fd, struct gpurdma_xrc_domain **domain);
+
+/**
+ * Destroys the handle. What was made from it stays usable. May block briefly. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_xrc_domain_destroy(struct gpurdma_xrc_domain *domain);
+
+/**
+ * The `struct ibv_xrcd *`, valid while the handle is. Never blocks. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_xrc_domain_raw(struct gpurdma_xrc_domain *domain, void **raw);
+
+/**
+ * Makes a region of `bytes` zeros, which the caller destroys. It is the fastest kind on shm.
+ *
+ * The memory is on the GPU if `context` has one, and on the host if it has none or is null. `access` has
+ * GPURDMA_ACCESS_* flags. Blocks while the memory is cleared and locked.
+ *
+ * Errors: OUT_OF_MEMORY; LIMIT, also for `ulimit -l`; UNSUPPORTED if the card cannot reach the GPU; INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_region_allocate(struct gpurdma_domain *domain,
+                                       struct gpurdma_context *context,
+                                       size_t bytes,
+                                       uint32_t access,
+                                       struct gpurdma_region **region);
+
+/**
+ * Registers the caller's memory, which must stay valid until the region is destroyed.
+ *
+ * GPU memory needs a `context` on a GPU; for host memory it may be null. Blocks while the memory is locked.
+ *
+ * Errors: as for gpurdma_region_allocate(); INVALID_ARGUMENT for memory that is unmapped or read-only.
+ */
+gpurdma_status gpurdma_region_register(struct gpurdma_domain *domain,
+                                       struct gpurdma_context *context,
+                                       void *memory,
+                                       size_t bytes,
+                                       uint32_t access,
+                                       struct gpurdma_region **region);
+
+/**
+ * Registers the memory of a tensor that has no gaps, without a copy. The region keeps that memory alive.
+ *
+ * Posting a request on it first evaluates what reads or writes those bytes, and blocks until that has run.
+ * Blocks while the memory is locked.
+ *
+ * Errors: as for gpurdma_region_allocate() and gpurdma_tensor_eval(); SHAPE.
+ */
+gpurdma_status gpurdma_region_from_tensor(struct gpurdma_domain *domain,
+                                          struct gpurdma_tensor *tensor,
+                                          uint32_t access,
+                                          struct gpurdma_region **region);
+
+/**
+ * Registers one side of an exchange's buffer, in any state and without a copy.
+ *
+ * Requests on it give WRONG_STATE unless that side owns the exchange, and block until stream work on it has
+ * ended. Until their completions are polled, moves that conflict with them give WRONG_STATE.
+ *
+ * Errors: as for gpurdma_region_allocate().
+ */
+gpurdma_status gpurdma_region_from_exchange(struct gpurdma_domain *domain,
+                                            struct gpurdma_exchange *exchange,
+                                            size_t buffer,
+                                            gpurdma_side side,
+                                            uint32_t access,
+                                            struct gpurdma_region **region);
+
+/**
+ * Destroys the region, and blocks until no peer or request can reach its memory, through windows too.
+ *
+ * Requests that still name it complete with an error. Errors: INVALID_HANDLE; NETWORK, after which the card
+ * may still use the memory.
+ */
+gpurdma_status gpurdma_region_destroy(struct gpurdma_region *region);
+
+/**
+ * Describes the region. Never blocks. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_region_query(struct gpurdma_region *region, struct gpurdma_region_info *info);
+
+/**
+ * The buffer for `bytes` of the region, from `offset`. Never blocks.
+ *
+ * Errors: INVALID_ARGUMENT if they leave the region; LIMIT if they are more than a message holds.
+ */
+gpurdma_status gpurdma_region_sge(struct gpurdma_region *region,
+                                  size_t offset,
+                                  size_t bytes,
+                                  struct gpurdma_sge *buffer);
+
+/**
+ * Blocks until a tensor's or an exchange's bytes are in place. Call it before you let a peer read them.
+ *
+ * Errors: TIMEOUT; WRONG_STATE if the exchange's other side owns it.
+ */
+gpurdma_status gpurdma_region_begin_read(struct gpurdma_region *region, int64_t timeout_ms);
+
+/**
+ * Blocks until all that reads the old bytes has run. Call it before you let a peer write them.
+ *
+ * Errors: as for gpurdma_region_begin_read().
+ */
+gpurdma_status gpurdma_region_begin_write(struct gpurdma_region *region, int64_t timeout_ms);
+
+/**
+ * Makes what a card has written to GPU memory visible to kernels that are launched from now on.
+ *
+ * Polling a receive or a read does this already, so only a write that you learn of otherwise needs it.
+ * Blocks briefly. Errors: DEVICE.
+ */
+gpurdma_status gpurdma_region_flush(struct gpurdma_region *region);
+
+/**
+ * The region's descriptor. Never blocks. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_region_export(struct gpurdma_region *region, struct gpurdma_descriptor *descriptor);
+
+/**
+ * Reads a peer's descriptor. Never blocks.
+ *
+ * Errors: FORMAT if it is damaged or no descriptor; MISMATCH if its version is another.
+ */
+gpurdma_status gpurdma_descriptor_parse(const struct gpurdma_descriptor *descriptor,
+                                        struct gpurdma_remote_region *remote);
+
+/**
+ * Creates an unbound window, which the caller destroys. Blocks briefly.
+ *
+ * Type 1 serves all queue pairs of the domain, and is unbound by a bind of 0 bytes. Type 2 serves the queue
+ * pair that binds it, and must be invalidated before its next bind.
+ *
+ * Errors: UNSUPPORTED, INVALID_ARGUMENT, NETWORK.
+ */
+gpurdma_status gpurdma_mw_create(struct gpurdma_domain *domain,
+                                 uint32_t window_type,
+                                 struct gpurdma_mw **window);
+
+/**
+ * Destroys the window, whose key then fails. Blocks briefly. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_mw_destroy(struct gpurdma_mw *window);
+
+/**
+ * Posts a bind to the send queue of `qp`. The descriptor has a new key, which works once the bind has ended.
+ *
+ * Never blocks. Errors: as for gpurdma_qp_post_send().
+ */
+gpurdma_status gpurdma_mw_bind(struct gpurdma_mw *window,
+                               struct gpurdma_qp *qp,
+                               const struct gpurdma_bind_request *request,
+                               struct gpurdma_descriptor *descriptor);
+
+/**
+ * Creates a completion queue, which the caller destroys. `options` may be null. Blocks briefly.
+ *
+ * Errors: LIMIT, UNSUPPORTED, INVALID_ARGUMENT, OUT_OF_MEMORY, IO, NETWORK.
+ */
+gpurdma_status gpurdma_cq_create(struct gpurdma_nic *nic,
+                                 const struct gpurdma_cq_options *options,
+                                 struct gpurdma_cq **cq);
+
+/**
+ * Destroys the handle. Its queue pairs keep the queue alive. May block briefly. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_cq_destroy(struct gpurdma_cq *cq);
+
+/**
+ * Describes the queue. Never blocks. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_cq_query(struct gpurdma_cq *cq, struct gpurdma_cq_info *info);
+
+/**
+ * Changes its depth, and keeps its completions. Blocks briefly.
+ *
+ * Errors: INVALID_ARGUMENT if its queues need more; LIMIT, UNSUPPORTED, NETWORK.
+ */
+gpurdma_status gpurdma_cq_resize(struct gpurdma_cq *cq, uint32_t depth);
+
+/**
+ * Takes up to `capacity` completions, oldest first, which frees their requests' places. Never blocks.
+ *
+ * A request that failed is no error of this call: look at each `status`. Errors: NETWORK, DEVICE.
+ */
+gpurdma_status gpurdma_cq_poll(struct gpurdma_cq *cq,
+                               size_t capacity,
+                               struct gpurdma_completion *completions,
+                               size_t *count);
+
+/**
+ * As gpurdma_cq_poll(), but blocks until there is at least one. It spins for 0.1 ms, and then sleeps.
+ *
+ * `count` may be null if `capacity` is 1. It uses the queue's descriptor, so arm that again afterwards.
+ *
+ * Errors: TIMEOUT, NETWORK, DEVICE.
+ */
+gpurdma_status gpurdma_cq_wait(struct gpurdma_cq *cq,
+                               int64_t timeout_ms,
+                               size_t capacity,
+                               struct gpurdma_completion *completions,
+                               size_t *count);
+
+/**
+ * A descriptor for poll() that gpurdma_cq_arm() lets become readable. Neither read nor close it.
+ *
+ * Never blocks. Errors: INVALID_HANDLE, IO.
+ */
+gpurdma_status gpurdma_cq_fd(struct gpurdma_cq *cq, int *fd);
+
+/**
+ * Clears the descriptor, and lets the next completion make it readable. Never blocks.
+ *
+ * Arm, then poll the queue empty, then sleep. A wake-up may find nothing. Errors: INVALID_ARGUMENT, NETWORK, IO.
+ */
+gpurdma_status gpurdma_cq_arm(struct gpurdma_cq *cq,
+                              uint32_t flags);
+
+/**
+ * What a GPURDMA_WC_* status means, and its likely cause. The text is static. Never blocks or fails.
+ */
+const char *gpurdma_completion_status_text(uint32_t status);
+
+/**
+ * Turns a failed completion into a status and a message. Never blocks.
+ *
+ * Errors: PEER_LOST if the peer does not answer; NETWORK for any other failure.
+ */
+gpurdma_status gpurdma_completion_check(const struct gpurdma_completion *completion);
+
+/**
+ * Creates a shared receive queue, which the caller destroys. `options` may be null. Blocks briefly.
+ *
+ * Errors: UNSUPPORTED, LIMIT, INVALID_ARGUMENT, OUT_OF_MEMORY, NETWORK.
+ */
+gpurdma_status gpurdma_srq_create(struct gpurdma_domain *domain,
+                                  const struct gpurdma_srq_options *options,
+                                  struct gpurdma_srq **srq);
+
+/**
+ * Destroys the handle. Its queue pairs keep the queue alive. May block briefly. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_srq_destroy(struct gpurdma_srq *srq);
+
+/**
+ * Describes the queue. Never blocks. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_srq_query(struct gpurdma_srq *srq, struct gpurdma_srq_info *info);
+
+/**
+ * Asks for one GPURDMA_EVENT_SRQ_LIMIT, when fewer than `limit` receives are left. 0 cancels that.
+ *
+ * Blocks briefly. Errors: INVALID_ARGUMENT, NETWORK.
+ */
+gpurdma_status gpurdma_srq_set_limit(struct gpurdma_srq *srq, uint32_t limit);
+
+/**
+ * Creates a queue pair in RESET, which the caller destroys. Blocks briefly.
+ *
+ * `options` may be null, and for XRC_RECEIVE so may `cq`.
+ *
+ * Errors: LIMIT, also if a completion queue lacks the room; UNSUPPORTED, INVALID_ARGUMENT, OUT_OF_MEMORY, NETWORK.
+ */
+gpurdma_status gpurdma_qp_create(struct gpurdma_domain *domain,
+                                 struct gpurdma_cq *cq,
+                                 const struct gpurdma_qp_options *options,
+                                 struct gpurdma_qp **qp);
+
+/**
+ * Destroys the queue pair. Its requests are given up, and completions not yet polled may be lost.
+ *
+ * Blocks briefly. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_qp_destroy(struct gpurdma_qp *qp);
+
+/**
+ * Its number, its state now, and what it was granted. Blocks briefly. Errors: INVALID_ARGUMENT, NETWORK.
+ */
+gpurdma_status gpurdma_qp_query(struct gpurdma_qp *qp, struct gpurdma_qp_info *info);
+
+/**
+ * Reads at least the GPURDMA_ATTR_* attributes in `mask`. Blocks briefly. Errors: INVALID_ARGUMENT, NETWORK.
+ */
+gpurdma_status gpurdma_qp_query_attributes(struct gpurdma_qp *qp,
+                                           uint32_t mask,
+                                           struct gpurdma_qp_attributes *attributes);
+
+/**
+ * Sets the attributes in the struct's `mask`, under the rules of Linux. Blocks while a route is resolved.
+ *
+ * `missing` and `forbidden` may be null. They get the attributes at fault in a refusal, and else 0.
+ *
+ * Errors: WRONG_STATE if there is no such transition; INVALID_ARGUMENT; TIMEOUT or NETWORK if there is no route.
+ */
+gpurdma_status gpurdma_qp_modify(struct gpurdma_qp *qp,
+                                 const struct gpurdma_qp_attributes *attributes,
+                                 uint32_t *missing,
+                                 uint32_t *forbidden);
+
+/**
+ * gpurdma_qp_modify() for a `struct ibv_qp_attr` and its mask, as rdma_init_qp_attr gives them.
+ *
+ * Errors: as for gpurdma_qp_modify().
+ */
+gpurdma_status gpurdma_qp_modify_raw(struct gpurdma_qp *qp,
+                                     const void *ibv_qp_attr,
+                                     uint32_t mask,
+                                     uint32_t *missing,
+                                     uint32_t *forbidden);
+
+/**
+ * The GPURDMA_ATTR_* attributes that a transition needs, and those that it also takes. Never blocks.
+ *
+ * Errors: WRONG_STATE if there is no such transition; INVALID_ARGUMENT.
+ */
+gpurdma_status gpurdma_qp_transition(uint32_t qp_type,
+                                     uint32_t from_state,
+                                     uint32_t to_state,
+                                     uint32_t *required,
+                                     uint32_t *optional);
+
+/**
+ * Lets a UD queue pair receive what is sent to the group with this route's `gid` and `lid`. Blocks briefly.
+ *
+ * Errors: UNSUPPORTED, INVALID_ARGUMENT, NETWORK.
+ */
+gpurdma_status gpurdma_qp_attach_multicast(struct gpurdma_qp *qp, const struct gpurdma_route *group);
+
+/**
+ * Undoes gpurdma_qp_attach_multicast(), as destroying the queue pair does. Errors: as for that call.
+ */
+gpurdma_status gpurdma_qp_detach_multicast(struct gpurdma_qp *qp, const struct gpurdma_route *group);
+
+/**
+ * Lets a raw packet queue pair receive the frames for the 6 bytes at `mac`, until it is destroyed.
+ *
+ * From INIT on. Blocks briefly. Errors: WRONG_STATE, UNSUPPORTED, INVALID_ARGUMENT, NETWORK.
+ */
+gpurdma_status gpurdma_qp_attach_mac(struct gpurdma_qp *qp, const uint8_t *mac);
+
+/**
+ * The queue pair's address, in any state. Blocks briefly. Errors: UNAVAILABLE if the port has no GID; NETWORK.
+ */
+gpurdma_status gpurdma_qp_export(struct gpurdma_qp *qp,
+                                 struct gpurdma_address *address);
+
+/**
+ * Takes a queue pair from RESET or INIT to RTS, and picks the port, GID and MTU. The peer does the same.
+ *
+ * `peer` may be null for UD and raw packet; on UD it is the destination of requests without an `ah`. The
+ * attributes in the mask of `overrides`, which may be null, replace the library's choices; of a route, only
+ * the service level, rate, flow label, hop limit and traffic class count. RC sends wait 3 s for the peer to
+ * connect, and without limit for its receives. Blocks while the route is resolved.
+ *
+ * Errors: FORMAT; MISMATCH if the peer's type, provider, link or version is another; as gpurdma_qp_modify().
+ */
+gpurdma_status gpurdma_qp_connect(struct gpurdma_qp *qp,
+                                  const struct gpurdma_address *peer,
+                                  const struct gpurdma_qp_attributes *overrides);
+
+/**
+ * Reads a peer's address, for gpurdma_qp_modify(), gpurdma_ah_create() and datagrams. Blocks briefly.
+ *
+ * Errors: FORMAT; MISMATCH if its provider, link or version is another.
+ */
+gpurdma_status gpurdma_address_parse(struct gpurdma_nic *nic,
+                                     const struct gpurdma_address *address,
+                                     struct gpurdma_address_info *info);
+
+/**
+ * Creates an address handle, which the caller destroys. Blocks while the route is resolved.
+ *
+ * Errors: INVALID_ARGUMENT; TIMEOUT or NETWORK if there is no route.
+ */
+gpurdma_status gpurdma_ah_create(struct gpurdma_domain *domain,
+                                 const struct gpurdma_route *route,
+                                 struct gpurdma_ah **ah);
+
+/**
+ * Creates the address handle of a datagram's sender, from its completion and its first GPURDMA_GRH_BYTES.
+ *
+ * `header` is host memory. Errors: as for gpurdma_ah_create().
+ */
+gpurdma_status gpurdma_ah_create_reply(struct gpurdma_domain *domain,
+                                       const struct gpurdma_completion *completion,
+                                       const void *header,
+                                       struct gpurdma_ah **ah);
+
+/**
+ * Destroys the address handle. Blocks briefly. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_ah_destroy(struct gpurdma_ah *ah);
+
+/**
+ * The `struct ibv_ah *`, valid while the handle is. Null on shm. Never blocks. Errors: INVALID_HANDLE.
+ */
+gpurdma_status gpurdma_ah_raw(struct gpurdma_ah *ah, void **raw);
+
+/**
+ * Posts `count` requests in order, with one doorbell. In RTS, SQD, SQE or ERR.
+ *
+ * `posted`, which may be null, tells how many went in, also after a failure; those will complete, and the
+ * rest are untouched. It blocks only for stream work on the memory of a tensor or an exchange.
+ *
+ * Errors: QUEUE_FULL; INVALID_ARGUMENT, LIMIT or UNSUPPORTED for a request; WRONG_STATE or INVALID_HANDLE for
+ * the queue pair; NETWORK.
+ */
+gpurdma_status gpurdma_qp_post_send(struct gpurdma_qp *qp,
+                                    const struct gpurdma_send_request *requests,
+                                    size_t count,
+                                    size_t *posted);
+
+/**
+ * Posts receives as gpurdma_qp_post_send() posts sends, in any state but RESET. Errors: as for that call.
+ */
+gpurdma_status gpurdma_qp_post_receive(struct gpurdma_qp *qp,
+                                       const struct gpurdma_receive_request *requests,
+                                       size_t count,
+                                       size_t *posted);
+
+/**
+ * Posts receives as gpurdma_qp_post_send() posts sends. Errors: as for that call.
+ */
+gpurdma_status gpurdma_srq_post_receive(struct gpurdma_srq *srq,
+                                        const struct gpurdma_receive_request *requests,
+                                        size_t count,
+                                        size_t *posted);
+
+/**
+ * Posts one signaled send of `bytes` of a region, from `offset`. Errors: as for gpurdma_qp_post_send().
+ */
+gpurdma_status gpurdma_qp_send(struct gpurdma_qp *qp,
+                               uint64_t id,
+                               struct gpurdma_region *region,
+                               size_t offset,
+                               size_t bytes);
+
+/**
+ * Posts one receive into `bytes` of a region, from `offset`. Errors: as for gpurdma_qp_post_send().
+ */
+gpurdma_status gpurdma_qp_receive(struct gpurdma_qp *qp,
+                                  uint64_t id,
+                                  struct gpurdma_region *region,
+                                  size_t offset,
+                                  size_t bytes);
 
 /**
  * Another handle to the same tensor, which the caller destroys. Never blocks.

@@ -5,6 +5,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     cbindgen::Builder::new()
         .with_config(config)
         .with_src("src/ffi/mod.rs")
+        .with_src("src/rdma/abi/mod.rs")
         .generate()?
         .write(std::io::stdout());
     Ok(())

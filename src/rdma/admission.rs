@@ -23,7 +23,7 @@ const FLUSH: u32 = bits(&[GPURDMA_WR_FLUSH]);
 const ATOMIC_WRITE: u32 = bits(&[GPURDMA_WR_ATOMIC_WRITE]);
 const KNOWN: u32 = SENDS | WRITES | READ | ATOMICS | BIND | INVALIDATIONS | TSO | FLUSH | ATOMIC_WRITE;
 /// What only extended queue pairs can post.
-pub const EXTENDED_ONLY: u32 = FLUSH | ATOMIC_WRITE;
+pub(super) const EXTENDED_ONLY: u32 = FLUSH | ATOMIC_WRITE;
 
 fn opcode_name(opcode: u32) -> &'static str {
     const NAMES: &str = "WRITE WRITE_IMMEDIATE SEND SEND_IMMEDIATE READ COMPARE_SWAP FETCH_ADD INVALIDATE BIND \
@@ -73,7 +73,7 @@ pub fn choose_operations(options: &QpOptions, capabilities: u32) -> Result<u32> 
 
 pub struct SendRules {
     qp_type: QpType,
-    pub operations: u32,
+    operations: u32,
     of_device: u32,
     /// Those that need no check of their own.
     plain: u32,
@@ -91,7 +91,11 @@ impl SendRules {
             qp_type: options.qp_type,
             operations: options.operations,
             of_device: operations_of_device(capabilities),
-            plain: options.operations & (SENDS | WRITES | READ),
+            plain: if options.qp_type == QpType::Ud {
+                0
+            } else {
+                options.operations & (SENDS | WRITES | READ)
+            },
             flags: if sums { 2 * GPURDMA_SEND_CHECKSUM - 1 } else { GPURDMA_SEND_CHECKSUM - 1 },
             max_buffers: granted.max_send_buffers,
             max_inline: granted.max_inline,
@@ -107,7 +111,11 @@ impl SendRules {
     pub unsafe fn is_plain(&self, request: &SendRequest) -> bool {
         const HARMLESS: u32 = GPURDMA_SEND_FENCE | GPURDMA_SEND_SIGNALED | GPURDMA_SEND_SOLICITED;
         let one_buffer = u64::from(request.buffer_count) | u64::from(request.reserved) << 32 == 1;
-        if !one_buffer || request.buffers.is_null() || request.opcode >= 32 || self.plain >> request.opcode & 1 == 0 {
+        if !one_buffer
+            || request.buffers.is_null()
+            || request.opcode >= 32
+            || self.plain >> request.opcode & 1 == 0
+        {
             return false;
         }
         // SAFETY: as the caller promises.
@@ -126,9 +134,19 @@ impl SendRules {
         }
         ensure!(KNOWN & bit != 0, InvalidArgument, "{opcode} is not a GPURDMA_WR_* opcode");
         let of_type = operations_of_type(self.qp_type);
-        ensure!(of_type & bit != 0, InvalidArgument, "{} queue pairs have no {}", self.qp_type.name(), name());
+        ensure!(
+            of_type & bit != 0,
+            InvalidArgument,
+            "{} queue pairs have no {}",
+            self.qp_type.name(),
+            name()
+        );
         ensure!(self.of_device & bit != 0, Unsupported, "this device has no {}", name());
-        bail!(InvalidArgument, "{} is not among the `operations` that the queue pair was created with", name())
+        bail!(
+            InvalidArgument,
+            "{} is not among the `operations` that the queue pair was created with",
+            name()
+        )
     }
 
     /// # Safety
@@ -136,7 +154,7 @@ impl SendRules {
     pub unsafe fn check(&self, request: &SendRequest) -> Result<()> {
         self.check_opcode(request.opcode)?;
         let (bit, name) = (1 << request.opcode, || opcode_name(request.opcode));
-        ensure!(bit != BIND, InvalidArgument, "a bind is posted by gpurdma_window_bind");
+        ensure!(bit != BIND, InvalidArgument, "a bind is posted by gpurdma_mw_bind");
         let extra = request.flags & !self.flags;
         ensure!(extra != GPURDMA_SEND_CHECKSUM, Unsupported, "this queue pair cannot compute checksums");
         ensure!(extra == 0, InvalidArgument, "the flags {extra:#x} are unknown");
@@ -147,13 +165,22 @@ impl SendRules {
             let (length, most) = (total_length(buffers), self.max_inline);
             let carries_data = bit & (SENDS | WRITES) != 0 || request.opcode == GPURDMA_WR_SEND_INVALIDATE;
             ensure!(carries_data, InvalidArgument, "a {} cannot be inline", name());
-            ensure!(length <= most.into(), InvalidArgument, "{length} inline bytes exceed the max_inline of {most}");
+            ensure!(
+                length <= most.into(),
+                InvalidArgument,
+                "{length} inline bytes exceed the max_inline of {most}"
+            );
             let null = buffers.iter().any(|buffer| buffer.address == 0 && buffer.length != 0);
             ensure!(!null, InvalidArgument, "an inline buffer is null");
         }
         if bit & (ATOMICS | ATOMIC_WRITE) != 0 {
             let address = request.remote_address;
-            ensure!(address % 8 == 0, InvalidArgument, "the address {address:#x} of a {} is not a multiple of 8", name());
+            ensure!(
+                address % 8 == 0,
+                InvalidArgument,
+                "the address {address:#x} of a {} is not a multiple of 8",
+                name()
+            );
         }
         match request.opcode {
             GPURDMA_WR_COMPARE_SWAP | GPURDMA_WR_FETCH_ADD => {
@@ -163,14 +190,27 @@ impl SendRules {
             GPURDMA_WR_INVALIDATE | GPURDMA_WR_FLUSH | GPURDMA_WR_ATOMIC_WRITE => {
                 ensure!(buffers.is_empty(), InvalidArgument, "a {} takes no buffers", name());
                 let how = request.immediate;
-                let clear = request.opcode != GPURDMA_WR_FLUSH || how < 8 && how & !GPURDMA_FLUSH_WHOLE_REGION != 0;
-                ensure!(clear, InvalidArgument, "a flush needs GPURDMA_FLUSH_GLOBAL or _PERSISTENT in `immediate`, not {how:#x}");
+                let clear =
+                    request.opcode != GPURDMA_WR_FLUSH || how < 8 && how & !GPURDMA_FLUSH_WHOLE_REGION != 0;
+                ensure!(
+                    clear,
+                    InvalidArgument,
+                    "a flush needs GPURDMA_FLUSH_GLOBAL or _PERSISTENT in `immediate`, not {how:#x}"
+                );
             }
             GPURDMA_WR_TSO => {
                 let (length, most, size) = (request.header_length, self.max_tso_header, request.segment_size);
                 let fits = !request.header.is_null() && (1..=most).contains(&length);
-                ensure!(fits, InvalidArgument, "TSO needs a header of 1 to {most} bytes (max_tso_header), not {length}");
-                ensure!((1..=0xffff).contains(&size), InvalidArgument, "segment_size is {size}; the range is 1 to 65535");
+                ensure!(
+                    fits,
+                    InvalidArgument,
+                    "TSO needs a header of 1 to {most} bytes (max_tso_header), not {length}"
+                );
+                ensure!(
+                    (1..=0xffff).contains(&size),
+                    InvalidArgument,
+                    "segment_size is {size}; the range is 1 to 65535"
+                );
             }
             _ => {}
         }
@@ -189,19 +229,4 @@ fn check_list(first: *const Buffer, count: u32, reserved: u32, most: u32) -> Res
 #[inline]
 pub fn check_receive(request: &ReceiveRequest, max_buffers: u32) -> Result<()> {
     check_list(request.buffers, request.buffer_count, request.reserved, max_buffers)
-}
-
-/// Posts the requests before the first that `admit` refuses, and then reports that one.
-#[inline]
-pub fn post_admitted<R>(
-    requests: &[R],
-    mut admit: impl FnMut(&R) -> Result<()>,
-    post: impl FnOnce(&[R]) -> Result<()>,
-) -> Result<()> {
-    let refused = requests.iter().enumerate().find_map(|(index, request)| Some((index, admit(request).err()?)));
-    let admitted = &requests[..refused.as_ref().map_or(requests.len(), |(index, _)| *index)];
-    if !admitted.is_empty() {
-        post(admitted)?;
-    }
-    refused.map_or(Ok(()), |(index, cause)| Err(cause.context(format_args!("request {index} of the batch"))))
 }

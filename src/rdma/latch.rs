@@ -53,7 +53,11 @@ impl<T> Latch<T> {
                 continue;
             }
             self.wanted.store(true, Ordering::Relaxed);
-            if attempts < 512 { std::thread::yield_now() } else { std::thread::sleep(Duration::from_micros(50)) }
+            if attempts < 512 {
+                std::thread::yield_now()
+            } else {
+                std::thread::sleep(Duration::from_micros(50))
+            }
         }
         self.wanted.store(false, Ordering::Relaxed);
     }

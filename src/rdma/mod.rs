@@ -16,30 +16,35 @@ mod transition;
 mod watch;
 mod wire;
 
+mod choice;
 mod connect;
 mod cq;
 mod domain;
 mod nic;
+mod post;
 mod qp;
 mod region;
 mod srq;
+mod window;
 
 pub use abi::{
-    gpurdma_buffer as Buffer, gpurdma_completion as Completion, gpurdma_gid_entry as GidEntry,
-    gpurdma_nic_event as Event, gpurdma_nic_info as NicInfo, gpurdma_port_info as PortInfo,
-    gpurdma_qp_attributes as Attributes, gpurdma_qp_capacity as Capacity,
-    gpurdma_receive_request as ReceiveRequest, gpurdma_remote_region as RemoteRegion, gpurdma_route as Route,
-    gpurdma_send_request as SendRequest,
+    gpurdma_completion as Completion, gpurdma_gid_entry as GidEntry, gpurdma_nic_event as Event,
+    gpurdma_nic_info as NicInfo, gpurdma_port_info as PortInfo, gpurdma_qp_attributes as Attributes,
+    gpurdma_qp_capacity as Capacity, gpurdma_receive_request as ReceiveRequest,
+    gpurdma_remote_region as RemoteRegion, gpurdma_route as Route, gpurdma_send_request as SendRequest,
+    gpurdma_sge as Buffer,
 };
+pub use choice::{NicChoice, Provider, nic_names};
 pub use cq::CompletionQueue;
 pub use domain::{AddressHandle, Domain, XrcDomain};
-pub use nic::{Nic, NicChoice, Provider};
+pub use nic::Nic;
 pub use provider::{CqOptions, Kind, QpOptions, QpType, SrqOptions};
 pub use qp::{QueuePair, Queues};
-pub use region::{Binding, Region, Window};
+pub use region::Region;
 pub use shm::{MappedRegion, host_id};
 pub use srq::SharedReceiveQueue;
-pub use transition::{Refusal, state_name};
-pub use verbs::{attributes_from_raw, memlock_limit};
+pub use transition::{Refusal, rule, state_name};
+pub use verbs::attributes_from_raw;
+pub use window::{Binding, Window};
 pub use wire::Address;
 pub use work::status_text;

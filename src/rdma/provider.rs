@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::shm::MappedRegion;
 use super::{
-    Attributes, Capacity, Completion, Event, GidEntry, NicInfo, PortInfo, ReceiveRequest, RemoteRegion, Route,
-    SendRequest,
+    Attributes, Capacity, Completion, Event, GidEntry, NicInfo, PortInfo, ReceiveRequest, RemoteRegion,
+    Route, SendRequest,
 };
 use crate::device::{Device, Span};
 use crate::error::{Error, Result, bail, error};
@@ -35,7 +35,8 @@ pub enum QpType {
 
 impl QpType {
     /// In the order of their C constants.
-    pub const ALL: [Self; 6] = [Self::Rc, Self::Uc, Self::Ud, Self::RawPacket, Self::XrcSend, Self::XrcReceive];
+    pub const ALL: [Self; 6] =
+        [Self::Rc, Self::Uc, Self::Ud, Self::RawPacket, Self::XrcSend, Self::XrcReceive];
 
     pub fn name(self) -> &'static str {
         ["RC", "UC", "UD", "raw packet", "XRC send", "XRC receive"][self as usize]
@@ -134,6 +135,10 @@ pub trait Region: Object {
     fn registration(&self) -> Registration;
     /// Ends all access. After a failure the memory may still be in use.
     fn deregister(self: Box<Self>) -> Result<()>;
+    /// Makes what has arrived in GPU memory visible to kernels that start from now on.
+    fn flush(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 pub trait Cq: Object {
@@ -166,6 +171,7 @@ pub struct Bind<'a> {
 pub trait Qp: Object {
     fn number(&self) -> u32;
     fn kind(&self) -> Kind;
+    /// The depths are those asked for. A request keeps its place until its completion is polled.
     fn capacity(&self) -> Capacity;
     fn query(&self, mask: u32) -> Result<Attributes>;
     fn modify(&self, attributes: &Attributes) -> Result<()>;
@@ -206,6 +212,23 @@ pub fn queue_full(queue: &str, depth: u32) -> Error {
         "the {queue} queue holds its {depth} requests; poll its completion queue, which also frees the \
          places of unsignaled requests, and post the rest again"
     )
+}
+
+/// Looks until it finds something, and sleeps on `fd` in between. `None` means that time is up.
+pub fn await_on<T>(
+    fd: BorrowedFd,
+    deadline: &Deadline,
+    mut look: impl FnMut() -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    /// Another thread that waits on the same descriptor may clear it.
+    const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+    loop {
+        let (found, remaining) = (look()?, deadline.remaining());
+        if found.is_some() || remaining.is_zero() {
+            return Ok(found);
+        }
+        sleep_on(fd, remaining.min(LONGEST_SLEEP));
+    }
 }
 
 /// Sleeps until `fd` is readable, a signal arrives or `limit` passes.

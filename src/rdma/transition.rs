@@ -3,19 +3,19 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
+use super::abi::{GPURDMA_ACCESS_ALL, GPURDMA_ACCESS_FLUSH_GLOBAL, GPURDMA_ACCESS_FLUSH_PERSISTENT};
 use super::abi::{
     GPURDMA_ATTR_ACCESS as ACCESS, GPURDMA_ATTR_ALT_PATH as ALT_PATH, GPURDMA_ATTR_CURRENT_STATE as CURRENT,
     GPURDMA_ATTR_DEST_QP_NUMBER as DEST, GPURDMA_ATTR_MAX_DEST_RD_ATOMIC as DEST_READS,
     GPURDMA_ATTR_MAX_RD_ATOMIC as READS, GPURDMA_ATTR_MIGRATION_STATE as MIGRATION,
-    GPURDMA_ATTR_MIN_RNR_TIMER as RNR_TIMER, GPURDMA_ATTR_NOTIFY_DRAINED as NOTIFY, GPURDMA_ATTR_PATH_MTU as MTU,
-    GPURDMA_ATTR_PKEY_INDEX as PKEY, GPURDMA_ATTR_PORT as PORT, GPURDMA_ATTR_QKEY as QKEY,
-    GPURDMA_ATTR_RATE_LIMIT as RATE, GPURDMA_ATTR_RETRY_COUNT as RETRY, GPURDMA_ATTR_RNR_RETRY as RNR_RETRY,
-    GPURDMA_ATTR_ROUTE as ROUTE, GPURDMA_ATTR_RQ_PSN as RQ_PSN, GPURDMA_ATTR_SQ_PSN as SQ_PSN,
-    GPURDMA_ATTR_STATE as STATE, GPURDMA_ATTR_TIMEOUT as TIMEOUT, GPURDMA_QP_ERR as ERR, GPURDMA_QP_INIT as INIT,
-    GPURDMA_QP_RESET as RESET, GPURDMA_QP_RTR as RTR, GPURDMA_QP_RTS as RTS, GPURDMA_QP_SQD as SQD,
-    GPURDMA_QP_SQE as SQE,
+    GPURDMA_ATTR_MIN_RNR_TIMER as RNR_TIMER, GPURDMA_ATTR_NOTIFY_DRAINED as NOTIFY,
+    GPURDMA_ATTR_PATH_MTU as MTU, GPURDMA_ATTR_PKEY_INDEX as PKEY, GPURDMA_ATTR_PORT as PORT,
+    GPURDMA_ATTR_QKEY as QKEY, GPURDMA_ATTR_RATE_LIMIT as RATE, GPURDMA_ATTR_RETRY_COUNT as RETRY,
+    GPURDMA_ATTR_RNR_RETRY as RNR_RETRY, GPURDMA_ATTR_ROUTE as ROUTE, GPURDMA_ATTR_RQ_PSN as RQ_PSN,
+    GPURDMA_ATTR_SQ_PSN as SQ_PSN, GPURDMA_ATTR_STATE as STATE, GPURDMA_ATTR_TIMEOUT as TIMEOUT,
+    GPURDMA_QP_ERR as ERR, GPURDMA_QP_INIT as INIT, GPURDMA_QP_RESET as RESET, GPURDMA_QP_RTR as RTR,
+    GPURDMA_QP_RTS as RTS, GPURDMA_QP_SQD as SQD, GPURDMA_QP_SQE as SQE,
 };
-use super::abi::{GPURDMA_ACCESS_ALL, GPURDMA_ACCESS_FLUSH_GLOBAL, GPURDMA_ACCESS_FLUSH_PERSISTENT};
 use super::{Attributes, Nic, QpType, Route};
 use crate::error::{Cause, Result, Status, ensure};
 
@@ -31,8 +31,9 @@ pub fn rule(qp_type: QpType, from: u32, to: u32) -> Option<(u32, u32)> {
     let (requester, responder) = (|mask| only(&[Rc, XrcSend], mask), |mask| only(&[Rc, XrcReceive], mask));
     let reliable = |mask| requester(mask) | responder(mask);
     let identity = connected(PKEY | PORT | ACCESS) | only(&[Ud], PKEY | PORT | QKEY);
-    let while_sending =
-        connected(CURRENT | ALT_PATH | ACCESS | MIGRATION) | responder(RNR_TIMER) | only(&[Ud], CURRENT | QKEY);
+    let while_sending = connected(CURRENT | ALT_PATH | ACCESS | MIGRATION)
+        | responder(RNR_TIMER)
+        | only(&[Ud], CURRENT | QKEY);
     Some(match (from, to) {
         (RESET..=ERR, RESET) | (INIT..=ERR, ERR) => (0, 0),
         (RESET, INIT) => (identity | only(&[RawPacket], PORT), 0),
@@ -42,7 +43,10 @@ pub fn rule(qp_type: QpType, from: u32, to: u32) -> Option<(u32, u32)> {
             connected(ALT_PATH | ACCESS | PKEY) | only(&[Ud], PKEY | QKEY),
         ),
         (RTR, RTS) => (
-            connected(SQ_PSN) | only(&[Ud], SQ_PSN) | reliable(TIMEOUT) | requester(RETRY | RNR_RETRY | READS),
+            connected(SQ_PSN)
+                | only(&[Ud], SQ_PSN)
+                | reliable(TIMEOUT)
+                | requester(RETRY | RNR_RETRY | READS),
             while_sending | only(&[RawPacket], RATE),
         ),
         (RTS, RTS) => (0, while_sending | only(&[RawPacket], RATE)),
@@ -61,7 +65,8 @@ pub fn rule(qp_type: QpType, from: u32, to: u32) -> Option<(u32, u32)> {
     })
 }
 
-struct Names(u32);
+/// Lists the attributes of a mask.
+pub struct Names(pub u32);
 
 impl fmt::Display for Names {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -70,7 +75,11 @@ impl fmt::Display for Names {
              MIGRATION_STATE CAPACITY DEST_QP_NUMBER ? ? ? ? RATE_LIMIT";
         let set = BY_BIT.split(' ').enumerate().filter(|(bit, _)| self.0 >> bit & 1 != 0);
         let names: Vec<_> = set.map(|(_, name)| name).collect();
-        if names.is_empty() { out.write_str("none") } else { write!(out, "{} ({:#x})", names.join(", "), self.0) }
+        if names.is_empty() {
+            out.write_str("none")
+        } else {
+            write!(out, "{} ({:#x})", names.join(", "), self.0)
+        }
     }
 }
 
@@ -108,8 +117,14 @@ impl Refusal {
     }
 }
 
-fn within(name: &str, value: u32, range: RangeInclusive<u32>) -> Result<()> {
-    ensure!(range.contains(&value), InvalidArgument, "{name} is {value}; the range is {} to {}", range.start(), range.end());
+pub fn within(name: &str, value: u32, range: RangeInclusive<u32>) -> Result<()> {
+    ensure!(
+        range.contains(&value),
+        InvalidArgument,
+        "{name} is {value}; the range is {} to {}",
+        range.start(),
+        range.end()
+    );
     Ok(())
 }
 
@@ -154,15 +169,27 @@ pub fn check_values(nic: &Nic, given: &Attributes) -> Result<()> {
         (ALT_PATH, "alt_pkey_index", given.alt_pkey_index, 0..=0xffff),
     ];
     let set = |attribute| given.mask & attribute != 0;
-    fields.into_iter().filter(|field| set(field.0)).try_for_each(|(_, name, value, range)| within(name, value, range))?;
+    fields
+        .into_iter()
+        .filter(|field| set(field.0))
+        .try_for_each(|(_, name, value, range)| within(name, value, range))?;
     if set(PKEY) {
         let keys = nic.port(if set(PORT) { given.port } else { info.port })?.pkey_count;
         within("pkey_index", given.pkey_index, 0..=keys.max(1) - 1)?;
     }
-    let unknown = given.access & !(GPURDMA_ACCESS_ALL | GPURDMA_ACCESS_FLUSH_GLOBAL | GPURDMA_ACCESS_FLUSH_PERSISTENT);
-    ensure!(!set(ACCESS) || unknown == 0, InvalidArgument, "a queue pair's access cannot have the flags {unknown:#x}");
+    let unknown =
+        given.access & !(GPURDMA_ACCESS_ALL | GPURDMA_ACCESS_FLUSH_GLOBAL | GPURDMA_ACCESS_FLUSH_PERSISTENT);
+    ensure!(
+        !set(ACCESS) || unknown == 0,
+        InvalidArgument,
+        "a queue pair's access cannot have the flags {unknown:#x}"
+    );
     let mtu = given.path_mtu;
-    ensure!(!set(MTU) || is_mtu(mtu), InvalidArgument, "path_mtu is {mtu}; it is 256, 512, 1024, 2048 or 4096 bytes");
+    ensure!(
+        !set(MTU) || is_mtu(mtu),
+        InvalidArgument,
+        "path_mtu is {mtu}; it is 256, 512, 1024, 2048 or 4096 bytes"
+    );
     let routes = [(ROUTE, &given.route), (ALT_PATH, &given.alt_route)];
     routes.into_iter().filter(|route| set(route.0)).try_for_each(|(_, route)| check_route(nic, route))
 }

@@ -14,7 +14,9 @@ enum Malformed {
     Length { what: &'static str, wanted: usize, given: usize },
     #[error("these bytes are not a {0}; was it exported, and carried whole?")]
     Foreign(&'static str),
-    #[error("the {what} has format version {version}, and this library reads {VERSION}; use one release on both sides")]
+    #[error(
+        "the {what} has format version {version}, and this library reads {VERSION}; use one release on both sides"
+    )]
     Version { what: &'static str, version: u8 },
     #[error("the {0} was damaged on its way")]
     Damaged(&'static str),
@@ -28,7 +30,10 @@ impl Cause for Malformed {
 
 /// FNV-1a.
 fn checksum(bytes: &[u8]) -> [u8; 4] {
-    bytes.iter().fold(0x811c_9dc5_u32, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193)).to_be_bytes()
+    bytes
+        .iter()
+        .fold(0x811c_9dc5_u32, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+        .to_be_bytes()
 }
 
 struct Format<const N: usize> {
@@ -141,7 +146,8 @@ mod tests {
 
     #[test]
     fn a_descriptor_is_big_endian_and_any_flipped_bit_is_refused() {
-        let region = RemoteRegion { address: 0x0102_0304_0506_0708, length: 9, key: 0xa0b0_c0d0, reserved: 0 };
+        let region =
+            RemoteRegion { address: 0x0102_0304_0506_0708, length: 9, key: 0xa0b0_c0d0, reserved: 0 };
         let bytes = region.to_bytes();
         assert_eq!(&bytes[..16], b"GRM\x01\xa0\xb0\xc0\xd0\x01\x02\x03\x04\x05\x06\x07\x08");
         assert_eq!(RemoteRegion::from_bytes(&bytes).unwrap(), region);

@@ -255,6 +255,12 @@ impl Tensor {
         Ok(place)
     }
 
+    /// Its own memory as one block, for a region.
+    pub fn own_span(&self) -> Result<Span> {
+        ensure!(self.layout().is_dense(), Shape, "{self} has gaps or is transposed; use gpurdma_op_copy");
+        Ok(self.claim(self.context())?.span)
+    }
+
     /// Its elements in row-major order, made ready for `access` by work that goes through a stream.
     /// Reading a strided tensor gives a copy; writing one is refused.
     pub fn dense_span(&self, context: &Context, access: Access) -> Result<Span> {

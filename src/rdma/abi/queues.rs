@@ -22,3 +22,25 @@ pub const GPURDMA_QP_XRC_RECEIVE: u32 = 5;
 
 /// The Q_Key of UD queue pairs that are connected the easy way.
 pub const GPURDMA_DEFAULT_QKEY: u32 = 0x11111111;
+
+/// A queue pair.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct gpurdma_qp_info {
+    /// sizeof this struct, set by the caller.
+    pub struct_size: usize,
+    /// GPURDMA_QP_RC to GPURDMA_QP_XRC_RECEIVE.
+    pub qp_type: u32,
+    /// GPURDMA_KIND_BASIC or GPURDMA_KIND_EXTENDED.
+    pub kind: u32,
+    /// Its number on the device.
+    pub number: u32,
+    /// GPURDMA_QP_RESET to GPURDMA_QP_ERR.
+    pub state: u32,
+    /// `1 << opcode` for each GPURDMA_WR_* that it takes.
+    pub operations: u32,
+    /// The sizes granted.
+    pub capacity: super::gpurdma_qp_capacity,
+    /// The `struct ibv_qp *`, valid while the handle is. Null on shm.
+    pub raw: *mut std::ffi::c_void,
+}

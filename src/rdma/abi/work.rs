@@ -5,7 +5,7 @@ use std::ffi::c_void;
 /// Some registered bytes: a scatter/gather element, laid out as `struct ibv_sge`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct gpurdma_buffer {
+pub struct gpurdma_sge {
     /// The first byte.
     pub address: u64,
     /// How many.
@@ -30,7 +30,7 @@ pub const GPURDMA_WR_COMPARE_SWAP: u32 = 5;
 pub const GPURDMA_WR_FETCH_ADD: u32 = 6;
 /// Unbinds this process's type 2 window whose key is `remote_key`.
 pub const GPURDMA_WR_INVALIDATE: u32 = 7;
-/// Binds a window. It is posted by gpurdma_window_bind().
+/// Binds a window. It is posted by gpurdma_mw_bind().
 pub const GPURDMA_WR_BIND: u32 = 8;
 /// A send that also unbinds the peer's type 2 window whose key is `remote_key`.
 pub const GPURDMA_WR_SEND_INVALIDATE: u32 = 9;
@@ -73,7 +73,7 @@ pub struct gpurdma_send_request {
     /// GPURDMA_SEND_* flags.
     pub flags: u32,
     /// The local bytes. The list is only borrowed; the bytes are in use until the request completes.
-    pub buffers: *const gpurdma_buffer,
+    pub buffers: *const gpurdma_sge,
     /// The length of that list.
     pub buffer_count: u32,
     /// Zero.
@@ -109,7 +109,7 @@ pub struct gpurdma_receive_request {
     /// Any value. Its completion carries it.
     pub id: u64,
     /// Where the message goes. The list is only borrowed; the bytes are in use until the request completes.
-    pub buffers: *const gpurdma_buffer,
+    pub buffers: *const gpurdma_sge,
     /// The length of that list.
     pub buffer_count: u32,
     /// Zero.

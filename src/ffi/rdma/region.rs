@@ -1,0 +1,267 @@
+//! Regions, their descriptors, and memory windows.
+
+use std::ffi::c_void;
+
+use super::domain::gpurdma_domain;
+use super::growable;
+use super::qp::gpurdma_qp;
+use crate::device::{Access, Device};
+use crate::error::Result;
+use crate::ffi::args;
+use crate::ffi::context::gpurdma_context;
+use crate::ffi::exchange::{buffer_span, gpurdma_exchange, gpurdma_side};
+use crate::ffi::guard::{create, guard};
+use crate::ffi::handle::{self, handle_kind};
+use crate::ffi::status::gpurdma_status;
+use crate::ffi::tensor::gpurdma_tensor;
+use crate::rdma::abi::*;
+use crate::rdma::{Binding, Region, RemoteRegion, Window};
+
+/// Registered memory, on the host or on a GPU.
+pub struct gpurdma_region;
+handle_kind!(gpurdma_region => Region);
+
+/// Makes a region of `bytes` zeros, which the caller destroys. It is the fastest kind on shm.
+///
+/// The memory is on the GPU if `context` has one, and on the host if it has none or is null. `access` has
+/// GPURDMA_ACCESS_* flags. Blocks while the memory is cleared and locked.
+///
+/// Errors: OUT_OF_MEMORY; LIMIT, also for `ulimit -l`; UNSUPPORTED if the card cannot reach the GPU; INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_region_allocate(
+    domain: *mut gpurdma_domain,
+    context: *mut gpurdma_context,
+    bytes: usize,
+    access: u32,
+    region: Option<&mut *mut gpurdma_region>,
+) -> gpurdma_status {
+    create(region, || {
+        let (domain, context) = (handle::get(domain)?, handle::get_optional(context)?);
+        Region::allocate(&domain, context.as_ref().map(|context| context.stream()), bytes, access)
+    })
+}
+
+/// Registers the caller's memory, which must stay valid until the region is destroyed.
+///
+/// GPU memory needs a `context` on a GPU; for host memory it may be null. Blocks while the memory is locked.
+///
+/// Errors: as for gpurdma_region_allocate(); INVALID_ARGUMENT for memory that is unmapped or read-only.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_region_register(
+    domain: *mut gpurdma_domain,
+    context: *mut gpurdma_context,
+    memory: *mut c_void,
+    bytes: usize,
+    access: u32,
+    region: Option<&mut *mut gpurdma_region>,
+) -> gpurdma_status {
+    create(region, || {
+        let domain = handle::get(domain)?;
+        let device = handle::get_optional(context)?.map_or(Device::cpu(), |context| context.device());
+        // SAFETY: the header asks that the memory outlive the region.
+        unsafe { Region::borrow(&domain, device, memory as usize, bytes, access) }
+    })
+}
+
+/// Registers the memory of a tensor that has no gaps, without a copy. The region keeps that memory alive.
+///
+/// Posting a request on it first evaluates what reads or writes those bytes, and blocks until that has run.
+/// Blocks while the memory is locked.
+///
+/// Errors: as for gpurdma_region_allocate() and gpurdma_tensor_eval(); SHAPE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_region_from_tensor(
+    domain: *mut gpurdma_domain,
+    tensor: *mut gpurdma_tensor,
+    access: u32,
+    region: Option<&mut *mut gpurdma_region>,
+) -> gpurdma_status {
+    create(region, || {
+        let (domain, tensor) = (handle::get(domain)?, handle::get(tensor)?);
+        Region::watched(&domain, tensor.own_span()?, access)
+    })
+}
+
+/// Registers one side of an exchange's buffer, in any state and without a copy.
+///
+/// Requests on it give WRONG_STATE unless that side owns the exchange, and block until stream work on it has
+/// ended. Until their completions are polled, moves that conflict with them give WRONG_STATE.
+///
+/// Errors: as for gpurdma_region_allocate().
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_region_from_exchange(
+    domain: *mut gpurdma_domain,
+    exchange: *mut gpurdma_exchange,
+    buffer: usize,
+    side: gpurdma_side,
+    access: u32,
+    region: Option<&mut *mut gpurdma_region>,
+) -> gpurdma_status {
+    create(region, || Region::watched(&*handle::get(domain)?, buffer_span(exchange, buffer, side)?, access))
+}
+
+/// Destroys the region, and blocks until no peer or request can reach its memory, through windows too.
+///
+/// Requests that still name it complete with an error. Errors: INVALID_HANDLE; NETWORK, after which the card
+/// may still use the memory.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_region_destroy(region: *mut gpurdma_region) -> gpurdma_status {
+    guard(|| handle::destroy_with(region, |region| region.close()))
+}
+
+/// Describes the region. Never blocks. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_region_query(
+    region: *mut gpurdma_region,
+    info: *mut gpurdma_region_info,
+) -> gpurdma_status {
+    // SAFETY: the header asks for a valid struct.
+    guard(|| handle::get(region).and_then(|region| unsafe { args::answer(info, || region.info()) }))
+}
+
+/// The buffer for `bytes` of the region, from `offset`. Never blocks.
+///
+/// Errors: INVALID_ARGUMENT if they leave the region; LIMIT if they are more than a message holds.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_region_sge(
+    region: *mut gpurdma_region,
+    offset: usize,
+    bytes: usize,
+    buffer: Option<&mut gpurdma_sge>,
+) -> gpurdma_status {
+    guard(|| {
+        *args::required(buffer, "buffer")? = handle::get(region)?.checked_buffer(offset, bytes)?;
+        Ok(())
+    })
+}
+
+fn begin(region: *mut gpurdma_region, access: Access, timeout_ms: i64) -> Result<()> {
+    let region = handle::get(region)?;
+    region.begin(access, &args::deadline(timeout_ms, region.timeout())?)
+}
+
+/// Blocks until a tensor's or an exchange's bytes are in place. Call it before you let a peer read them.
+///
+/// Errors: TIMEOUT; WRONG_STATE if the exchange's other side owns it.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_region_begin_read(region: *mut gpurdma_region, timeout_ms: i64) -> gpurdma_status {
+    guard(|| begin(region, Access::Read, timeout_ms))
+}
+
+/// Blocks until all that reads the old bytes has run. Call it before you let a peer write them.
+///
+/// Errors: as for gpurdma_region_begin_read().
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_region_begin_write(region: *mut gpurdma_region, timeout_ms: i64) -> gpurdma_status {
+    guard(|| begin(region, Access::Write, timeout_ms))
+}
+
+/// Makes what a card has written to GPU memory visible to kernels that are launched from now on.
+///
+/// Polling a receive or a read does this already, so only a write that you learn of otherwise needs it.
+/// Blocks briefly. Errors: DEVICE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_region_flush(region: *mut gpurdma_region) -> gpurdma_status {
+    guard(|| handle::get(region)?.flush())
+}
+
+/// What a peer needs to reach a region or a window, as bytes that any means can carry to any machine.
+#[repr(C)]
+pub struct gpurdma_descriptor {
+    /// A versioned format with a checksum.
+    pub bytes: [u8; 32],
+}
+
+/// The region's descriptor. Never blocks. Errors: INVALID_HANDLE, INVALID_ARGUMENT.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_region_export(
+    region: *mut gpurdma_region,
+    descriptor: Option<&mut gpurdma_descriptor>,
+) -> gpurdma_status {
+    guard(|| {
+        args::required(descriptor, "descriptor")?.bytes = handle::get(region)?.remote().to_bytes();
+        Ok(())
+    })
+}
+
+/// Reads a peer's descriptor. Never blocks.
+///
+/// Errors: FORMAT if it is damaged or no descriptor; MISMATCH if its version is another.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_descriptor_parse(
+    descriptor: Option<&gpurdma_descriptor>,
+    remote: Option<&mut gpurdma_remote_region>,
+) -> gpurdma_status {
+    guard(|| {
+        *args::required(remote, "remote")? =
+            RemoteRegion::from_bytes(&args::required(descriptor, "descriptor")?.bytes)?;
+        Ok(())
+    })
+}
+
+/// A memory window: it lends peers a part of a region, under a key and rights of its own.
+pub struct gpurdma_mw;
+handle_kind!(gpurdma_mw => Window);
+
+/// Creates an unbound window, which the caller destroys. Blocks briefly.
+///
+/// Type 1 serves all queue pairs of the domain, and is unbound by a bind of 0 bytes. Type 2 serves the queue
+/// pair that binds it, and must be invalidated before its next bind.
+///
+/// Errors: UNSUPPORTED, INVALID_ARGUMENT, NETWORK.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_mw_create(
+    domain: *mut gpurdma_domain,
+    window_type: u32,
+    window: Option<&mut *mut gpurdma_mw>,
+) -> gpurdma_status {
+    create(window, || Window::new(&*handle::get(domain)?, window_type))
+}
+
+/// Destroys the window, whose key then fails. Blocks briefly. Errors: INVALID_HANDLE.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_mw_destroy(window: *mut gpurdma_mw) -> gpurdma_status {
+    guard(|| handle::destroy(window))
+}
+
+/// A request that binds a window.
+#[repr(C)]
+pub struct gpurdma_bind_request {
+    /// sizeof this struct.
+    pub struct_size: usize,
+    /// Any value. Its completion carries it.
+    pub id: u64,
+    /// A region with GPURDMA_ACCESS_WINDOW_BIND.
+    pub region: *mut gpurdma_region,
+    /// Where in it the window starts.
+    pub offset: usize,
+    /// The window's size.
+    pub bytes: usize,
+    /// The GPURDMA_ACCESS_REMOTE_* rights of peers.
+    pub access: u32,
+    /// GPURDMA_SEND_SIGNALED and GPURDMA_SEND_FENCE.
+    pub flags: u32,
+}
+growable!(gpurdma_bind_request);
+
+/// Posts a bind to the send queue of `qp`. The descriptor has a new key, which works once the bind has ended.
+///
+/// Never blocks. Errors: as for gpurdma_qp_post_send().
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpurdma_mw_bind(
+    window: *mut gpurdma_mw,
+    qp: *mut gpurdma_qp,
+    request: *const gpurdma_bind_request,
+    descriptor: Option<&mut gpurdma_descriptor>,
+) -> gpurdma_status {
+    guard(|| {
+        let (window, pair, descriptor) =
+            (handle::get(window)?, handle::get(qp)?, args::required(descriptor, "descriptor")?);
+        // SAFETY: the header asks for a valid struct.
+        let gpurdma_bind_request { id, region, offset, bytes, access, flags, .. } =
+            unsafe { args::options(request) }?;
+        let binding = Binding { id, flags, offset, len: bytes, access };
+        descriptor.bytes = window.bind(&pair, &*handle::get(region)?, &binding)?.to_bytes();
+        Ok(())
+    })
+}

@@ -1,0 +1,257 @@
+//! Registered memory.
+
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::abi::*;
+use super::provider::{self, Registration};
+use super::{Buffer, Domain, RemoteRegion, Window};
+use crate::device::cuda::Residence;
+use crate::device::{Access, Device, Memory, Span, Storage, Stream};
+use crate::error::{Error, Result, bail, ensure, error};
+use crate::fault::{self, Site};
+use crate::wait::Deadline;
+
+pub(super) struct Open {
+    pub inner: Box<dyn provider::Region>,
+    /// Those that were bound to it.
+    pub windows: Vec<Weak<Window>>,
+    span: Span,
+    is_watched: bool,
+}
+
+pub struct Region {
+    open: Mutex<Option<Open>>,
+    registration: Registration,
+    address: usize,
+    len: usize,
+    pub(super) access: u32,
+    pub(super) domain: Arc<Domain>,
+}
+
+fn check_request(domain: &Domain, len: usize, access: u32) -> Result<()> {
+    const KNOWN: u32 = GPURDMA_ACCESS_ALL
+        | GPURDMA_ACCESS_WINDOW_BIND
+        | GPURDMA_ACCESS_ON_DEMAND
+        | GPURDMA_ACCESS_FLUSH_GLOBAL
+        | GPURDMA_ACCESS_FLUSH_PERSISTENT
+        | GPURDMA_ACCESS_RELAXED_ORDERING;
+    ensure!(access & !KNOWN == 0, InvalidArgument, "access has the unknown flags {:#x}", access & !KNOWN);
+    let peers_write = access & (GPURDMA_ACCESS_REMOTE_WRITE | GPURDMA_ACCESS_REMOTE_ATOMIC) != 0;
+    let we_write = access & GPURDMA_ACCESS_LOCAL_WRITE != 0;
+    ensure!(we_write || !peers_write, InvalidArgument, "REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE too");
+    ensure!(len > 0, InvalidArgument, "a region cannot be empty");
+    let most = domain.nic.info().max_region.min(1 << 52);
+    ensure!(len as u64 <= most, Limit, "a region of {len} bytes is past the limit of {most}");
+    Ok(())
+}
+
+/// A card would refuse such memory with a bare EFAULT, and shm would crash on it.
+fn check_mapped(bytes: Range<usize>, writable: bool) -> Result<()> {
+    let maps = std::fs::read("/proc/self/maps").map_err(|cause| Error::os("read /proc/self/maps", cause))?;
+    let mut reached = bytes.start;
+    for line in String::from_utf8_lossy(&maps).lines() {
+        let mut fields = line.split([' ', '-']);
+        let mut bound =
+            || fields.next().and_then(|digits| usize::from_str_radix(digits, 16).ok()).unwrap_or(0);
+        let (mapping, rights) = (bound()..bound(), fields.next().unwrap_or_default());
+        if mapping.contains(&reached) && rights.starts_with('r') {
+            let is_fit = !writable || rights.starts_with("rw");
+            ensure!(
+                is_fit,
+                InvalidArgument,
+                "the memory at {reached:#x} is read-only, and LOCAL_WRITE was asked for"
+            );
+            reached = mapping.end;
+        }
+        if reached >= bytes.end {
+            return Ok(());
+        }
+    }
+    bail!(
+        InvalidArgument,
+        "there is no host memory at {reached:#x}; for GPU memory, give a context of that GPU"
+    )
+}
+
+impl Region {
+    /// Whoever posts requests sees to the span's gate and streams.
+    pub fn new(domain: &Arc<Domain>, span: Span, access: u32) -> Result<Arc<Self>> {
+        Self::register(domain, span, access, false)
+    }
+
+    /// For the memory of a tensor or an exchange, with which each request is ordered.
+    pub fn watched(domain: &Arc<Domain>, span: Span, access: u32) -> Result<Arc<Self>> {
+        Self::register(domain, span, access, true)
+    }
+
+    fn register(domain: &Arc<Domain>, span: Span, access: u32, is_watched: bool) -> Result<Arc<Self>> {
+        let (address, len) = (span.address(), span.len());
+        check_request(domain, len, access)?;
+        fault::check(Site::Registration)?;
+        let inner = domain.inner.register(&span, access)?;
+        let registration = inner.registration();
+        if is_watched {
+            domain.watched.insert(registration.local_key, span.clone());
+        }
+        let open = Mutex::new(Some(Open { inner, windows: Vec::new(), span, is_watched }));
+        Ok(Arc::new(Self { open, registration, address, len, access, domain: Arc::clone(domain) }))
+    }
+
+    /// Zeros that peers on this host can map: on the stream's GPU if it has one, and else on the host.
+    pub fn allocate(
+        domain: &Arc<Domain>,
+        stream: Option<&Arc<Stream>>,
+        len: usize,
+        access: u32,
+    ) -> Result<Arc<Self>> {
+        check_request(domain, len, access)?;
+        let storage = if let Some(stream) = stream.filter(|stream| stream.device().gpu().is_some()) {
+            let storage = Storage::idle(stream.device(), len)?;
+            // SAFETY: the storage is that long, and the stream keeps it until the write ends.
+            let zero =
+                |queue: crate::device::Queue| unsafe { Stream::zero_raw(queue, storage.address(), len) };
+            stream.enqueue(&[(&storage, Access::Write)], zero)?;
+            storage.wait_for_streams(Access::Write, &stream.deadline())?;
+            storage
+        } else {
+            let storage = Storage::shareable(len)?;
+            // SAFETY: the storage is new, idle and that long.
+            unsafe { (storage.address() as *mut u8).write_bytes(0, len) };
+            storage
+        };
+        Self::new(domain, Span::whole(storage), access)
+    }
+
+    /// The caller's memory, which may be on the GPU only if `device` is one.
+    ///
+    /// # Safety
+    /// The memory stays valid until the region is closed.
+    pub unsafe fn borrow(
+        domain: &Arc<Domain>,
+        device: &'static Device,
+        address: usize,
+        len: usize,
+        access: u32,
+    ) -> Result<Arc<Self>> {
+        check_request(domain, len, access)?;
+        let end = address.checked_add(len).filter(|_| address != 0);
+        let end = end.ok_or_else(|| error!(InvalidArgument, "{len} bytes at {address:#x} are not memory"))?;
+        let residence = |address| device.gpu().map(|gpu| gpu.residence(address)).transpose();
+        let (device, memory) = if let first @ Some(Residence::Gpu(index)) = residence(address)? {
+            ensure!(
+                residence(end - 1)? == first,
+                InvalidArgument,
+                "{len} bytes at {address:#x} leave the GPU's memory"
+            );
+            (Device::cuda(index)?, Memory::Device)
+        } else {
+            if access & GPURDMA_ACCESS_ON_DEMAND == 0 {
+                check_mapped(address..end, access & GPURDMA_ACCESS_LOCAL_WRITE != 0)?;
+            }
+            (Device::cpu(), Memory::Host)
+        };
+        // SAFETY: as the caller promises.
+        Self::new(
+            domain,
+            Span::whole(unsafe { Storage::borrowed(device, memory, address, len, None) }),
+            access,
+        )
+    }
+
+    pub(super) fn with_open<T>(&self, work: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {
+        work(
+            self.open
+                .lock()
+                .as_mut()
+                .ok_or_else(|| error!(InvalidHandle, "the region has been destroyed"))?,
+        )
+    }
+
+    pub fn info(&self) -> Result<gpurdma_region_info> {
+        let Registration { local_key, remote_key, path } = self.registration;
+        let (address, length, raw) =
+            (self.address as _, self.len as u64, self.with_open(|open| Ok(open.inner.raw()))?);
+        Ok(gpurdma_region_info {
+            struct_size: 0,
+            address,
+            length,
+            local_key,
+            remote_key,
+            access: self.access,
+            path,
+            raw,
+        })
+    }
+
+    pub fn remote(&self) -> RemoteRegion {
+        let (address, length) = (self.address as u64, self.len as u64);
+        RemoteRegion { address, length, key: self.registration.remote_key, reserved: 0 }
+    }
+
+    /// `bytes` lie in the region, and are fewer than 4 GiB.
+    #[inline]
+    pub fn buffer(&self, bytes: Range<usize>) -> Buffer {
+        let (address, length) = ((self.address + bytes.start) as u64, bytes.len() as u32);
+        Buffer { address, length, key: self.registration.local_key }
+    }
+
+    pub(super) fn check_range(&self, offset: usize, len: usize) -> Result<()> {
+        let fits = offset.checked_add(len).is_some_and(|end| end <= self.len);
+        ensure!(
+            fits,
+            InvalidArgument,
+            "{len} bytes at offset {offset} do not fit the region of {} bytes",
+            self.len
+        );
+        Ok(())
+    }
+
+    pub fn checked_buffer(&self, offset: usize, len: usize) -> Result<Buffer> {
+        self.check_range(offset, len)?;
+        let most = self.domain.nic.info().max_message.min(u32::MAX.into());
+        ensure!(
+            len as u64 <= most,
+            Limit,
+            "a message holds at most {most} bytes, not {len}; send it in parts"
+        );
+        Ok(self.buffer(offset..offset + len))
+    }
+
+    /// Readies it for a peer's one-sided `access`.
+    pub fn begin(&self, access: Access, deadline: &Deadline) -> Result<()> {
+        self.with_open(|open| Ok(open.span.clone()))?.begin_on_host(access, deadline)
+    }
+
+    pub fn flush(&self) -> Result<()> {
+        self.with_open(|open| open.inner.flush())
+    }
+
+    pub fn timeout(&self) -> std::time::Duration {
+        self.domain.nic.timeout()
+    }
+
+    /// Ends all access, also through windows.
+    pub fn close(&self) -> Result<()> {
+        let Some(Open { inner, windows, span, is_watched }) = self.open.lock().take() else { return Ok(()) };
+        windows
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|window| window.release(self.registration.local_key));
+        if is_watched {
+            self.domain.watched.remove(self.registration.local_key);
+        }
+        // A leak is better than memory that a peer can still write after it is used again.
+        inner.deregister().inspect_err(|_| std::mem::forget(span))
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if let Err(cause) = self.close() {
+            log::error!("{cause}");
+        }
+    }
+}
