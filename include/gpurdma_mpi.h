@@ -69,8 +69,9 @@ static inline int32_t gpurdma_mpi_cancel_(void *communicator, uint64_t request) 
   return flag ? MPI_SUCCESS : MPI_ERR_PENDING;
 }
 
-static inline void gpurdma_mpi_release_(void *communicator) {
-  if (!gpurdma_mpi_has_ended_()) MPI_Comm_free((MPI_Comm *)communicator);
+/* A communicator that may still get messages is left to MPI_Finalize, so that no other takes its id. */
+static inline void gpurdma_mpi_release_(void *communicator, bool is_quiet) {
+  if (is_quiet && !gpurdma_mpi_has_ended_()) MPI_Comm_free((MPI_Comm *)communicator);
   free(communicator);
 }
 

@@ -170,7 +170,8 @@ pub fn connect(
 ) -> Result<(Mesh, Choice)> {
     let (rank, size, survey) = (control.rank, control.size(), Survey::take(control, device, asked)?);
     let (engine, reason, cards) = survey.decide(messenger.is_some())?;
-    let messenger = messenger.filter(|_| engine == Engine::Mpi);
+    let messenger =
+        messenger.filter(|_| engine == Engine::Mpi).inspect(|messenger| messenger.set_quiet(false));
     let cards = cards.filter(|_| size > 1);
     let needs_relay = cards.is_none() && size > 1;
     let nccl = (engine == Engine::Nccl).then(|| Nccl::connect(control, device, needs_relay)).transpose()?;

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::object::{gpurdma_group, gpurdma_group_options, parse_options};
 use crate::error::{Result, ensure};
@@ -16,7 +17,7 @@ pub const GPURDMA_ANY_RANK: u32 = 0xffff_ffff;
 pub const GPURDMA_MESSENGER_ANY_THREAD: u32 = 1;
 
 /// Non-blocking messages in host memory, in order for each peer and tag: what the MPI engine runs on.
-/// Tags are below 32768. The functions return 0 for success, and must not call gpurdma.
+/// Nothing else may use its tags, which are below 32768. The functions return 0 for success, and must not call gpurdma.
 #[repr(C)]
 pub struct gpurdma_messenger {
     /// sizeof this struct.
@@ -49,8 +50,9 @@ pub struct gpurdma_messenger {
     pub test: Option<unsafe extern "C" fn(user_data: *mut c_void, request: u64, done: *mut bool) -> i32>,
     /// Ends a request at once. Success means that its memory is no longer used.
     pub cancel: Option<unsafe extern "C" fn(user_data: *mut c_void, request: u64) -> i32>,
-    /// Called once, last, even if the group could not be made. May be null.
-    pub release: Option<unsafe extern "C" fn(user_data: *mut c_void)>,
+    /// Called once, last, even if the group could not be made. Unless `is_quiet`, messages
+    /// for it may still arrive. May be null.
+    pub release: Option<unsafe extern "C" fn(user_data: *mut c_void, is_quiet: bool)>,
     /// GPURDMA_MESSENGER_* flags.
     pub flags: u32,
     /// Zero.
@@ -59,7 +61,8 @@ pub struct gpurdma_messenger {
 // SAFETY: plain integers and optional pointers.
 unsafe impl Growable for gpurdma_messenger {}
 
-struct Callbacks(gpurdma_messenger);
+/// With whether no more messages can arrive.
+struct Callbacks(gpurdma_messenger, AtomicBool);
 // SAFETY: calls are made under the group's lock, and from the library's threads only if the flags allow.
 unsafe impl Send for Callbacks {}
 // SAFETY: as above.
@@ -103,13 +106,17 @@ impl Messenger for Callbacks {
     fn allows_threads(&self) -> bool {
         self.0.flags & GPURDMA_MESSENGER_ANY_THREAD != 0
     }
+
+    fn set_quiet(&self, is_quiet: bool) {
+        self.1.store(is_quiet, Ordering::Relaxed);
+    }
 }
 
 impl Drop for Callbacks {
     fn drop(&mut self) {
         if let Some(release) = self.0.release {
             // SAFETY: it is the last call.
-            unsafe { release(self.0.user_data) };
+            unsafe { release(self.0.user_data, *self.1.get_mut()) };
         }
     }
 }
@@ -158,11 +165,11 @@ pub unsafe extern "C" fn gpurdma_group_create(
         let (given, callbacks, options) = unsafe {
             let given = args::options(bootstrap)?;
             let callbacks = (!given.messenger.is_null())
-                .then(|| args::options(given.messenger).map(Callbacks))
+                .then(|| args::options(given.messenger).map(|messenger| Callbacks(messenger, true.into())))
                 .transpose()?;
             (given, callbacks, parse_options(options)?)
         };
-        if let Some(Callbacks(messenger)) = &callbacks {
+        if let Some(Callbacks(messenger, _)) = &callbacks {
             args::flags(messenger.flags, GPURDMA_MESSENGER_ANY_THREAD, "the messenger's flags")?;
             args::flags(messenger.reserved, 0, "reserved")?;
         }

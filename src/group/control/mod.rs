@@ -96,11 +96,6 @@ impl Control {
         self.members.len()
     }
 
-    /// A random number that all ranks share.
-    pub fn stamp(&self) -> u32 {
-        u32::from_le_bytes(*message::proof(b"stamp", &self.secret).first_chunk().expect("a long digest"))
-    }
-
     pub fn shares_host(&self, rank: usize) -> bool {
         self.members[rank].host_id == self.members[self.rank].host_id
     }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::mem::offset_of;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -11,6 +12,7 @@ use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::group::buffer::{Bytes, Copier};
 use crate::group::control::Control;
+use crate::wait::Deadline;
 
 /// Non-blocking messages in host memory, in order for each peer and tag. Requests are opaque numbers.
 pub trait Messenger: Send + Sync {
@@ -23,13 +25,19 @@ pub trait Messenger: Send + Sync {
     fn cancel(&self, request: u64) -> bool;
     /// Whether the library's own threads may call it.
     fn allows_threads(&self) -> bool;
+    /// Notes whether no more messages can arrive, which holds at first.
+    fn set_quiet(&self, is_quiet: bool);
 }
+
+const FRAME_TAG: i32 = 0;
+const CARGO_TAG: i32 = 1;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Envelope {
     sender: u32,
-    stamp: u32,
+    /// 1 in the sender's last, which has no frame.
+    is_farewell: u32,
     frame: Frame,
 }
 
@@ -53,8 +61,8 @@ pub struct MpiWire {
     messenger: Arc<dyn Messenger>,
     copier: Copier,
     rank: usize,
-    /// Tells this group's messages from those that an earlier one left in a reused communicator.
-    stamp: u32,
+    /// The peers whose last message has not come.
+    talkers: usize,
     inbox: Slots,
     outbox: Slots,
     sending: Vec<Sending>,
@@ -78,7 +86,7 @@ impl MpiWire {
             messenger,
             copier,
             rank,
-            stamp: control.stamp(),
+            talkers: size - 1,
             inbox: inbox.clone(),
             outbox: Slots::new(inbox.geometry, rank, Device::cpu())?,
             sending: Vec::new(),
@@ -89,9 +97,27 @@ impl MpiWire {
         })
     }
 
-    /// Cargo has the next. MPI promises tags up to 32767.
-    fn frame_tag(&self) -> i32 {
-        (self.stamp % 16_384 * 2) as i32
+    fn send_envelope(&mut self, peer: usize, frame: &Frame, is_farewell: bool) -> Result<()> {
+        let mut envelope =
+            Box::new(Envelope { sender: self.rank as u32, is_farewell: is_farewell.into(), frame: *frame });
+        // SAFETY: the box is kept until the request ends.
+        let bytes = unsafe { envelope.bytes() }.part(0..offset_of!(Envelope, frame) + frame.encoded().len());
+        let request = self.messenger.send(peer, FRAME_TAG, bytes)?;
+        self.sending.push(Sending { request, peer, envelope: Some(envelope) });
+        Ok(())
+    }
+
+    /// Takes all that the peers have sent, if they close soon too. In Open MPI, a message that
+    /// outlives its communicator makes the next one with that id lose a message.
+    fn drain(&mut self) -> Result<bool> {
+        const PATIENCE: Duration = Duration::from_millis(500);
+        for peer in (0..self.rank).chain(self.rank + 1..self.next_slots.len()) {
+            self.send_envelope(peer, &Frame::zeroed(), true)?;
+        }
+        Deadline::after(PATIENCE).poll(|| {
+            self.poll(&mut Arrivals::new())?;
+            Ok(self.talkers == 0 && self.receiving.is_empty() && self.sending.is_empty())
+        })
     }
 
     fn reap_sends(&mut self) -> Result<()> {
@@ -107,7 +133,7 @@ impl MpiWire {
         let request = match self.letter_request {
             Some(request) => request,
             // SAFETY: the box is kept until the request ends.
-            None => self.messenger.receive(None, self.frame_tag(), unsafe { self.letter.bytes() })?,
+            None => self.messenger.receive(None, FRAME_TAG, unsafe { self.letter.bytes() })?,
         };
         self.letter_request = (!self.messenger.test(request)?).then_some(request);
         Ok(self.letter_request.is_none().then_some(*self.letter))
@@ -119,22 +145,18 @@ impl MpiWire {
             self.next_slots[peer].get_mut(ring).ok_or_else(|| error!(Format, "a frame is malformed"))?;
         let slot = Slot { ring: Ring::ALL[ring], index: std::mem::replace(next, (*next + 1) % DEPTH) };
         let room = self.inbox.get(peer, slot).clipped(0, frame.header.len as usize);
-        self.messenger.receive(Some(peer), self.frame_tag() + 1, room).map(Some)
+        self.messenger.receive(Some(peer), CARGO_TAG, room).map(Some)
     }
 }
 
 impl Wire for MpiWire {
     fn send(&mut self, peer: usize, frame: &Frame, cargo: Option<(Bytes, Slot)>) -> Result<()> {
-        let mut envelope = Box::new(Envelope { sender: self.rank as u32, stamp: self.stamp, frame: *frame });
-        // SAFETY: the box is kept until the request ends.
-        let bytes = unsafe { envelope.bytes() }.part(0..offset_of!(Envelope, frame) + frame.encoded().len());
-        let request = self.messenger.send(peer, self.frame_tag(), bytes)?;
-        self.sending.push(Sending { request, peer, envelope: Some(envelope) });
+        self.send_envelope(peer, frame, false)?;
         if let Some((bytes, slot)) = cargo {
             // The slot is ours again because the peer has received what was in it.
             let staged = self.outbox.get(peer, slot).part(0..bytes.len());
             self.copier.copy(bytes, staged)?;
-            let request = self.messenger.send(peer, self.frame_tag() + 1, staged)?;
+            let request = self.messenger.send(peer, CARGO_TAG, staged)?;
             self.sending.push(Sending { request, peer, envelope: None });
         }
         Ok(())
@@ -142,8 +164,9 @@ impl Wire for MpiWire {
 
     fn poll(&mut self, arrivals: &mut Arrivals) -> Result<()> {
         self.reap_sends()?;
-        while let Some(Envelope { sender, stamp, frame }) = self.next_letter()? {
-            if stamp != self.stamp {
+        while let Some(Envelope { sender, is_farewell, frame }) = self.next_letter()? {
+            if is_farewell != 0 {
+                self.talkers = self.talkers.saturating_sub(1);
                 continue;
             }
             let peer = sender as usize;
@@ -172,6 +195,8 @@ impl Wire for MpiWire {
 
 impl Drop for MpiWire {
     fn drop(&mut self) {
+        let is_quiet = self.drain().unwrap_or(false);
+        self.messenger.set_quiet(is_quiet);
         let sends = self.sending.iter().map(|sending| sending.request);
         let cargo = self.receiving.iter().filter_map(|&(_, _, request)| request);
         let stuck =
