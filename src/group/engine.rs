@@ -10,9 +10,10 @@ use super::channels::Channels;
 use super::control::{Control, name_ranks};
 use super::mesh::Mesh;
 use super::nccl::{self, Nccl};
-use super::wire::{Geometry, Messenger, MpiWire, NoWire, RelayWire, Slots, Wire};
+use super::wire::{Geometry, Messenger, MpiWire, NoWire, QueuePairWire, RelayWire, Slots, Wire};
 use crate::device::{Device, cuda};
 use crate::error::{Result, bail, ensure};
+use crate::rdma::{Nic, NicChoice, Provider};
 use crate::settings;
 
 /// A kernel reads one slot of each rank.
@@ -77,13 +78,20 @@ struct Survey<'a> {
     device: &'static Device,
     all: Vec<Wishes>,
     asked: Option<Engine>,
-    provider: Option<()>,
+    provider: Option<Provider>,
 }
 
 impl<'a> Survey<'a> {
     fn take(control: &'a Arc<Control>, device: &'static Device, asked: Option<Engine>) -> Result<Self> {
-        let asked = asked.map_or_else(Engine::from_environment, |asked| Ok(Some(asked)))?;
-        let own = Wishes { engine: asked, provider: None, gpu: device.gpu().map(gpu_id).transpose()? };
+        let (asked, provider) = (
+            asked.map_or_else(Engine::from_environment, |asked| Ok(Some(asked)))?,
+            Provider::from_environment()?,
+        );
+        let own = Wishes {
+            engine: asked,
+            provider: provider.map(|provider| provider.name().into()),
+            gpu: device.gpu().map(gpu_id).transpose()?,
+        };
         let all = control.all_gather(&own)?;
         let describe = |wishes: &Wishes| {
             let (engine, provider) =
@@ -98,7 +106,15 @@ impl<'a> Survey<'a> {
                 describe(&all[odd])
             );
         }
-        Ok(Self { control, device, all, asked, provider: None })
+        Ok(Self { control, device, all, asked, provider })
+    }
+
+    fn provider_for(&self, peer: usize) -> Provider {
+        self.provider.unwrap_or(if self.control.shares_host(peer) { Provider::Shm } else { Provider::Verbs })
+    }
+
+    fn is_on_one_host(&self) -> bool {
+        (0..self.all.len()).all(|peer| self.control.shares_host(peer))
     }
 
     fn against_nccl(&self) -> Result<Option<String>> {
@@ -114,12 +130,30 @@ impl<'a> Survey<'a> {
     }
 
     /// This rank's cards, or why queue pairs cannot connect all ranks.
-    fn open_cards(&self) -> Result<std::result::Result<(), String>> {
-        Ok(if self.all.len() == 1 { Ok(()) } else { Err("this version has no queue pairs".into()) })
+    fn open_cards(&self) -> Result<std::result::Result<Vec<Arc<Nic>>, String>> {
+        if self.provider == Some(Provider::Shm) && !self.is_on_one_host() {
+            return Ok(Err("GPURDMA_PROVIDER is shm, but the ranks are on several hosts".into()));
+        }
+        let is_used = |provider: &Provider| {
+            let mut peers = (0..self.all.len()).filter(|&peer| peer != self.control.rank);
+            self.provider == Some(*provider) || peers.any(|peer| self.provider_for(peer) == *provider)
+        };
+        let open = |provider| {
+            Nic::open(&NicChoice { provider: Some(provider), near: Some(self.device), ..Default::default() })
+        };
+        let nics = [Provider::Shm, Provider::Verbs]
+            .into_iter()
+            .filter(is_used)
+            .map(open)
+            .collect::<Result<Vec<_>>>();
+        Ok(match obstacle(self.control, &nics)? {
+            Some(reason) => Err(reason),
+            None => Ok(nics?),
+        })
     }
 
     /// The engine, the reason for it, and the cards if it uses queue pairs.
-    fn decide(&self, has_mpi: bool) -> Result<(Engine, String, Option<()>)> {
+    fn decide(&self, has_mpi: bool) -> Result<(Engine, String, Option<Vec<Arc<Nic>>>)> {
         const BY_NAME: &str = "asked for by name";
         const NO_MPI: &str = "make the group from a communicator, with gpurdma_mpi.h";
         if self.asked == Some(Engine::Mpi) {
@@ -176,7 +210,13 @@ pub fn connect(
     let needs_relay = cards.is_none() && size > 1;
     let nccl = (engine == Engine::Nccl).then(|| Nccl::connect(control, device, needs_relay)).transpose()?;
 
-    let providers = "none";
+    let uses = |provider| cards.iter().flatten().any(|nic| nic.provider() == provider);
+    let providers = match (uses(Provider::Shm), uses(Provider::Verbs)) {
+        (true, true) => "shm+verbs",
+        (true, false) => "shm",
+        (false, true) => "verbs",
+        (false, false) => "none",
+    };
     let mut geometry = Geometry::new(size);
     if providers == "shm"
         && size <= MOST_RANKS_FOR_GPU_RINGS
@@ -184,10 +224,18 @@ pub fn connect(
     {
         geometry = geometry.with_gpu_rings(engine == Engine::QueuePairs);
     }
-    let (inbox, copier) = (Slots::new(geometry, rank, device)?, Copier::new(device, control.timeout)?);
+    let (mut inbox, copier) = (Slots::new(geometry, rank, device)?, Copier::new(device, control.timeout)?);
     let allows_threads = messenger.as_ref().is_none_or(|messenger| messenger.allows_threads());
     let wire: Box<dyn Wire> = match (cards, messenger, nccl.as_ref().and_then(|nccl| nccl.transfers.clone()))
     {
+        (Some(cards), ..) => Box::new(QueuePairWire::connect(
+            control,
+            &cards,
+            |peer| survey.provider_for(peer),
+            device,
+            &mut inbox,
+            copier.clone(),
+        )?),
         (_, Some(messenger), _) => Box::new(MpiWire::new(messenger, control, &inbox, copier.clone())?),
         (.., Some(communicator)) => {
             Box::new(RelayWire::new(Arc::clone(control), communicator, device, &inbox, copier.clone())?)

@@ -11,8 +11,8 @@ use super::link::{self, Link};
 use super::message::{self, Banner, Hello, Member, Message, Secret, Verdict, name_ranks};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::group::launcher::next_port;
-use crate::settings;
 use crate::wait::Deadline;
+use crate::{rdma, settings};
 
 /// How many ports in a row may be taken by other programs.
 const PORTS: usize = 8;
@@ -72,7 +72,7 @@ pub fn host_name() -> Result<String> {
 
 /// Equal for processes that can share memory and reach each other over loopback.
 pub fn host_id() -> u64 {
-    rustc_hash::FxBuildHasher.hash_one((host_name().ok(), settings::text("GPURDMA_HOST_ID")))
+    rdma::host_id() ^ rustc_hash::FxBuildHasher.hash_one(settings::text("GPURDMA_HOST_ID"))
 }
 
 fn introduce(rank: usize, standby: SocketAddr) -> Result<Member> {

@@ -4,6 +4,7 @@
 
 mod frame;
 mod mpi;
+mod queue_pairs;
 mod relay;
 mod slots;
 
@@ -12,6 +13,7 @@ use std::collections::VecDeque;
 
 pub use frame::{Frame, Header, Kind};
 pub use mpi::{Messenger, MpiWire};
+pub use queue_pairs::QueuePairWire;
 pub use relay::RelayWire;
 pub use slots::{DEPTH, Geometry, Ring, Slot, Slots};
 

@@ -1,0 +1,56 @@
+foreach(suite collectives transfers gradients failures rendezvous)
+  gpurdma_program(test-group-${suite} ${suite}.c)
+endforeach()
+
+gpurdma_test(group-collectives test-group-collectives ARGS results over_the_message_limit ON cpu cuda)
+gpurdma_test(group-collectives test-group-collectives ARGS over_the_message_limit ON verbs)
+gpurdma_test(group-costs test-group-collectives ARGS many_ranks costs waiting_ranks_give_up_their_core ON cpu)
+gpurdma_test(group-over-4-gib test-group-collectives ARGS over_4_gib ON cpu LABELS long)
+gpurdma_test(group-transfers test-group-transfers ON cpu cuda)
+gpurdma_test(group-transfers test-group-transfers ARGS two_ranks ON verbs)
+gpurdma_test(group-gradients test-group-gradients ON cpu cuda)
+gpurdma_test(group-rendezvous test-group-rendezvous ON cpu ENVIRONMENT GPURDMA_PROVIDER=auto GPURDMA_NIC=none)
+
+set(ranks "${PROJECT_SOURCE_DIR}/scripts/ranks")
+gpurdma_program(test-group-wrappers wrappers.cpp)
+gpurdma_test(group-wrappers "${ranks}" ARGS 3 $<TARGET_FILE:test-group-wrappers> ON cpu cuda)
+if(TARGET weight_sync)
+  gpurdma_test(example-weight-sync "${ranks}"
+    ARGS 3 $<TARGET_FILE:weight_sync> "${PROJECT_SOURCE_DIR}/examples-c/data/digits.safetensors" ON cpu cuda verbs)
+endif()
+if(TARGET gpurdma-perf)
+  gpurdma_test(perf-allreduce gpurdma-perf ARGS allreduce --ranks 3 --bytes 1M --time 1 ON cpu cuda)
+endif()
+
+set(losses killed_rank killed_rank_0 stopped_rank stopped_rank_0 two_killed_at_once killed_with_requests_open)
+set(clashes late_rank mismatches closing_right_after_the_last_collective rank_that_left)
+gpurdma_test(group-failures test-group-failures ARGS ${losses} ${clashes} faults_while_joining ON cpu)
+gpurdma_test(group-failures test-group-failures ARGS ${losses} ${clashes} ON cuda)
+gpurdma_test(group-failures test-group-failures ARGS killed_rank_0 rank_that_left ON verbs)
+gpurdma_test(group-all-failures test-group-failures ARGS ${losses} ${clashes} ON verbs LABELS long)
+gpurdma_test(group-200-kills test-group-failures ARGS killed_200_times ON cpu LABELS long TIMEOUT 900)
+
+# Ranks 0 and 1 share a host and rxe0, and rank 2 is on rxe1.
+gpurdma_test(group-two-hosts test-group-collectives ARGS three_ranks ON verbs
+  ENVIRONMENT GPURDMA_PROVIDER=auto TEST_RANKS_PER_HOST=2 TEST_SOFT_ROCE=1 TEST_PROVIDERS=shm+verbs)
+
+# On one GPU, NCCL runs over loopback sockets. With the ranks on hosts of their own it carries transfers too.
+set(nccl GPURDMA_ENGINE=nccl NCCL_SOCKET_IFNAME=lo)
+set(only_nccl ${nccl} GPURDMA_PROVIDER=auto GPURDMA_NIC=none TEST_RANKS_PER_HOST=1)
+gpurdma_test(group-nccl-collectives test-group-collectives ARGS three_ranks ON cuda ENVIRONMENT ${nccl})
+gpurdma_test(group-nccl-gradients test-group-gradients ARGS two_ranks ON cuda ENVIRONMENT ${nccl})
+gpurdma_test(group-nccl-failures test-group-failures ARGS killed_rank_0 stopped_rank mismatches ON cuda ENVIRONMENT ${nccl})
+gpurdma_test(group-only-nccl test-group-transfers ARGS two_ranks ON cuda ENVIRONMENT ${only_nccl})
+
+set(MPI_CXX_SKIP_MPICXX TRUE)
+find_package(MPI QUIET COMPONENTS C)
+if(MPI_C_FOUND)
+  gpurdma_program(test-group-mpi mpi.c)
+  target_link_libraries(test-group-mpi PRIVATE MPI::MPI_C)
+  set(open_mpi OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
+    OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo)
+  gpurdma_test(group-mpi mpirun ARGS -n 8 $<TARGET_FILE:test-group-mpi> ON cpu NEEDS command:mpirun ENVIRONMENT ${open_mpi})
+  gpurdma_test(group-mpi-single mpirun ARGS -n 3 $<TARGET_FILE:test-group-mpi> single ON cpu cuda NEEDS command:mpirun ENVIRONMENT ${open_mpi})
+else()
+  gpurdma_skipped_test(group-mpi mpi "no MPI library was found at build time")
+endif()

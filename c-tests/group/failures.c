@@ -1,0 +1,217 @@
+/* Ranks that die, stop, disagree, dawdle or leave early. */
+#include <pthread.h>
+
+#include "arrays.h"
+
+/* Set before the ranks start. */
+static uint32_t victim;
+static int victims_signal;
+static unsigned seed;
+
+/* Joining is under it too, and on a GPU that includes starting CUDA and NCCL. */
+static uint64_t timeout_ms(void) { return is_slow() ? 8000 : 1500; }
+
+static gpurdma_status sum(gpurdma_group *in, array *a) {
+  return gpurdma_group_all_reduce(in, GPURDMA_REDUCE_SUM, &a->payload, NULL, NULL);
+}
+
+static void expect_blame(gpurdma_status status) {
+  char name[32];
+  snprintf(name, sizeof name, "rank %u (process", victim);
+  FAILS(status, PEER_LOST, name);
+}
+
+static void *strike_later(void *microseconds) {
+  usleep((uintptr_t)microseconds);
+  kill(getpid(), victims_signal);
+  return NULL;
+}
+
+/* Sums until the victim is struck, and checks every result that is reported as right. */
+static void sum_until_struck(void) {
+  static const size_t counts[] = {1, 5003, 300007};
+  pthread_t thread;
+  unsigned state = seed;
+  if (rank == victim)
+    CHECK(!pthread_create(&thread, NULL, strike_later, (void *)(uintptr_t)(rand_r(&state) % 20000)));
+  for (gpurdma_status status = GPURDMA_OK; !status;) {
+    array a = array_of(GPURDMA_F32, counts[rand_r(&seed) % 3], rand_r(&seed) % 2, digit);
+    double start = now();
+    if ((status = sum(group, &a))) {
+      expect_blame(status);
+      CHECK(now() - start < timeout_ms() / 1000.0 * 2);
+    } else {
+      array_fetch(&a);
+      for (size_t i = 0; i < a.count; i += 61) {
+        double expected = 0;
+        for (uint32_t r = 0; r < size; r++) expected += digit(r, i);
+        CHECK(array_get(&a, i) == expected);
+      }
+    }
+    array_free(&a);
+  }
+  expect_blame(gpurdma_group_check(group));
+}
+
+static void go_on_without_the_victim(void) {
+  join(timeout_ms());
+  OK(gpurdma_group_barrier(group, NULL));
+  sum_until_struck();
+  gpurdma_group *survivors, *again;
+  OK(gpurdma_group_shrink(group, &survivors));
+  FAILS(gpurdma_group_shrink(group, &again), WRONG_STATE, "already");
+  uint32_t old_rank = rank, old_size = size, former;
+  leave();
+  enter(survivors);
+  OK(gpurdma_group_former_rank(group, rank, &former));
+  CHECK(size == old_size - 1 && rank == old_rank - (old_rank > victim) && former == old_rank);
+  array a = array_of(GPURDMA_F32, 300007, true, digit);
+  OK(sum(group, &a));
+  array_fetch(&a);
+  double expected = 0;
+  for (uint32_t r = 0; r < size; r++) expected += digit(r, a.count - 1);
+  CHECK(array_get(&a, a.count - 1) == expected);
+  array_free(&a);
+  leave();
+}
+
+static void strike(uint32_t which, int signal) {
+  victim = which, victims_signal = signal, seed++;
+  run_processes(4, 1u << victim, go_on_without_the_victim);
+}
+
+static void killed_rank(void) { strike(2, SIGKILL); }
+static void killed_rank_0(void) { strike(0, SIGKILL); }
+static void stopped_rank(void) { strike(1, SIGSTOP); }
+static void stopped_rank_0(void) { strike(0, SIGSTOP); }
+
+static void killed_200_times(void) {
+  for (int run = 0; run < 200; run++) strike(run % 4, SIGKILL);
+}
+
+static void lose_two(void) {
+  join(timeout_ms());
+  OK(gpurdma_group_barrier(group, NULL));
+  if (rank == 0 || rank == 2) usleep(300000), raise(SIGKILL);
+  FAILS(gpurdma_group_barrier(group, NULL), PEER_LOST, "has died");
+  gpurdma_group *survivors;
+  OK(gpurdma_group_shrink(group, &survivors));
+  leave();
+  enter(survivors);
+  CHECK(size == 2);
+  OK(gpurdma_group_barrier(group, NULL));
+  leave();
+}
+
+static void two_killed_at_once(void) { run_processes(4, 1 | 4, lose_two); }
+
+static void lose_a_peer_in_the_background(void) {
+  join(timeout_ms());
+  array a = array_of(GPURDMA_F32, 1009, true, digit), b = array_of(GPURDMA_F32, 1009, true, digit);
+  OK(gpurdma_group_barrier(group, NULL));
+  if (rank == victim) usleep(300000), raise(SIGKILL);
+  gpurdma_request *receive, *reduce = NULL;
+  OK(gpurdma_group_receive(group, victim, 0, &a.payload, &receive));
+  gpurdma_status status = gpurdma_group_all_reduce(group, GPURDMA_REDUCE_SUM, &b.payload, NULL, &reduce);
+  expect_blame(status ? status : gpurdma_request_wait(reduce, GPURDMA_TIMEOUT_DEFAULT));
+  expect_blame(gpurdma_request_wait(receive, GPURDMA_TIMEOUT_DEFAULT));
+  OK(gpurdma_request_destroy(receive));
+  OK(gpurdma_request_destroy(reduce));
+  /* The context is unharmed. */
+  expect_digits(&b, rank), array_free(&a);
+  leave();
+}
+
+static void killed_with_requests_open(void) {
+  victim = 1;
+  run_processes(2, 1u << victim, lose_a_peer_in_the_background);
+}
+
+static void dawdle(void) {
+  join(timeout_ms());
+  OK(gpurdma_group_barrier(group, NULL));
+  while (rank == 2 && gpurdma_group_check(group) == GPURDMA_OK) usleep(10000);
+  FAILS(gpurdma_group_barrier(group, NULL), TIMEOUT, "waiting for rank 2 to make collective call 2");
+  leave();
+}
+
+static void late_rank(void) { run_processes(4, 0, dawdle); }
+
+/* Shrinking with nobody lost mends the group. */
+static void expect_clash(gpurdma_status status, const char *first, const char *second) {
+  FAILS(status, MISMATCH, first);
+  FAILS(status, MISMATCH, second);
+  gpurdma_group *mended;
+  uint32_t old_size = size;
+  OK(gpurdma_group_shrink(group, &mended));
+  OK(gpurdma_group_destroy(group));
+  group = mended;
+  CHECK(describe(group).size == old_size);
+}
+
+static void disagree(void) {
+  bool odd = rank == size - 1;
+  array counts = array_of(GPURDMA_F32, odd ? 300007 : 5, true, digit);
+  array types = array_of(odd ? GPURDMA_I32 : GPURDMA_F32, 5, true, digit),
+        same = array_of(GPURDMA_F32, 5, true, digit);
+  expect_clash(sum(group, &counts), "of 5 f32", "of 300007 f32");
+  expect_clash(sum(group, &types), "of 5 f32", "of 5 i32");
+  expect_clash(gpurdma_group_all_reduce(group, odd ? GPURDMA_REDUCE_MAX : GPURDMA_REDUCE_SUM, &same.payload,
+                                        NULL, NULL),
+               "(sum)", "(max)");
+  expect_clash(gpurdma_group_broadcast(group, odd, &same.payload, NULL), "root 0", "root 1");
+  expect_clash(odd ? gpurdma_group_barrier(group, NULL) : sum(group, &same), "an all-reduce", "a barrier");
+  expect_digits(&counts, rank), expect_digits(&types, rank), expect_digits(&same, rank);
+}
+
+static void mismatches(void) {
+  run_group(3, disagree);
+  if (!is_slow()) run_group(4, disagree);
+}
+
+static void close_early(void) {
+  for (int round = 0; round < (is_slow() ? 10 : 1000); round++) {
+    join(60000);
+    array a = array_of(GPURDMA_F32, round % 3 ? 3 : 70001, round % 5 == 0, digit);
+    if (rank == round / 2 % 2u) usleep(round % 7 * 100);
+    OK(gpurdma_group_broadcast(group, round % 2, &a.payload, NULL));
+    expect_digits(&a, round % 2);
+    leave();
+  }
+}
+
+static void closing_right_after_the_last_collective(void) { run_processes(2, 0, close_early); }
+
+static void leave_too_soon(void) {
+  if (rank != 1) FAILS(gpurdma_group_barrier(group, NULL), PEER_LOST, "rank 1 has left");
+}
+
+static void rank_that_left(void) { run_group(3, leave_too_soon); }
+
+/* Each allocation and registration of joining fails in turn on rank 1. */
+static void fail_to_join(void) {
+  for (uint64_t spared = 0;; spared++) {
+    bool was_waiting;
+    if (rank == 1)
+      OK(gpurdma_fault_inject(GPURDMA_FAULT_ALLOCATION | GPURDMA_FAULT_REGISTRATION, spared, NULL));
+    gpurdma_status status = gpurdma_group_join(NULL, &group);
+    if (status) CHECK(strstr(gpurdma_last_error(), "injected fault"));
+    OK(gpurdma_fault_inject(0, 0, &was_waiting));
+    if (status) continue;
+    CHECK(spared > 2);
+    OK(gpurdma_group_barrier(group, NULL));
+    OK(gpurdma_group_destroy(group));
+    return;
+  }
+}
+
+static void faults_while_joining(void) { run_processes(2, 0, fail_to_join); }
+
+int main(int argc, char **argv) {
+  const test_case cases[] = {
+      CASE(killed_rank),    CASE(killed_rank_0),        CASE(stopped_rank),
+      CASE(stopped_rank_0), CASE(two_killed_at_once),   CASE(killed_with_requests_open),
+      CASE(late_rank),      CASE(mismatches),           CASE(closing_right_after_the_last_collective),
+      CASE(rank_that_left), CASE(faults_while_joining), CASE(killed_200_times)};
+  return run_cases(cases, COUNT(cases), argc, argv);
+}

@@ -1,0 +1,165 @@
+/* Tagged messages and windows. */
+#include "arrays.h"
+
+static void finish(gpurdma_request *request) {
+  OK(gpurdma_request_wait(request, GPURDMA_TIMEOUT_DEFAULT));
+  OK(gpurdma_request_destroy(request));
+}
+
+/* Every rank sends before it receives, which deadlocks if a send needs room at its peer. */
+static void halo_exchange(void) {
+  static const size_t counts[] = {0, 1, 1009, 700001};
+  uint32_t next = (rank + 1) % size, previous = (rank + size - 1) % size;
+  for (size_t c = 0; c < COUNT(counts); c++)
+    for (int kinds = 0; kinds < 4; kinds++) {
+      array own = array_of(GPURDMA_F32, counts[c], kinds & 1, digit);
+      array left = array_of(GPURDMA_F32, counts[c], kinds & 2, NULL);
+      array right = array_of(GPURDMA_F32, counts[c], kinds & 2, NULL);
+      gpurdma_request *requests[4];
+      OK(gpurdma_group_send(group, next, 1, &own.payload, &requests[0]));
+      OK(gpurdma_group_send(group, previous, 2, &own.payload, &requests[1]));
+      OK(gpurdma_group_receive(group, next, 2, &right.payload, &requests[2]));
+      OK(gpurdma_group_receive(group, previous, 1, &left.payload, &requests[3]));
+      for (int i = 0; i < 4; i++) finish(requests[i]);
+      expect_digits(&left, previous), expect_digits(&right, next), array_free(&own);
+    }
+}
+
+static gpurdma_payload number_at(int64_t *number) {
+  return (gpurdma_payload){.data = number, .count = 1, .dtype = GPURDMA_I64};
+}
+
+/* More than the queues hold, to a rank that takes the odd tag first. */
+static void tags_match_in_order(void) {
+  enum { MESSAGES = 300 };
+  int64_t numbers[MESSAGES];
+  gpurdma_request *requests[MESSAGES];
+  for (int i = 0; rank == 0 && i < MESSAGES; i++) {
+    numbers[i] = i;
+    gpurdma_payload payload = number_at(&numbers[i]);
+    OK(gpurdma_group_send(group, size - 1, UINT64_MAX - i % 2, &payload, &requests[i]));
+  }
+  for (int i = 0; rank == size - 1 && i < MESSAGES; i++) {
+    int64_t got;
+    int odd = i < MESSAGES / 2;
+    gpurdma_payload payload = number_at(&got);
+    OK(gpurdma_group_receive(group, 0, UINT64_MAX - odd, &payload, NULL));
+    CHECK(got == i % (MESSAGES / 2) * 2 + odd);
+  }
+  for (int i = 0; rank == 0 && i < MESSAGES; i++) finish(requests[i]);
+}
+
+static void misfits_and_cancellations(void) {
+  int64_t numbers[2] = {5, 6}, untouched = 0;
+  gpurdma_payload two = {.data = numbers, .count = 2, .dtype = GPURDMA_I64}, one = number_at(&untouched);
+  const char *both = "rank 0 sends 2 i64 with tag 3, but rank 1 receives 1 i64";
+  if (rank == 0) FAILS(gpurdma_group_send(group, 1, 3, &two, NULL), MISMATCH, both);
+  if (rank == 1) FAILS(gpurdma_group_receive(group, 0, 3, &one, NULL), MISMATCH, both);
+  FAILS(gpurdma_group_send(group, size, 0, &two, NULL), INVALID_ARGUMENT, "no rank");
+
+  gpurdma_request *request = NULL;
+  if (rank == 0) OK(gpurdma_group_send(group, 1, 4, &two, &request));
+  if (rank == 1) OK(gpurdma_group_receive(group, 0, 5, &one, &request));
+  if (rank == 1) FAILS(gpurdma_request_wait(request, 10), TIMEOUT, "rank 0");
+  OK(gpurdma_request_destroy(request));
+  OK(gpurdma_group_barrier(group, NULL));
+  for (uint64_t tag = 4; tag <= 5 && rank < 2; tag++) {
+    int64_t value = rank ? 0 : tag;
+    gpurdma_payload payload = number_at(&value);
+    OK(rank ? gpurdma_group_receive(group, 0, tag, &payload, NULL)
+            : gpurdma_group_send(group, 1, tag, &payload, NULL));
+    CHECK(value == (int64_t)tag);
+  }
+  CHECK(untouched == 0);
+}
+
+static void puts_and_gets(void) {
+  const size_t count = 200003;
+  uint32_t next = (rank + 1) % size, previous = (rank + size - 1) % size, sender;
+  for (int as_tensor = 0; as_tensor < 2; as_tensor++) {
+    array memory = array_of(GPURDMA_F32, count + 1, as_tensor, NULL),
+          own = array_of(GPURDMA_F32, count, true, digit);
+    gpurdma_window *window;
+    OK(gpurdma_window_create(group, &memory.payload, &window));
+    FAILS(gpurdma_window_wait(window, 0, NULL, NULL), TIMEOUT, "a notification");
+    FAILS(gpurdma_window_put(window, next, 8, &own.payload, NULL, NULL), INVALID_ARGUMENT, "do not fit");
+    OK(gpurdma_group_barrier(group, NULL));
+
+    uint64_t notification = 100 + rank;
+    OK(gpurdma_window_put(window, next, 4, &own.payload, &notification, NULL));
+    OK(gpurdma_window_wait(window, GPURDMA_TIMEOUT_DEFAULT, &sender, &notification));
+    CHECK(sender == previous && notification == 100 + previous);
+    array_fetch(&memory);
+    CHECK(((uint8_t *)memory.host)[3] == 0x7b);
+    for (size_t i = 0; i < count; i++) CHECK(array_get(&memory, i + 1) == digit(previous, i));
+
+    array back = array_of(GPURDMA_F32, count, as_tensor, NULL);
+    OK(gpurdma_window_get(window, next, 4, &back.payload, NULL));
+    expect_digits(&back, rank);
+    OK(gpurdma_group_barrier(group, NULL));
+
+    if (rank == 1) OK(gpurdma_window_destroy(window));
+    OK(gpurdma_group_barrier(group, NULL));
+    if (rank == 0 && size > 1)
+      FAILS(gpurdma_window_put(window, 1, 0, &own.payload, NULL, NULL), WRONG_STATE, "destroyed");
+    if (rank != 1) OK(gpurdma_window_destroy(window));
+    array_free(&memory), array_free(&own);
+  }
+}
+
+/* The target makes no call at all until the data is there. */
+static void puts_need_no_call_on_the_target(void) {
+  int64_t flag = 0, one = 1;
+  gpurdma_payload memory = number_at(&flag), source = number_at(&one);
+  gpurdma_window *window;
+  OK(gpurdma_window_create(group, &memory, &window));
+  if (rank == 0) OK(gpurdma_window_put(window, size - 1, 0, &source, NULL, NULL));
+  for (double start = now(); rank == size - 1 && !__atomic_load_n(&flag, __ATOMIC_ACQUIRE); usleep(1000))
+    CHECK(now() - start < 60);
+  OK(gpurdma_group_barrier(group, NULL));
+  OK(gpurdma_window_destroy(window));
+}
+
+/* Rank 0's collective fills its slots at rank 1, which wants a message first. */
+static void a_waiting_collective_holds_up_no_message(void) {
+  array sum = array_of(GPURDMA_F32, 700001, false, digit),
+        message = array_of(GPURDMA_F32, 700001, false, digit);
+  gpurdma_request *request;
+  if (rank == 1) OK(gpurdma_group_receive(group, 0, 0, &message.payload, NULL));
+  OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_MAX, &sum.payload, NULL, &request));
+  if (rank == 0) OK(gpurdma_group_send(group, 1, 0, &message.payload, NULL));
+  finish(request);
+  expect_digits(&message, rank == 1 ? 0 : rank), array_free(&sum);
+}
+
+static void everything(void) {
+  halo_exchange();
+  tags_match_in_order();
+  puts_and_gets();
+  puts_need_no_call_on_the_target();
+  if (size == 1) return;
+  misfits_and_cancellations();
+  a_waiting_collective_holds_up_no_message();
+}
+
+static void one_rank(void) { run_group(1, everything); }
+static void two_ranks(void) { run_group(2, everything); }
+static void three_ranks(void) { run_group(3, everything); }
+
+static void destroy_the_group_first(void) {
+  join(60000);
+  array own = array_of(GPURDMA_F32, 100003, false, digit);
+  gpurdma_request *request;
+  OK((rank ? gpurdma_group_receive : gpurdma_group_send)(group, 1 - rank, 0, &own.payload, &request));
+  leave();
+  finish(request);
+  expect_digits(&own, 0);
+}
+
+static void requests_keep_their_group(void) { run_processes(2, 0, destroy_the_group_first); }
+
+int main(int argc, char **argv) {
+  const test_case cases[] = {CASE(one_rank), CASE(two_ranks), CASE(three_ranks),
+                             CASE(requests_keep_their_group)};
+  return run_cases(cases, COUNT(cases), argc, argv);
+}
