@@ -7,6 +7,7 @@
 #include "gpurdma/core.hpp"
 #include "gpurdma/create.hpp"
 #include "gpurdma/exchange.hpp"
+#include "gpurdma/group.hpp"
 #include "gpurdma/ops.hpp"
 
 #endif

@@ -1,0 +1,220 @@
+// Groups, for gpurdma.hpp: collectives, messages and windows, and autograd through them.
+// SPDX-License-Identifier: MIT OR Apache-2.0
+#ifndef GPURDMA_GROUP_HPP
+#define GPURDMA_GROUP_HPP
+
+#include <optional>
+#include <vector>
+
+#include "exchange.hpp"
+#include "tensor.hpp"
+
+namespace gpurdma {
+
+/// The elements that an operation reads: a tensor, a vector, `{pointer, count}` or a buffer().
+class Input {
+ public:
+  Input(const Tensor &tensor) { raw_.tensor = tensor.get(); }
+  template <class T>
+  Input(const T *data, size_t count) {
+    raw_.data = const_cast<T *>(data);
+    raw_.count = count;
+    raw_.dtype = dtype_of<T>;
+  }
+  template <class T>
+  Input(const std::vector<T> &elements) : Input(elements.data(), elements.size()) {}
+  Input(const gpurdma_payload &raw) : raw_(raw) {}
+
+  const gpurdma_payload *get() const noexcept { return &raw_; }
+
+ private:
+  gpurdma_payload raw_{};
+};
+
+/// The elements that an operation may write.
+class Output : public Input {
+ public:
+  Output(const Tensor &tensor) : Input(tensor) {}
+  template <class T>
+  Output(T *data, size_t count) : Input(data, count) {
+    static_assert(!std::is_const_v<T>, "an output cannot be const");
+  }
+  template <class T>
+  Output(std::vector<T> &elements) : Input(elements) {}
+  Output(const gpurdma_payload &raw) : Input(raw) {}
+
+  /// Elements of one side of an exchange's buffer. A count of 0 is all from `first` on.
+  template <class T>
+  static Output buffer(const Exchange &exchange, size_t buffer, gpurdma_side side, size_t first = 0,
+                       size_t count = 0) {
+    return gpurdma_payload{nullptr, nullptr, count, dtype_of<T>, side, exchange.get(), buffer, first, {}};
+  }
+};
+
+/// An operation in the background. Destroying it waits for a collective, and cancels anything else.
+class [[nodiscard]] Request : public Handle<gpurdma_request, gpurdma_request_destroy> {
+ public:
+  using Handle::Handle;
+
+  void wait(Timeout timeout = default_timeout) const { check(gpurdma_request_wait(get(), timeout.count())); }
+  /// Whether it has ended. Throws if it has failed.
+  bool poll() const { return detail::get<bool>(gpurdma_request_poll, get()); }
+  /// Makes later work on the stream of the group's context wait for it.
+  void precede_stream() const { check(gpurdma_request_precede_stream(get())); }
+};
+
+namespace detail {
+
+template <class Function, class... Inputs>
+Request start(Function function, Inputs... inputs) {
+  return Request(get<gpurdma_request *>(function, inputs...));
+}
+
+}  // namespace detail
+
+/// Processes that move tensors between them. Operations block; their `_async` forms give a request.
+class Group : public Handle<gpurdma_group, gpurdma_group_destroy> {
+ public:
+  /// Takes over a group of the C API, such as one from gpurdma_group_from_mpi().
+  using Handle::Handle;
+
+  /// The group that the environment describes, or a group of one.
+  static Group join(const gpurdma_group_options &options = sized<gpurdma_group_options>()) {
+    return Group(detail::get<gpurdma_group *>(gpurdma_group_join, &options));
+  }
+  static Group create(const gpurdma_bootstrap &bootstrap,
+                      const gpurdma_group_options &options = sized<gpurdma_group_options>()) {
+    return Group(detail::get<gpurdma_group *>(gpurdma_group_create, &bootstrap, &options));
+  }
+  /// A new group of the ranks that are not lost.
+  [[nodiscard]] Group shrink() const {
+    return Group(detail::get<gpurdma_group *>(gpurdma_group_shrink, get()));
+  }
+
+  gpurdma_group_info info() const { return detail::query<gpurdma_group_info>(gpurdma_group_query, get()); }
+  uint32_t rank() const { return info().rank; }
+  uint32_t size() const { return info().size; }
+  uint32_t former_rank(uint32_t present) const {
+    return detail::get<uint32_t>(gpurdma_group_former_rank, get(), present);
+  }
+  Context context() const { return Context(detail::get<gpurdma_context *>(gpurdma_group_context, get())); }
+  gpurdma_group_traffic counters() const {
+    return detail::query<gpurdma_group_traffic>(gpurdma_group_counters, get());
+  }
+  /// Throws the failure that has broken the group, if any has.
+  void check() const { gpurdma::check(gpurdma_group_check(get())); }
+
+  void barrier() const { run(gpurdma_group_barrier); }
+  void all_reduce(gpurdma_reduction reduction, Output in_place) const {
+    run(gpurdma_group_all_reduce, reduction, in_place.get(), nullptr);
+  }
+  void all_reduce(gpurdma_reduction reduction, Input input, Output output) const {
+    run(gpurdma_group_all_reduce, reduction, input.get(), output.get());
+  }
+  void reduce_scatter(gpurdma_reduction reduction, Input input, Output output) const {
+    run(gpurdma_group_reduce_scatter, reduction, input.get(), output.get());
+  }
+  void all_gather(Input input, Output output) const {
+    run(gpurdma_group_all_gather, input.get(), output.get());
+  }
+  void broadcast(uint32_t root, Output payload) const { run(gpurdma_group_broadcast, root, payload.get()); }
+  void send(uint32_t peer, uint64_t tag, Input input) const {
+    run(gpurdma_group_send, peer, tag, input.get());
+  }
+  void receive(uint32_t peer, uint64_t tag, Output output) const {
+    run(gpurdma_group_receive, peer, tag, output.get());
+  }
+
+  Request barrier_async() const { return detail::start(gpurdma_group_barrier, get()); }
+  Request all_reduce_async(gpurdma_reduction reduction, Output in_place) const {
+    return detail::start(gpurdma_group_all_reduce, get(), reduction, in_place.get(), nullptr);
+  }
+  Request all_reduce_async(gpurdma_reduction reduction, Input input, Output output) const {
+    return detail::start(gpurdma_group_all_reduce, get(), reduction, input.get(), output.get());
+  }
+  Request reduce_scatter_async(gpurdma_reduction reduction, Input input, Output output) const {
+    return detail::start(gpurdma_group_reduce_scatter, get(), reduction, input.get(), output.get());
+  }
+  Request all_gather_async(Input input, Output output) const {
+    return detail::start(gpurdma_group_all_gather, get(), input.get(), output.get());
+  }
+  Request broadcast_async(uint32_t root, Output payload) const {
+    return detail::start(gpurdma_group_broadcast, get(), root, payload.get());
+  }
+  Request send_async(uint32_t peer, uint64_t tag, Input input) const {
+    return detail::start(gpurdma_group_send, get(), peer, tag, input.get());
+  }
+  Request receive_async(uint32_t peer, uint64_t tag, Output output) const {
+    return detail::start(gpurdma_group_receive, get(), peer, tag, output.get());
+  }
+
+  /// Call it right after backward. For a loss that is a mean over this rank's rows, take the mean, with
+  /// their number as the weight.
+  void reduce_gradients(const std::vector<Tensor> &parameters, gpurdma_reduction reduction,
+                        double weight = 1) const {
+    detail::TensorArray raw(parameters);
+    gpurdma::check(
+        gpurdma_group_reduce_gradients(raw.site.get(), get(), raw.data(), raw.size(), reduction, weight));
+  }
+
+ private:
+  template <class Function, class... Inputs>
+  void run(Function function, Inputs... inputs) const {
+    gpurdma::check(function(get(), inputs..., nullptr));
+  }
+};
+
+/// Collectives that give a new tensor, through which gradients flow.
+inline Tensor all_reduce(const Group &group, const Tensor &x, gpurdma_reduction reduction) {
+  return x.site().record(gpurdma_op_all_reduce, group.get(), x.get(), reduction);
+}
+inline Tensor reduce_scatter(const Group &group, const Tensor &x, gpurdma_reduction reduction) {
+  return x.site().record(gpurdma_op_reduce_scatter, group.get(), x.get(), reduction);
+}
+inline Tensor all_gather(const Group &group, const Tensor &x) {
+  return x.site().record(gpurdma_op_all_gather, group.get(), x.get());
+}
+inline Tensor broadcast_from(const Group &group, const Tensor &x, uint32_t root) {
+  return x.site().record(gpurdma_op_broadcast_from, group.get(), x.get(), root);
+}
+
+/// Memory of each rank that the others write and read. Offsets are in bytes.
+class Window : public Handle<gpurdma_window, gpurdma_window_destroy> {
+ public:
+  using Handle::Handle;
+  using Notification = std::optional<uint64_t>;
+
+  struct Arrival {
+    uint32_t peer;
+    uint64_t notification;
+  };
+
+  /// All ranks make theirs together.
+  Window(const Group &group, Output memory)
+      : Handle(detail::get<gpurdma_window *>(gpurdma_window_create, group.get(), memory.get())) {}
+
+  void put(uint32_t peer, size_t offset, Input input, Notification notification = {}) const {
+    put_async(peer, offset, input, notification).wait();
+  }
+  Request put_async(uint32_t peer, size_t offset, Input input, Notification notification = {}) const {
+    return detail::start(gpurdma_window_put, get(), peer, offset, input.get(),
+                         notification ? &*notification : nullptr);
+  }
+
+  using Handle::get;
+  void get(uint32_t peer, size_t offset, Output output) const { get_async(peer, offset, output).wait(); }
+  Request get_async(uint32_t peer, size_t offset, Output output) const {
+    return detail::start(gpurdma_window_get, get(), peer, offset, output.get());
+  }
+
+  /// Takes the oldest notification.
+  Arrival wait(Timeout timeout = default_timeout) const {
+    Arrival arrival{};
+    check(gpurdma_window_wait(get(), timeout.count(), &arrival.peer, &arrival.notification));
+    return arrival;
+  }
+};
+
+}  // namespace gpurdma
+
+#endif
