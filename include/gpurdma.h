@@ -2657,7 +2657,7 @@ typedef struct gpurdma_group_traffic {
 
 /**
  * Non-blocking messages in host memory, in order for each peer and tag: what the MPI engine runs on.
- * Tags are below 32768. The functions return 0 for success, and must not call gpurdma.
+ * Nothing else may use its tags, which are below 32768. The functions return 0 for success, and must not call gpurdma.
  */
 typedef struct gpurdma_messenger {
   /**
@@ -2685,9 +2685,10 @@ typedef struct gpurdma_messenger {
    */
   int32_t (*cancel)(void *user_data, uint64_t request);
   /**
-   * Called once, last, even if the group could not be made. May be null.
+   * Called once, last, even if the group could not be made. Unless `is_quiet`, messages
+   * for it may still arrive. May be null.
    */
-  void (*release)(void *user_data);
+  void (*release)(void *user_data, bool is_quiet);
   /**
    * GPURDMA_MESSENGER_* flags.
    */

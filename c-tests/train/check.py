@@ -16,6 +16,7 @@ from pathlib import Path
 
 LAUNCHER, TRAIN, DIGITS, CHECK, RANKS = sys.argv[1:]
 TOLERANCE = 1e-4
+SKIPPED = 77
 STRUCT_CODES = {"F32": "f", "F64": "d", "I64": "q"}
 
 
@@ -27,10 +28,12 @@ def train(*arguments):
 
 def expect(run, losses, correct, rows):
     print(run.stdout, run.stderr, sep="")
+    if run.returncode == SKIPPED:
+        sys.exit(SKIPPED)
     assert run.returncode == 0
     heading = run.stdout.split("step 0")[0]
     assert os.environ["GPURDMA_DEVICE"] in heading
-    assert os.environ["GPURDMA_PROVIDER"] in heading or RANKS == "1"
+    assert os.environ.get("TRAIN_CONNECTION", os.environ["GPURDMA_PROVIDER"]) in heading or RANKS == "1"
     printed = [
         (int(k), float(x)) for k, x in re.findall(r"^step (\d+) loss (\d+\.\d{6})$", run.stdout, re.MULTILINE)
     ]
