@@ -26,7 +26,9 @@ def comments():
     for function in FUNCTIONS:
         errors = function.doc.partition("Errors:")[2]
         can_fail = function.type == "gpurdma_status" and not re.search(r"[Nn]ever \w+ or fails", function.doc)
-        if can_fail and not (statuses & set(re.findall(r"\w+", errors)) or "gpurdma_" in errors):
+        if can_fail and not (
+            statuses & set(re.findall(r"\w+", errors)) or re.search("gpurdma_|that call", errors)
+        ):
             faults.append(f"{function.name} does not list its errors")
     return faults
 

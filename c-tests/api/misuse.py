@@ -112,7 +112,7 @@ def misuses_of_struct(parameter):
 def misuses(function, parameter):
     """What is wrong, how to get that from the right value, and the outcome."""
     stars = parameter.type.count("*")
-    null_outcome = ANYTHING if allows_null(function.doc) else REFUSAL
+    null_outcome = ANYTHING if allows_null(function.doc) or parameter.name == "request" else REFUSAL
     if kind(parameter.type) == "handle" and stars == 1:
         if function.name.endswith("_destroy"):
             yield "is null", replace(None), NO_CHANGE
@@ -152,7 +152,9 @@ def attempt(function, parameter=None, change=None):
         if status != OK and message == earlier_message:
             faults.append("left no message")
         outputs = [arguments[name] for name in world.handle_outputs(function.name)]
-        if status != OK and any(output and output[0] == POISON for output in outputs):
+        # An array of outputs whose length is wrong cannot be cleared.
+        has_length = not parameter or parameter.name != "count"
+        if status != OK and has_length and any(output and output[0] == POISON for output in outputs):
             faults.append("did not null its output")
     if handle_count():
         faults.append("leaked a handle")

@@ -1,6 +1,7 @@
 /* The library as a guest in someone's process: exit, fork and signals. */
 #include <signal.h>
 #include <stdatomic.h>
+#include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -149,9 +150,28 @@ static void our_threads_take_no_signals(void) {
   finish(stalled);
 }
 
+static void a_file_size_limit_is_an_error_and_no_signal(void) {
+  gpurdma_context *context;
+  gpurdma_exchange *exchange;
+  struct rlimit usual;
+  OK(gpurdma_context_create(&(gpurdma_context_options){.struct_size = sizeof(gpurdma_context_options),
+                                                       .device = GPURDMA_DEVICE_CPU},
+                            &context));
+  CHECK(!getrlimit(RLIMIT_FSIZE, &usual) &&
+        !setrlimit(RLIMIT_FSIZE, &(struct rlimit){BYTES, usual.rlim_max}));
+  FAILS(gpurdma_exchange_create(context, sizeof(payload), &(gpurdma_buffer){.bytes = 8 * BYTES}, 1, NULL,
+                                &exchange),
+        OUT_OF_MEMORY, "ulimit -f");
+  CHECK(!setrlimit(RLIMIT_FSIZE, &usual));
+  OK(gpurdma_context_destroy(context));
+}
+
 int main(int argc, char **argv) {
-  const test_case cases[] = {CASE(exit_with_work_in_flight), CASE(no_signal_handler_is_installed),
+  const test_case cases[] = {CASE(exit_with_work_in_flight),
+                             CASE(no_signal_handler_is_installed),
                              CASE(a_forked_child_gets_errors_and_the_parent_goes_on),
-                             CASE(signals_neither_end_nor_restart_a_wait), CASE(our_threads_take_no_signals)};
+                             CASE(signals_neither_end_nor_restart_a_wait),
+                             CASE(our_threads_take_no_signals),
+                             CASE(a_file_size_limit_is_an_error_and_no_signal)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

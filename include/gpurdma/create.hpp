@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "exchange.hpp"
 #include "tensor.hpp"
 
 namespace gpurdma {
@@ -68,6 +69,13 @@ Tensor from_memory(const Site &site, const Dims &shape, T *data, const Dims &str
                             strides.empty() ? nullptr : strides.data(), data, +release, kept.get());
   kept.release();
   return made;
+}
+
+/// A tensor over one side of an exchange's buffer. It can be used while that side owns the exchange.
+inline Tensor from_exchange(const Site &site, const Exchange &exchange, size_t buffer, const Dims &shape,
+                            gpurdma_dtype dtype = GPURDMA_F32, gpurdma_side side = GPURDMA_SIDE_DEVICE) {
+  return site.record(gpurdma_op_from_exchange, exchange.get(), buffer, side, dtype, shape.data(),
+                     shape.size());
 }
 
 inline Tensor from_dlpack(const Site &site, DLManagedTensorVersioned *managed) {

@@ -54,7 +54,7 @@ pub fn allocate(device: &'static Device, len: usize) -> Result<(Arc<Storage>, Ma
     }
     // SAFETY: the descriptor is new and ours.
     let (file, len) = (unsafe { File::from_raw_fd(descriptor) }, len.max(1));
-    file.set_len(len as u64).map_err(|cause| Error::os("size guarded host memory", cause))?;
+    cpu::grow_file(&file, len as u64)?;
     let (own, callers) = (Mapping::new(&file, len)?, Mapping::new(&file, len)?);
     let address = own.address;
     // SAFETY: the release drops the pinning first and then the mapping, and nothing else does.

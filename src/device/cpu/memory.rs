@@ -58,6 +58,20 @@ fn file() -> Result<&'static File> {
     Ok(FILE.get_or_init(|| file))
 }
 
+/// Sets the length of a shared-memory file. Past the process's limit the kernel would kill it with SIGXFSZ.
+pub fn grow_file(file: &File, bytes: u64) -> Result<()> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the call only fills the struct.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
+    ensure!(
+        bytes <= limit.rlim_cur,
+        OutOfMemory,
+        "shared memory counts as a file, and {bytes} bytes are past the file size limit of {}; use `ulimit -f unlimited`",
+        limit.rlim_cur
+    );
+    file.set_len(bytes).map_err(|cause| Error::os("grow a shared-memory file", cause))
+}
+
 fn heap_layout(capacity: usize) -> Layout {
     Layout::from_size_align(capacity, HEAP_ALIGNMENT).expect("a small size and a power of two")
 }
@@ -80,7 +94,7 @@ pub fn allocate(capacity: usize) -> Result<(usize, Option<u64>)> {
     let offset = {
         let mut end = FILE_END.lock();
         let grown = *end + capacity.next_multiple_of(HUGE_PAGE) as u64;
-        file.set_len(grown).map_err(|cause| Error::os("grow the shared-memory file", cause))?;
+        grow_file(file, grown)?;
         std::mem::replace(&mut *end, grown)
     };
     let protection = libc::PROT_READ | libc::PROT_WRITE;

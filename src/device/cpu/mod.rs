@@ -3,7 +3,7 @@
 mod memory;
 mod queue;
 
-pub use memory::{SHAREABLE_FROM, check_fits, memory_size, shared_file};
+pub use memory::{SHAREABLE_FROM, check_fits, grow_file, memory_size, shared_file};
 pub(super) use memory::{allocate, free};
 pub use queue::JobQueue;
 pub(super) use queue::PlainJob;

@@ -1,0 +1,105 @@
+// Each allocation, registration, verbs call, compilation, launch and descriptor of each job fails in turn.
+// The job gets an error with that cause. Then it either gives up, and nothing has leaked, or repeats the
+// step, and gets the right results.
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include <atomic>
+
+#include "jobs.hpp"
+#include "leaks.h"
+
+using namespace gpurdma;
+
+// Gives whether the job met a failure, which must have `cause` in its message. `relieve` ends the trouble.
+static bool run(const Job &job, bool persists, const char *cause, const std::function<void()> &relieve) {
+  std::atomic<bool> failed = false;
+  auto note = [&](const Error &error) {
+    if (!strstr(error.what(), cause))
+      FAIL("%s failed without naming \"%s\": %s", job.name, cause, error.what());
+    failed = true;
+    relieve();
+  };
+  try {
+    job.run([&](auto &work) {
+      try {
+        work();
+      } catch (const Error &error) {
+        if (!persists) throw;
+        note(error);
+        work();
+      }
+    });
+  } catch (const Error &error) {
+    if (persists) FAIL("%s could not go on: %s", job.name, error.what());
+    note(error);
+  }
+  CHECK(handle_count() == 0);
+  return failed;
+}
+
+// Gives how many failures it has injected.
+static uint64_t sweep(uint32_t site) {
+  uint64_t total = 0;
+  for (const Job &job : jobs) {
+    for (bool persists : {false, true}) {
+      uint64_t struck = 0, reported = 0;
+      for (;; struck++) {
+        // What has been compiled is kept, so that the next compilation is the first again.
+        inject_fault(site, site == GPURDMA_FAULT_COMPILATION ? struck > 0 : struck);
+        reported += run(job, persists, "injected fault", [] {});
+        if (inject_fault(0)) break;
+        expect_empty_pools();
+      }
+      if (struck) printf("  %s: %zu injected, %zu reported\n", job.name, struck, reported);
+      total += struck;
+    }
+  }
+  return total;
+}
+
+static void compilations() { CHECK(sweep(GPURDMA_FAULT_COMPILATION) > 0); }
+static void allocations() { CHECK(sweep(GPURDMA_FAULT_ALLOCATION) > 0); }
+static void launches() { CHECK(sweep(GPURDMA_FAULT_LAUNCH) > 0); }
+
+// Gives whether the job failed with `spare` descriptors left. It runs in a child, so that nothing is open
+// yet.
+static bool runs_out(const Job &job, bool persists, rlim_t spare) {
+  fflush(stdout);
+  pid_t child = fork();
+  if (!child) {
+    rlimit usual, tight;
+    CHECK(!getrlimit(RLIMIT_NOFILE, &usual));
+    tight = {256, usual.rlim_max};
+    CHECK(!setrlimit(RLIMIT_NOFILE, &tight));
+    while (dup(STDERR_FILENO) >= 0) continue;
+    tight.rlim_cur += spare;
+    CHECK(!setrlimit(RLIMIT_NOFILE, &tight));
+    auto relieve = [&] { CHECK(!setrlimit(RLIMIT_NOFILE, &usual)); };
+    bool failed = run(job, persists, "Too many open files", relieve);
+    CHECK(!run(job, false, "", relieve));
+    exit(failed ? 42 : 0);
+  }
+  int status;
+  CHECK(waitpid(child, &status, 0) == child);
+  if (!WIFEXITED(status) || (WEXITSTATUS(status) && WEXITSTATUS(status) != 42))
+    FAIL("%s with %zu descriptors ended with wait status %#x", job.name, (size_t)spare, status);
+  return WEXITSTATUS(status);
+}
+
+// Before this process makes a handle, so that its children may.
+static void descriptors() {
+  for (const Job &job : jobs) {
+    rlim_t spare = 0;
+    while (runs_out(job, false, spare) && runs_out(job, true, spare)) spare++;
+    printf("  %s needs %zu\n", job.name, (size_t)spare);
+    CHECK(spare > 0);
+  }
+}
+
+int main(int argc, char **argv) {
+  setenv("GPURDMA_CACHE_DIR", "off", 1);
+  const test_case cases[] = {CASE(descriptors), CASE(compilations), CASE(allocations), CASE(launches)};
+  return run_cases(cases, COUNT(cases), argc, argv);
+}

@@ -1,0 +1,84 @@
+#include "jobs.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+using namespace gpurdma;
+
+// Large enough for memory that is shared by file, and for work that leaves the calling thread.
+constexpr size_t ROWS = 512, COLUMNS = 256, ELEMENTS = ROWS * COLUMNS;
+
+static bool all_are(const float *first, size_t count, float value) {
+  return std::all_of(first, first + count, [=](float element) { return element == value; });
+}
+
+static void expect(const Step &step, const Tensor &tensor, float value) {
+  std::vector<float> elements;
+  step([&] { elements = tensor.to_vector<float>(); });
+  if (!all_are(elements.data(), elements.size(), value))
+    FAIL("%s is not %g", tensor.to_string().c_str(), value);
+}
+
+static void exchanges(const Step &step) {
+  struct Pair {
+    float *input, *output;
+  };
+  std::vector<float> adopted(ELEMENTS, 3);
+  Context context;
+  OnHost<Pair> host;
+  OnDevice<Pair> device;
+  Tensor earlier;
+  step([&] { host = OnHost<Pair>(context, {buffer(&Pair::input, 1), buffer(&Pair::output, 1)}); });
+  step([&] { host.adopt(0, adopted.data(), nullptr, ELEMENTS * sizeof(float)); });
+  step([&] { host.resize(1, ELEMENTS * sizeof(float)); });
+  step([&] { device = std::move(host).to_device(); });
+  step([&] {
+    Tensor input = from_exchange(context, device, 0, ELEMENTS);
+    from_exchange(context, device, 1, ELEMENTS).assign(input * input);
+    earlier = input + 1;
+    flush(context);
+  });
+  step([&] { host = std::move(device).to_host(); });
+  CHECK(all_are(host->output, ELEMENTS, 9));
+  step([&] { host.begin_write().input[0] = 0; });
+  step([&] { device = std::move(host).to_device(); });
+  expect(step, earlier, 4);
+}
+
+static void gradients(const Step &step) {
+  Context context, cpu(GPURDMA_DEVICE_CPU);
+  Tensor x, w, b, old_w;
+  step([&] { x = from_host(cpu, {ROWS, COLUMNS}, std::vector<float>(ELEMENTS, 2)).to(context); });
+  step([&] { w = parameter(full(context, COLUMNS, 3)); });
+  step([&] { b = parameter(ones(context, {ROWS, 1})); });
+  Tensor rows = (x * w + b).softmax(1) * COLUMNS * (x * w + b);
+  step([&] { (x * w + b).sum().backward(); });
+  expect(step, rows, 7);
+  expect(step, w.grad(), 2 * ROWS);
+  expect(step, b.grad(), COLUMNS);
+
+  // An assignment that fails is dropped whole, so that making it again does not apply it twice.
+  old_w = w + 0;
+  step([&] {
+    w.assign(w - w.grad() / ROWS);
+    flush(context);
+  });
+  expect(step, w, 1);
+  expect(step, old_w, 3);
+}
+
+static void rows_and_files(const Step &step) {
+  Context context;
+  Tensor table, picked;
+  step([&] { table = parameter(full(context, {ROWS, COLUMNS}, 2)); });
+  step([&] { picked = table.index_select(0, arange(context, 0, ROWS, 1, GPURDMA_I64)); });
+  step([&] { concat({picked, table}).sum().backward(); });
+  std::string path = "/tmp/gpurdma-job-" + std::to_string(getpid());
+  std::shared_ptr<const char> remover(path.c_str(), unlink);
+  step([&] { save(path, {{"gradient", table.grad()}}); });
+  step([&] { picked = Archive(path).load(context, "gradient"); });
+  expect(step, picked, 2);
+}
+
+const std::vector<Job> jobs = {CASE(exchanges), CASE(gradients), CASE(rows_and_files)};
