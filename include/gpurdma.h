@@ -4747,8 +4747,8 @@ gpurdma_status gpurdma_tensor_backward(struct gpurdma_scope *scope,
  * The gradients of `output` with respect to `inputs`, as `count` tensors that the scope owns. Nothing
  * accumulates.
  *
- * An input that the output does not depend on gets zeros. `flags` are GPURDMA_GRAD_*. Otherwise it works
- * and blocks as gpurdma_tensor_backward().
+ * An input that the output does not depend on gets zeros. `upstream` may be null, and `flags` are
+ * GPURDMA_GRAD_*. Otherwise it works and blocks as gpurdma_tensor_backward().
  *
  * Errors: as that call; UNSUPPORTED for GPURDMA_GRAD_DIFFERENTIABLE through a custom op.
  */

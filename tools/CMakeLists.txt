@@ -3,3 +3,8 @@ include_directories(common)
 
 file(GLOB perf_sources CONFIGURE_DEPENDS perf/*.c)
 gpurdma_program(gpurdma-perf common/cli.c ${perf_sources})
+gpurdma_program(gpurdma-info common/cli.c info/main.c info/outline.c)
+
+if(GPURDMA_INSTALL)
+  install(TARGETS gpurdma-info gpurdma-perf)
+endif()
