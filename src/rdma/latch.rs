@@ -34,6 +34,10 @@ impl<T> Latch<T> {
         Held(self)
     }
 
+    pub fn try_lock(&self) -> Option<Held<'_, T>> {
+        (!self.held.swap(true, Ordering::Acquire)).then(|| Held(self))
+    }
+
     /// [`Latch::lock`] for those who will be back at once.
     #[inline(always)]
     pub fn lock_politely(&self) -> Held<'_, T> {

@@ -1,25 +1,56 @@
-//! Queue pairs between the processes of one host.
+//! Queue pairs between the processes of one user on one host.
+//!
+//! Each direction of a connection is a [`channel`]: a ring of packets in anonymous shared memory,
+//! which the requester fills and the responder carries out. Where a region can be mapped, its owner
+//! lends it, and the requester copies straight to or from it ([`direct`]). Descriptors, loans and
+//! wake-ups travel over a [`link`], a Unix socket that also tells of a peer's death.
+//!
+//! Whoever polls a completion queue does the work of its queue pairs. When nobody does, the
+//! device's [`service`] thread takes over.
+//!
+//! A peer can write anything into a channel at any time. So each value there is read once, and is
+//! checked against private state before it leads to an address.
 
-use super::provider;
-use crate::error::{Result, bail};
+mod bell;
+mod mapping;
+mod socket;
 
-pub struct MappedRegion(std::ops::Range<usize>);
+mod channel;
+mod link;
 
-impl MappedRegion {
-    pub fn address(&self) -> usize {
-        self.0.start
-    }
+mod keys;
+mod reach;
 
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-}
+mod direct;
+mod outbound;
+mod receives;
+mod requester;
+mod responder;
 
+mod engine;
+mod hub;
+mod service;
+
+mod cq;
+mod domain;
+mod nic;
+mod qp;
+
+use std::hash::BuildHasher;
+use std::os::unix::fs::MetadataExt;
+
+pub use mapping::MappedRegion;
+pub use nic::open;
+
+const MAX_MESSAGE: u64 = 1 << 31;
+const MTU: u32 = 4096;
+
+/// The status of a failed completion: a `GPURDMA_WC_*`.
+type Failure = u32;
+
+/// Equal in processes that can connect: one kernel, one network namespace and one user.
 pub fn host_id() -> u64 {
-    // SAFETY: it only reads a number.
-    unsafe { libc::gethostid() as u64 }
-}
-
-pub fn open() -> Result<Box<dyn provider::Nic>> {
-    bail!(Unsupported, "this build has no shm provider")
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok();
+    let namespace = std::fs::metadata("/proc/self/ns/net").map(|file| file.ino()).ok();
+    rustc_hash::FxBuildHasher.hash_one((boot, namespace, socket::own_user()))
 }

@@ -1,0 +1,80 @@
+//! Descriptors that become readable on request.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use super::socket::adopt;
+use crate::error::{Error, Result};
+
+pub struct Bell(OwnedFd);
+
+impl Bell {
+    pub fn new() -> Result<Self> {
+        // SAFETY: the descriptor is new.
+        let made = unsafe { adopt(libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) };
+        made.map(Self).map_err(|cause| Error::os("create an event descriptor", cause))
+    }
+
+    pub fn ring(&self) {
+        // SAFETY: the descriptor is ours. The call fails only if it is readable already.
+        unsafe { libc::eventfd_write(self.0.as_raw_fd(), 1) };
+    }
+
+    pub fn silence(&self) {
+        // SAFETY: the descriptor is ours and the output is live. It fails only if it is silent already.
+        unsafe { libc::eventfd_read(self.0.as_raw_fd(), &mut 0) };
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A completion queue's bell, which rings once each time that it is armed.
+#[derive(Default)]
+pub struct Alarm {
+    armed: AtomicU8,
+    bell: OnceLock<Bell>,
+}
+
+impl Alarm {
+    const FOR_SOLICITED: u8 = 1;
+    const FOR_ANY: u8 = 2;
+
+    pub fn bell(&self) -> Result<&Bell> {
+        if let Some(bell) = self.bell.get() {
+            return Ok(bell);
+        }
+        let bell = Bell::new()?;
+        Ok(self.bell.get_or_init(|| bell))
+    }
+
+    pub fn arm(&self, solicited_only: bool) -> Result<()> {
+        self.bell()?.silence();
+        self.armed
+            .fetch_max(if solicited_only { Self::FOR_SOLICITED } else { Self::FOR_ANY }, Ordering::SeqCst);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn is_armed(&self) -> bool {
+        self.armed.load(Ordering::Acquire) != 0
+    }
+
+    /// `urgent` is for failures and solicited messages.
+    #[inline(always)]
+    pub fn note_completion(&self, urgent: bool) {
+        if self.is_armed() {
+            self.go_off(urgent);
+        }
+    }
+
+    #[cold]
+    fn go_off(&self, urgent: bool) {
+        let wanted = urgent || self.armed.load(Ordering::Acquire) == Self::FOR_ANY;
+        if wanted && self.armed.swap(0, Ordering::AcqRel) != 0 {
+            self.bell.get().inspect(|bell| bell.ring());
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! The shared memory between one requester and one responder.
+
+use std::cell::UnsafeCell;
+use std::fs::File;
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::Failure;
+use super::mapping::{MappedRegion, anonymous_file};
+use crate::error::Result;
+use crate::rdma::abi::*;
+
+pub const CELLS: u32 = 256;
+pub const DATA_BYTES: u32 = 512 << 10;
+/// The most data in a packet. A long message is cut, so that both sides copy at once.
+pub const PIECE: u32 = 64 << 10;
+/// The longest send that needs no [`Detail`].
+pub const SHORT_BYTES: u32 = 112;
+/// The most data that follows a [`Detail`] in its cell.
+pub const TRAILING_BYTES: u32 = SHORT_BYTES - size_of::<Detail>() as u32;
+
+/// The body is the whole message.
+pub const SHORT: u8 = 1;
+pub const SOLICITED: u8 = 2;
+/// Claims a receive for a send, and asks where its bytes go. The answer is a `Buffer`.
+pub const PROBE: u8 = 4;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Head {
+    pub opcode: u8,
+    pub flags: u8,
+    /// The responder counts the retries, so that both sides agree whether a message arrived.
+    pub rnr_retry: u16,
+    /// The length of the whole message.
+    pub total: u32,
+    /// Or the key to invalidate.
+    pub immediate: u32,
+}
+
+/// What a packet that is not [`SHORT`] has at the start of its body.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Detail {
+    /// Of the whole message.
+    pub address: u64,
+    /// Or the Q_Key.
+    pub key: u32,
+    /// This piece of the message.
+    pub offset: u32,
+    pub length: u32,
+    /// Its place in the data ring, if it is too long to trail. A read's answer goes there too.
+    pub data_at: u32,
+}
+
+#[repr(C, align(128))]
+pub struct Cell {
+    /// One more than the packet's number, once it is complete.
+    stamp: AtomicU32,
+    head: UnsafeCell<Head>,
+    body: UnsafeCell<[u8; SHORT_BYTES as usize]>,
+}
+
+impl Cell {
+    #[inline(always)]
+    pub fn body(&self) -> usize {
+        self.body.get() as usize
+    }
+
+    #[inline(always)]
+    pub fn trailer(&self) -> usize {
+        self.body() + size_of::<Detail>()
+    }
+
+    #[inline(always)]
+    pub fn publish(&self, number: u32, head: Head) {
+        // SAFETY: the field is mapped, and no reference to it exists.
+        unsafe { self.head.get().write(head) };
+        self.stamp.store(number.wrapping_add(1), Ordering::Release);
+    }
+
+    #[inline(always)]
+    pub fn holds(&self, number: u32) -> bool {
+        self.stamp.load(Ordering::Acquire) == number.wrapping_add(1)
+    }
+
+    #[inline(always)]
+    pub fn head(&self) -> Head {
+        // SAFETY: the field is mapped, and any bits are a `Head`.
+        unsafe { self.head.get().read_volatile() }
+    }
+
+    pub fn detail(&self) -> Detail {
+        // SAFETY: the body is aligned and long enough, and any bits are a `Detail`.
+        unsafe { (self.body() as *const Detail).read_volatile() }
+    }
+
+    pub fn set_detail(&self, detail: Detail) {
+        // SAFETY: the body is aligned and long enough.
+        unsafe { (self.body() as *mut Detail).write(detail) }
+    }
+
+    /// The operands of an atomic, or the answer to it or to a [`PROBE`].
+    pub fn words(&self) -> [u64; 2] {
+        // SAFETY: the trailer is aligned and long enough.
+        unsafe { (self.trailer() as *const [u64; 2]).read_volatile() }
+    }
+
+    pub fn set_words(&self, words: [u64; 2]) {
+        // SAFETY: the trailer is aligned and long enough.
+        unsafe { (self.trailer() as *mut [u64; 2]).write(words) }
+    }
+}
+
+/// What the responder has made of the channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Unseen,
+    /// Its queue pair is not ready, or is connected to another.
+    Waiting,
+    Listening,
+    /// For good. The first packet that it has not consumed fails like this.
+    Closed(Failure),
+}
+
+/// Set by one side to be woken when the other has acted.
+#[repr(transparent)]
+pub struct WakeFlag(AtomicU32);
+
+impl WakeFlag {
+    /// Returns whether it was clear.
+    pub fn raise(&self) -> bool {
+        self.0.load(Ordering::Relaxed) == 0 && self.0.swap(1, Ordering::SeqCst) == 0
+    }
+
+    /// No fence comes before it, so it can miss a flag that is being raised. Who raises one looks again later.
+    #[inline(always)]
+    pub fn take(&self) -> bool {
+        self.0.load(Ordering::Relaxed) != 0 && self.0.swap(0, Ordering::SeqCst) != 0
+    }
+}
+
+/// A word that changes often, apart from the others.
+#[repr(C, align(128))]
+pub struct Alone(pub AtomicU32);
+
+#[repr(C)]
+pub struct Layout {
+    standing: AtomicU32,
+    /// The rights under which the requester may use its loans.
+    pub access: AtomicU32,
+    /// The requester sends no more.
+    abandoned: AtomicU32,
+    pub wake_responder: WakeFlag,
+    pub wake_requester: WakeFlag,
+    /// How many packets the responder has carried out.
+    pub consumed: Alone,
+    /// The key of the loan that the requester is touching.
+    pub using: Alone,
+    /// The keys of the loans that still hold, and zeros.
+    pub loans: [AtomicU32; 928],
+    cells: [Cell; CELLS as usize],
+    data: UnsafeCell<[u8; DATA_BYTES as usize]>,
+}
+
+impl Layout {
+    const WAITING: u32 = 0x100;
+    const LISTENING: u32 = 0x200;
+
+    #[inline(always)]
+    pub fn cell(&self, number: u32) -> &Cell {
+        &self.cells[(number % CELLS) as usize]
+    }
+
+    /// Where a packet's data is, unless that leaves the channel.
+    #[inline]
+    pub fn data_of(&self, cell: &Cell, detail: &Detail) -> Option<usize> {
+        if detail.length <= TRAILING_BYTES {
+            return Some(cell.trailer());
+        }
+        let fits = detail.length <= PIECE && detail.data_at <= DATA_BYTES - detail.length;
+        fits.then(|| self.data.get() as usize + detail.data_at as usize)
+    }
+
+    #[inline(always)]
+    pub fn is_listening(&self) -> bool {
+        self.standing.load(Ordering::SeqCst) == Self::LISTENING
+    }
+
+    pub fn standing(&self) -> Standing {
+        match self.standing.load(Ordering::SeqCst) {
+            0 => Standing::Unseen,
+            Self::WAITING => Standing::Waiting,
+            Self::LISTENING => Standing::Listening,
+            failure @ GPURDMA_WC_REMOTE_INVALID_REQUEST..=GPURDMA_WC_RNR_RETRY_EXCEEDED => {
+                Standing::Closed(failure)
+            }
+            _ => Standing::Closed(GPURDMA_WC_BAD_RESPONSE),
+        }
+    }
+
+    pub fn set_standing(&self, standing: Standing) {
+        let word = match standing {
+            Standing::Unseen => 0,
+            Standing::Waiting => Self::WAITING,
+            Standing::Listening => Self::LISTENING,
+            Standing::Closed(failure) => failure,
+        };
+        self.standing.store(word, Ordering::SeqCst);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        matches!(self.standing(), Standing::Closed(_))
+    }
+
+    pub fn abandon(&self) {
+        self.abandoned.store(1, Ordering::Release);
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned.load(Ordering::Acquire) != 0
+    }
+}
+
+#[derive(Clone)]
+pub struct Channel(MappedRegion);
+
+impl Channel {
+    /// A new channel, and the file by which the responder opens it.
+    pub fn create() -> Result<(Self, File)> {
+        let file = anonymous_file(size_of::<Layout>())?;
+        Ok((Self::open(&file)?, file))
+    }
+
+    pub fn open(file: &File) -> Result<Self> {
+        MappedRegion::of_file(file, 0, size_of::<Layout>() as u64, true).map(Self)
+    }
+}
+
+impl Deref for Channel {
+    type Target = Layout;
+
+    #[inline(always)]
+    fn deref(&self) -> &Layout {
+        // SAFETY: the mapping is aligned and that long, any bits are a `Layout`, and all of it may change.
+        unsafe { &*(self.0.address() as *const Layout) }
+    }
+}

@@ -1,0 +1,215 @@
+//! Requests that the requester carries out alone, on a region that it has borrowed and mapped.
+//!
+//! Whatever is doubtful is declined and goes through the channel, so that only the responder refuses.
+
+use std::fs::File;
+use std::sync::atomic::Ordering;
+
+use rustc_hash::FxHashMap;
+
+use super::Failure;
+use super::engine::Context;
+use super::keys::{LENDABLE, is_within};
+use super::link::{BORROW, Message, Terms};
+use super::mapping::MappedRegion;
+use super::outbound::Outbound;
+use super::reach::{Way, apply_atomic, general_failure};
+use super::requester::Work;
+use crate::device::cuda::Gpu;
+use crate::error::Result;
+use crate::rdma::abi::*;
+use crate::rdma::{Buffer, RemoteRegion};
+
+const WRITING: u32 = GPURDMA_ACCESS_LOCAL_WRITE;
+
+pub struct Borrowed {
+    terms: Terms,
+    /// GPU memory is mapped once we know from which GPU.
+    view: Option<MappedRegion>,
+}
+
+pub enum Borrowing {
+    Asked,
+    Refused,
+    Held(Box<Borrowed>),
+}
+
+#[derive(Default)]
+pub struct Borrowings {
+    by_key: FxHashMap<u32, Borrowing>,
+    /// What the GPU is copying to or from.
+    pub copying: Option<MappedRegion>,
+}
+
+pub enum Attempt {
+    Done,
+    Later,
+    Declined,
+}
+
+/// The peer's bytes, and the right that the request needs on them.
+pub struct Target {
+    pub bytes: Buffer,
+    pub right: u32,
+}
+
+impl Borrowings {
+    /// Refusals are never recalled, so they are forgotten when there are this many entries.
+    const MOST: usize = 4096;
+
+    pub fn accept(&mut self, key: u32, terms: &Terms, file: Option<File>) {
+        let Some(borrowing @ Borrowing::Asked) = self.by_key.get_mut(&key) else { return };
+        let view = match (terms.path, file) {
+            (GPURDMA_PATH_SHARED, Some(file)) => {
+                MappedRegion::of_file(&file, terms.offset, terms.length, terms.access & WRITING != 0)
+                    .inspect_err(|cause| log::warn!("a peer's region will be copied twice: {cause}"))
+                    .ok()
+                    .map(Some)
+            }
+            (GPURDMA_PATH_CUDA_IPC, _) => Some(None),
+            _ => None,
+        };
+        *borrowing = view
+            .map_or(Borrowing::Refused, |view| Borrowing::Held(Box::new(Borrowed { terms: *terms, view })));
+    }
+
+    pub fn give_back(&mut self, key: u32) -> Option<Borrowing> {
+        self.by_key.remove(&key)
+    }
+}
+
+impl Outbound {
+    /// The loan of `key`, mapped for use with the host or with `gpu`. It asks for it the first time.
+    fn borrow(
+        &mut self,
+        from: u32,
+        key: u32,
+        gpu: Option<&'static Gpu>,
+    ) -> std::result::Result<(&Terms, &MappedRegion), Attempt> {
+        let by_key = &mut self.borrowings.by_key;
+        if by_key.len() >= Borrowings::MOST {
+            by_key.retain(|_, borrowing| !matches!(borrowing, Borrowing::Refused));
+        }
+        let borrowing = by_key.entry(key).or_insert_with(|| {
+            self.link.send(Message { from, ..Message::new(BORROW, self.to.number, key) }, None);
+            Borrowing::Asked
+        });
+        if let (Borrowing::Held(borrowed), Some(gpu)) = (&mut *borrowing, gpu)
+            && borrowed.view.is_none()
+        {
+            let Terms { address, length, offset, handle, .. } = &borrowed.terms;
+            let view = match self.link.is_own_process {
+                true => Ok(MappedRegion::of_own(*address, *length)),
+                false => MappedRegion::of_gpu(gpu, handle, *offset, *length),
+            };
+            match view {
+                Ok(view) => borrowed.view = Some(view),
+                Err(cause) => {
+                    log::warn!("a peer's GPU region will be copied through the host: {cause}");
+                    *borrowing = Borrowing::Refused;
+                }
+            }
+        }
+        match borrowing {
+            Borrowing::Asked => Err(Attempt::Later),
+            Borrowing::Held(borrowed) if gpu.is_some() || borrowed.terms.path == GPURDMA_PATH_SHARED => {
+                borrowed.view.as_ref().map(|view| (&borrowed.terms, view)).ok_or(Attempt::Declined)
+            }
+            _ => Err(Attempt::Declined),
+        }
+    }
+
+    /// A mapping for the caller's own copies, on the GPU if one is given. The outer `None` means "ask again".
+    pub fn map(
+        &mut self,
+        from: u32,
+        remote: &RemoteRegion,
+        gpu: Option<&'static Gpu>,
+    ) -> Result<Option<Option<MappedRegion>>> {
+        const RIGHTS: u32 = WRITING | GPURDMA_ACCESS_REMOTE_READ | GPURDMA_ACCESS_REMOTE_WRITE;
+        if remote.key & LENDABLE == 0 {
+            return Ok(Some(None));
+        }
+        if !self.is_sound() {
+            return Ok(None);
+        }
+        match self.borrow(from, remote.key, gpu) {
+            Ok((terms, view))
+                if terms.access & RIGHTS == RIGHTS
+                    && gpu.is_some() == (terms.path == GPURDMA_PATH_CUDA_IPC) =>
+            {
+                view.part(remote.address.wrapping_sub(terms.address), remote.length)
+                    .map(|view| Some(Some(view)))
+            }
+            Err(Attempt::Later) => Ok(None),
+            _ => Ok(Some(None)),
+        }
+    }
+
+    /// The channel is drained. `gpu` is what the survey of the work's buffers found.
+    pub fn go_direct(
+        &mut self,
+        context: &mut Context,
+        work: &Work,
+        target: &Target,
+        gpu: Option<&'static Gpu>,
+    ) -> std::result::Result<Attempt, Failure> {
+        let Buffer { address, length, key } = target.bytes;
+        let is_atomic = work.is_atomic();
+        if !self.is_sound() {
+            return Ok(Attempt::Later);
+        }
+        let (terms, view) = match self.borrow(context.number, key, gpu.filter(|_| !is_atomic)) {
+            Ok(loan) => loan,
+            Err(attempt) => return Ok(attempt),
+        };
+        let rights = target.right | if target.right == GPURDMA_ACCESS_REMOTE_READ { 0 } else { WRITING };
+        let there = view.address().wrapping_add(address.wrapping_sub(terms.address) as usize);
+        let fits = is_within(address, length.into(), terms.address, view.len() as u64)
+            && !(is_atomic && there % 8 != 0);
+        if !fits || terms.access & rights != rights {
+            return Ok(Attempt::Declined);
+        }
+        let (slot, on_gpu) = (terms.slot as usize, gpu.filter(|_| !is_atomic).map(|gpu| (gpu, view.clone())));
+
+        let channel = &self.channel;
+        channel.using.0.store(key, Ordering::SeqCst);
+        let holds = channel.loans.get(slot).is_some_and(|slot| slot.load(Ordering::SeqCst) == key)
+            && channel.access.load(Ordering::SeqCst) & target.right != 0
+            && channel.is_listening();
+        let (reach, way) = (&mut context.reach, work.way());
+        // SAFETY: `there` has as many bytes as the list, in a mapping that allows the access. It stays
+        // while we hold the latch, and for the GPU while `copying` has it.
+        let outcome = unsafe {
+            match on_gpu {
+                _ if !holds => Ok(Attempt::Declined),
+                Some((gpu, view)) => {
+                    self.borrowings.copying = Some(view);
+                    reach.start_list(gpu, work.buffers, way, there).map_err(general_failure)?;
+                    context.note_traffic();
+                    context.summon_service();
+                    return Ok(Attempt::Later);
+                }
+                None if is_atomic => {
+                    let old = apply_atomic(work.request.opcode, there, work.operands());
+                    reach
+                        .copy_list(work.buffers, Way::Scatter, 0, (&raw const old) as usize, 8)
+                        .map(|()| Attempt::Done)
+                }
+                None => reach.copy_list(work.buffers, way, 0, there, length).map(|()| Attempt::Done),
+            }
+        };
+        channel.using.0.store(0, Ordering::Release);
+        outcome
+    }
+
+    /// Returns whether the GPU has finished what [`Outbound::go_direct`] started.
+    pub fn finish_copy(&mut self, context: &Context) -> std::result::Result<bool, Failure> {
+        let done = context.reach.copies_are_done().map_err(general_failure)?;
+        if done {
+            self.channel.using.0.store(0, Ordering::Release);
+            self.borrowings.copying = None;
+        }
+        Ok(done)
+    }
+}

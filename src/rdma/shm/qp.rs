@@ -1,0 +1,230 @@
+//! A queue pair, as the layer above sees it.
+
+use std::sync::Arc;
+
+use super::cq::{Cq, Member, Members};
+use super::domain::{Domain, Window};
+use super::engine::{Context, Engine, Pair};
+use super::hub::Hub;
+use super::keys::{Binding, Extent};
+use super::link::{Endpoint, Gid};
+use super::mapping::MappedRegion;
+use super::reach::Reach;
+use super::receives::Srq;
+use super::requester::Work;
+use super::responder::Responder;
+use crate::device::Device;
+use crate::error::{Error, Result, bail, ensure, error};
+use crate::rdma::abi::*;
+use crate::rdma::latch::Latch;
+use crate::rdma::provider::{self, Bind, Object, QpQueues, own};
+use crate::rdma::transition::state_name;
+use crate::rdma::{Attributes, Capacity, Kind, QpOptions, QpType, ReceiveRequest, RemoteRegion, SendRequest};
+use crate::wait::Deadline;
+
+const MOST_INLINE: u32 = 1024;
+
+pub struct Qp {
+    pair: Arc<Pair>,
+    number: u32,
+    kind: Kind,
+    hub: Arc<Hub>,
+    completion_queues: Vec<Arc<Latch<Members>>>,
+}
+
+#[cold]
+fn not_ready(what: &str, state: u32, needed: &str) -> Error {
+    error!(
+        WrongState,
+        "a queue pair in {} takes no {what}; connect it, or bring it to {needed}",
+        state_name(state)
+    )
+}
+
+impl Qp {
+    pub fn new(domain: &Domain, options: &QpOptions, queues: QpQueues) -> Result<Self> {
+        let QpOptions {
+            qp_type,
+            send_depth,
+            receive_depth,
+            max_send_buffers,
+            max_receive_buffers,
+            max_inline,
+            ..
+        } = *options;
+        let (Some(send), Some(receive), QpType::Rc | QpType::Uc | QpType::Ud) =
+            (queues.send, queues.receive, qp_type)
+        else {
+            bail!(Unsupported, "shm has no {} queue pairs", qp_type.name());
+        };
+        ensure!(max_inline <= MOST_INLINE, Limit, "max_inline is {max_inline}, and shm allows {MOST_INLINE}");
+        let (send, receive, hub) = (own::<Cq>(send), own::<Cq>(receive), &domain.hub);
+        let capacity =
+            Capacity { send_depth, receive_depth, max_send_buffers, max_receive_buffers, max_inline };
+        let shared = queues.shared.map(|shared| Arc::clone(&own::<Srq>(shared).0));
+        let (number, pair) = hub.add_pair(|number| {
+            let context = Context {
+                hub: Arc::clone(hub),
+                number,
+                qp_type,
+                tag: options.tag,
+                forced_flags: if options.signal_all { GPURDMA_SEND_SIGNALED } else { 0 },
+                attributes: Attributes { capacity, ..Default::default() },
+                reach: Reach::new(Arc::clone(&hub.keys), domain.id),
+                send_alarm: Arc::clone(&send.alarm),
+                receive_alarm: Arc::clone(&receive.alarm),
+                activity: Default::default(),
+                is_watched: false,
+            };
+            Engine::new(context, Responder::new(receive_depth, shared))
+        })?;
+        let distinct = if std::ptr::eq(send, receive) { &[send][..] } else { &[send, receive] };
+        let join = |cq: &&Cq| {
+            let (sends, receives) = (std::ptr::eq(*cq, send), std::ptr::eq(*cq, receive));
+            cq.members.lock().add(Member { pair: Arc::clone(&pair), sends, receives });
+            Arc::clone(&cq.members)
+        };
+        let completion_queues = distinct.iter().map(join).collect();
+        let kind = if options.kind == Kind::Auto { Kind::Extended } else { options.kind };
+        Ok(Self { pair, number, kind, hub: Arc::clone(hub), completion_queues })
+    }
+
+    #[inline(always)]
+    fn post(&self, post: impl FnOnce(&mut Engine) -> Result<()>) -> Result<()> {
+        let engine = &mut *self.pair.lock();
+        let state = engine.context.attributes.state;
+        if state < GPURDMA_QP_RTS {
+            return Err(not_ready("sends", state, "RTS"));
+        }
+        let outcome = post(engine);
+        engine.requester.ring_doorbell(&mut engine.context);
+        engine.settle();
+        outcome
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        self.completion_queues.iter().for_each(|members| members.lock().remove(&self.pair));
+        let mut engine = self.pair.lock();
+        engine.reset();
+        engine.responder.withdraw_offers();
+        drop(engine);
+        self.hub.remove_pair(self.number);
+    }
+}
+
+impl Object for Qp {}
+
+impl provider::Qp for Qp {
+    fn number(&self) -> u32 {
+        self.number
+    }
+
+    fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    fn capacity(&self) -> Capacity {
+        self.pair.lock().context.attributes.capacity
+    }
+
+    fn query(&self, mask: u32) -> Result<Attributes> {
+        let mut engine = self.pair.lock();
+        engine.advance_all();
+        let attributes = engine.context.attributes;
+        Ok(Attributes {
+            struct_size: size_of::<Attributes>(),
+            mask,
+            current_state: attributes.state,
+            ..attributes
+        })
+    }
+
+    fn modify(&self, attributes: &Attributes) -> Result<()> {
+        self.pair.lock().modify(attributes)
+    }
+
+    unsafe fn post_send(&self, requests: &[SendRequest], posted: &mut usize) -> Result<()> {
+        self.post(|engine| {
+            for request in requests {
+                let mut destination = Endpoint::default();
+                if engine.context.qp_type == QpType::Ud {
+                    // SAFETY: it is the `raw` of a live address handle of ours.
+                    let gid = unsafe { *request.ah.cast::<Gid>() };
+                    destination = Endpoint { gid, number: request.remote_number };
+                }
+                // SAFETY: as the caller promises.
+                let work = Work { request, buffers: unsafe { request.list() }, destination, binding: None };
+                engine.requester.post(&mut engine.context, &work)?;
+                *posted += 1;
+            }
+            Ok(())
+        })
+    }
+
+    unsafe fn post_receive(&self, requests: &[ReceiveRequest], posted: &mut usize) -> Result<()> {
+        let engine = &mut *self.pair.lock();
+        let state = engine.context.attributes.state;
+        if state == GPURDMA_QP_RESET {
+            return Err(not_ready("receives", state, "INIT"));
+        }
+        if engine.context.qp_type != QpType::Rc && engine.responder.inbox.own.posted.is_empty() {
+            // What came too early is lost, as on a card.
+            engine.advance_all();
+        }
+        // SAFETY: as the caller promises.
+        let outcome = unsafe { engine.responder.inbox.own.post(requests, posted) };
+        if engine.responder.is_starved() {
+            engine.advance_all();
+        }
+        engine.settle();
+        outcome
+    }
+
+    fn bind(&self, bind: &Bind) -> Result<u32> {
+        let key = self.hub.keys.lock().fresh(false);
+        let binding = Binding {
+            window: Arc::clone(&own::<Window>(bind.window).state),
+            region_key: bind.region.registration().local_key,
+            extent: Extent {
+                key,
+                access: bind.access,
+                address: bind.address,
+                length: bind.length,
+                gpu: None,
+            },
+            qp_number: self.number,
+        };
+        let request = SendRequest { flags: bind.flags, ..SendRequest::new(bind.id, GPURDMA_WR_BIND) };
+        let work = Work {
+            request: &request,
+            buffers: &[],
+            destination: Endpoint::default(),
+            binding: Some(&binding),
+        };
+        self.post(|engine| engine.requester.post(&mut engine.context, &work)).map(|()| key)
+    }
+
+    fn map_remote(
+        &self,
+        remote: &RemoteRegion,
+        gpu: Option<&'static Device>,
+        deadline: &Deadline,
+    ) -> Result<Option<MappedRegion>> {
+        let mut answer = None;
+        deadline.poll(|| {
+            let mut engine = self.pair.lock_politely();
+            let outbound = engine.requester.outbound.as_mut().filter(|outbound| !outbound.is_closed());
+            let outbound = outbound
+                .ok_or_else(|| error!(PeerLost, "the queue pair is not connected, or its peer has gone"))?;
+            answer = outbound.map(self.number, remote, gpu.and_then(Device::gpu))?;
+            Ok(answer.is_some())
+        })?;
+        answer.ok_or_else(|| deadline.missed("the peer to share a region"))
+    }
+
+    fn peer_is_gone(&self) -> bool {
+        self.pair.lock().peer_is_gone
+    }
+}

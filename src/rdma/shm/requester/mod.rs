@@ -1,0 +1,358 @@
+//! A send queue: its requests, from the post to the poll of their completions.
+
+mod issue;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use self::issue::Cursor;
+pub use self::issue::Work;
+use super::Failure;
+use super::channel::Standing;
+use super::engine::Context;
+use super::keys::Binding;
+use super::link::Endpoint;
+use super::outbound::{Outbound, has_reached};
+use super::reach::{Way, copy_on_host};
+use super::receives::{Buffers, keep};
+use crate::error::Result;
+use crate::rdma::abi::*;
+use crate::rdma::provider::queue_full;
+use crate::rdma::work::{completion_opcode, total_length};
+use crate::rdma::{Buffer, Completion, QpType, SendRequest};
+
+/// A request that could not be issued during its post.
+struct Waiting {
+    request: SendRequest,
+    buffers: Buffers,
+    destination: Endpoint,
+    binding: Option<Box<Binding>>,
+    /// What `buffers` points at, if the request is inline.
+    _inline: Vec<u8>,
+}
+
+// SAFETY: the pointers in `request` are never followed.
+unsafe impl Send for Waiting {}
+
+impl Waiting {
+    fn new(work: &Work) -> Self {
+        let (mut buffers, mut inline) = (keep(work.buffers), Vec::new());
+        if work.way() == Way::Inline {
+            inline = vec![0; total_length(work.buffers) as usize];
+            let whole = Buffer { address: inline.as_mut_ptr() as u64, length: inline.len() as u32, key: 0 };
+            work.buffers.iter().fold(whole.address as usize, |to, buffer| {
+                // SAFETY: inline data is valid during its post, and there is room for all of it.
+                unsafe { copy_on_host(buffer.address as usize, to, buffer.length as usize) };
+                to + buffer.length as usize
+            });
+            buffers = keep(&[whole]);
+        }
+        let binding = work.binding.cloned().map(Box::new);
+        Self { request: *work.request, buffers, destination: work.destination, binding, _inline: inline }
+    }
+
+    fn work(&self) -> Work<'_> {
+        Work {
+            request: &self.request,
+            buffers: &self.buffers,
+            destination: self.destination,
+            binding: self.binding.as_deref(),
+        }
+    }
+}
+
+/// What a completion needs to know of its request.
+#[derive(Clone, Copy)]
+struct Ticket {
+    id: u64,
+    length: u32,
+    /// It has ended once this many packets are acknowledged.
+    end: u32,
+    opcode: u8,
+    signaled: bool,
+}
+
+struct Ended {
+    ticket: Ticket,
+    status: u32,
+    /// Its own place in the queue, and those of the unsignaled requests before it.
+    places: u32,
+}
+
+/// A wait for the responder.
+#[derive(Default)]
+struct Stall {
+    polls: u32,
+    since: Option<Instant>,
+    nudged: bool,
+}
+
+impl Stall {
+    fn duration(&mut self) -> Duration {
+        self.since.get_or_insert_with(Instant::now).elapsed()
+    }
+}
+
+#[derive(Default)]
+pub struct Requester {
+    /// The connection, or the way to the latest datagram's destination.
+    pub outbound: Option<Outbound>,
+    other_destinations: FxHashMap<Endpoint, Outbound>,
+    backlog: VecDeque<Waiting>,
+    /// How far the first of the backlog has come.
+    cursor: Cursor,
+    in_flight: VecDeque<Ticket>,
+    signaled_in_flight: u32,
+    ended: VecDeque<Ended>,
+    occupied: u32,
+    ended_unsignaled: u32,
+    stall: Stall,
+}
+
+impl Requester {
+    /// A responder that is polling answers well within this.
+    const NUDGE_AFTER: Duration = Duration::from_micros(30);
+    /// The least that a responder gets to notice a new channel, since a thread has to run for that.
+    const TIME_TO_NOTICE: Duration = Duration::from_secs(10);
+
+    #[inline(always)]
+    pub fn post(&mut self, context: &mut Context, work: &Work) -> Result<()> {
+        if self.occupied == context.attributes.capacity.send_depth {
+            return Err(queue_full("send", self.occupied));
+        }
+        self.occupied += 1;
+        let is_next = self.backlog.is_empty() && context.attributes.state == GPURDMA_QP_RTS;
+        if !(is_next && self.try_short_send(context, work)) {
+            self.post_in_general(context, work, is_next);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn post_in_general(&mut self, context: &mut Context, work: &Work, is_next: bool) {
+        let outcome = if is_next { self.issue(context, work) } else { Ok(false) };
+        if outcome == Ok(true) {
+            return self.retire(context);
+        }
+        self.backlog.push_back(Waiting::new(work));
+        self.cursor.failure = self.cursor.failure.or(outcome.err());
+        if self.cursor.failure.is_some() || context.flushes_sends() {
+            self.advance(context);
+        }
+    }
+
+    /// Follows a batch of posts.
+    #[inline(always)]
+    pub fn ring_doorbell(&mut self, context: &mut Context) {
+        if let Some(outbound) = &self.outbound {
+            outbound.ring_doorbell();
+            if !outbound.is_sound() {
+                context.summon_service();
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn launch(&mut self, ticket: Ticket) {
+        self.signaled_in_flight += u32::from(ticket.signaled);
+        self.in_flight.push_back(ticket);
+    }
+
+    #[inline(always)]
+    fn end(&mut self, context: &Context, ticket: Ticket, status: u32) {
+        self.ended_unsignaled += 1;
+        if ticket.signaled || status != GPURDMA_WC_SUCCESS {
+            self.ended.push_back(Ended {
+                ticket,
+                status,
+                places: std::mem::take(&mut self.ended_unsignaled),
+            });
+            context.send_alarm.note_completion(status != GPURDMA_WC_SUCCESS);
+        }
+    }
+
+    /// Ends the requests that are acknowledged, or need not be.
+    fn retire(&mut self, context: &Context) {
+        let acknowledged = self
+            .outbound
+            .as_ref()
+            .filter(|_| context.qp_type == QpType::Rc)
+            .map(|outbound| outbound.acknowledged);
+        while let Some(&ticket) = self
+            .in_flight
+            .front()
+            .filter(|ticket| acknowledged.is_none_or(|count| has_reached(count, ticket.end)))
+        {
+            self.in_flight.pop_front();
+            self.signaled_in_flight -= u32::from(ticket.signaled);
+            self.end(context, ticket, GPURDMA_WC_SUCCESS);
+        }
+    }
+
+    /// Ends the oldest request with `failure`, and flushes the others.
+    #[cold]
+    pub fn flush(&mut self, context: &Context, mut failure: Failure) {
+        self.await_copy(context);
+        let mut tickets = std::mem::take(&mut self.in_flight);
+        tickets.extend(self.backlog.drain(..).map(|waiting| waiting.work().ticket(context, 0)));
+        for ticket in tickets {
+            self.end(context, ticket, std::mem::replace(&mut failure, GPURDMA_WC_FLUSHED));
+        }
+        (self.signaled_in_flight, self.cursor, self.stall) = Default::default();
+    }
+
+    pub fn await_copy(&mut self, context: &Context) {
+        if let Some(outbound) =
+            self.outbound.as_mut().filter(|outbound| outbound.borrowings.copying.is_some())
+        {
+            let _ = context.reach.await_copies().inspect_err(|cause| log::warn!("{cause}"));
+            let _ = outbound.finish_copy(context);
+        }
+    }
+
+    /// Stops all traffic. What the responder has carried out still counts as a success.
+    pub fn disconnect(&mut self, context: &mut Context) {
+        self.await_copy(context);
+        if let Some(outbound) = &mut self.outbound {
+            outbound.refresh(&mut context.reach);
+        }
+        if self.outbound.is_some() {
+            self.retire(context);
+        }
+        self.flush(context, GPURDMA_WC_FLUSHED);
+        self.outbound = None;
+        self.other_destinations.clear();
+    }
+
+    #[cold]
+    fn fail(&mut self, context: &mut Context, failure: Failure) {
+        self.flush(context, failure);
+        context.attributes.state =
+            if context.qp_type == QpType::Rc { GPURDMA_QP_ERR } else { GPURDMA_QP_SQE };
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.in_flight.is_empty() && self.backlog.is_empty()
+    }
+
+    /// Whether a request has begun and not ended.
+    pub fn is_sending(&self) -> bool {
+        !self.in_flight.is_empty() || self.cursor.has_begun() || self.is_copying()
+    }
+
+    pub fn is_copying(&self) -> bool {
+        self.outbound.as_ref().is_some_and(|outbound| outbound.borrowings.copying.is_some())
+    }
+
+    /// Whether a poll should look at the responder's count. Each look costs the responder a cache miss.
+    #[inline(always)]
+    pub fn awaits_news(&self) -> bool {
+        self.signaled_in_flight != 0
+            || !self.backlog.is_empty()
+            || self.outbound.as_ref().is_some_and(|outbound| {
+                !outbound.fetches.is_empty() || !outbound.is_sound() && !self.in_flight.is_empty()
+            })
+    }
+
+    /// Whether it waits for something that rings no doorbell.
+    pub fn needs_clock(&self, context: &Context) -> bool {
+        let is_patient =
+            context.qp_type == QpType::Rc && self.outbound.as_ref().is_some_and(Outbound::is_sound);
+        self.is_copying() || !(is_patient || self.is_idle())
+    }
+
+    #[inline(never)]
+    pub fn advance(&mut self, context: &mut Context) {
+        if context.flushes_sends() {
+            return self.flush(context, GPURDMA_WC_FLUSHED);
+        }
+        if self.outbound.as_mut().is_some_and(|outbound| outbound.refresh(&mut context.reach)) {
+            self.stall = Stall::default();
+            context.note_traffic();
+        }
+        if !self.backlog.is_empty() {
+            self.issue_backlog(context);
+        }
+        self.retire(context);
+        if self.is_idle() {
+            return self.stall = Stall::default();
+        }
+        let own_failure = self.cursor.failure.filter(|_| self.in_flight.is_empty());
+        match own_failure.or_else(|| self.connection_failure(context)) {
+            Some(failure) => self.fail(context, failure),
+            None => self.nudge(),
+        }
+    }
+
+    fn issue_backlog(&mut self, context: &mut Context) {
+        let mut backlog = std::mem::take(&mut self.backlog);
+        while let Some(waiting) = backlog.front().filter(|_| self.cursor.failure.is_none()) {
+            if context.attributes.state != GPURDMA_QP_RTS && !self.cursor.has_begun() && !self.is_copying() {
+                break;
+            }
+            match self.issue(context, &waiting.work()) {
+                Ok(true) => drop(backlog.pop_front()),
+                Ok(false) => break,
+                Err(failure) => self.cursor.failure = Some(failure),
+            }
+        }
+        self.backlog = backlog;
+        self.outbound.iter().for_each(Outbound::ring_doorbell);
+    }
+
+    fn connection_failure(&mut self, context: &Context) -> Option<Failure> {
+        let is_held_back = context.attributes.state == GPURDMA_QP_SQD && !self.is_sending();
+        let outbound = self.outbound.as_ref().filter(|_| context.qp_type == QpType::Rc && !is_held_back)?;
+        let least = match outbound.channel.standing() {
+            Standing::Unseen => Self::TIME_TO_NOTICE,
+            Standing::Waiting => Duration::ZERO,
+            _ => Duration::MAX,
+        };
+        let (timeout, tries) = (context.attributes.timeout, context.attributes.retry_count + 1);
+        let allowed = (Duration::from_nanos(4096 << timeout) * tries).max(least);
+        let is_overdue = timeout != 0 && least != Duration::MAX && self.stall.duration() > allowed;
+        outbound.broken.or(is_overdue.then_some(GPURDMA_WC_RETRY_EXCEEDED))
+    }
+
+    /// Wakes the responder's service thread if its program seems to have stopped polling.
+    fn nudge(&mut self) {
+        let stall = &mut self.stall;
+        stall.polls = stall.polls.wrapping_add(1);
+        if let Some(outbound) = self.outbound.as_ref().filter(|outbound| !outbound.is_drained())
+            && stall.polls.is_multiple_of(32)
+            && !stall.nudged
+            && stall.duration() > Self::NUDGE_AFTER
+        {
+            stall.nudged = true;
+            outbound.link.wake(outbound.to.number);
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_completions(&self) -> bool {
+        !self.ended.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn harvest(&mut self, qp_number: u32, out: &mut [Completion]) -> usize {
+        let mut count = 0;
+        while count < out.len()
+            && let Some(Ended { ticket, status, places }) = self.ended.pop_front()
+        {
+            let opcode = completion_opcode(ticket.opcode.into());
+            out[count] = Completion {
+                id: ticket.id,
+                status,
+                opcode,
+                length: ticket.length,
+                qp_number,
+                ..Default::default()
+            };
+            self.occupied -= places;
+            count += 1;
+        }
+        count
+    }
+}

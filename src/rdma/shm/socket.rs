@@ -1,0 +1,189 @@
+//! Unix packet sockets in the abstract namespace, which leave no file behind. None of them blocks.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::io;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
+
+/// A forked child closes these. Otherwise it would hide its parent's death from the peers.
+fn open_sockets() -> Descriptors {
+    static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn close_in_children() {
+    thread_local!(static FORKING: Cell<Option<Descriptors>> = const { Cell::new(None) });
+    extern "C" fn before() {
+        let _ = FORKING.try_with(|held| held.set(Some(open_sockets())));
+    }
+    extern "C" fn in_parent() {
+        let _ = FORKING.try_with(Cell::take);
+    }
+    extern "C" fn in_child() {
+        if let Ok(Some(mut open)) = FORKING.try_with(Cell::take) {
+            for &descriptor in &*ManuallyDrop::new(std::mem::take(&mut *open)) {
+                // SAFETY: the library refuses every call in the child, so their owners never run.
+                unsafe { libc::close(descriptor) };
+            }
+        }
+    }
+    static INSTALLED: Once = Once::new();
+    INSTALLED.call_once(|| {
+        // SAFETY: the library is never unloaded.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+    });
+}
+
+fn checked(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+/// # Safety
+/// `result` is a descriptor that nobody owns, or the -1 of a call that has just failed.
+pub unsafe fn adopt(result: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: as the caller promises.
+    checked(result as isize).map(|_| unsafe { OwnedFd::from_raw_fd(result) })
+}
+
+pub fn own_user() -> u32 {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::geteuid() }
+}
+
+/// Control data with exactly one descriptor.
+#[repr(C)]
+struct Enclosure {
+    header: libc::cmsghdr,
+    descriptor: RawFd,
+}
+
+impl Enclosure {
+    const LENGTH: usize = size_of::<libc::cmsghdr>() + size_of::<RawFd>();
+
+    fn new(descriptor: RawFd) -> Self {
+        let header = libc::cmsghdr {
+            cmsg_len: Self::LENGTH,
+            cmsg_level: libc::SOL_SOCKET,
+            cmsg_type: libc::SCM_RIGHTS,
+        };
+        Self { header, descriptor }
+    }
+}
+
+fn envelope(content: &mut libc::iovec, enclosure: Option<&mut Enclosure>) -> libc::msghdr {
+    // SAFETY: integers and pointers may all be zero.
+    let mut envelope: libc::msghdr = unsafe { std::mem::zeroed() };
+    (envelope.msg_iov, envelope.msg_iovlen) = (content, 1);
+    if let Some(enclosure) = enclosure {
+        (envelope.msg_control, envelope.msg_controllen) =
+            (std::ptr::from_mut(enclosure).cast(), Enclosure::LENGTH);
+    }
+    envelope
+}
+
+pub struct Socket(RawFd);
+
+impl Socket {
+    const FLAGS: i32 = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+
+    fn made_by(call: impl FnOnce() -> RawFd) -> io::Result<Self> {
+        close_in_children();
+        let mut open = open_sockets();
+        let descriptor = checked(call() as isize)? as RawFd;
+        open.insert(descriptor);
+        Ok(Self(descriptor))
+    }
+
+    fn named(
+        name: &str,
+        call: unsafe extern "C" fn(RawFd, *const libc::sockaddr, u32) -> i32,
+    ) -> io::Result<Self> {
+        // SAFETY: it has no preconditions.
+        let socket =
+            Self::made_by(|| unsafe { libc::socket(libc::AF_UNIX, libc::SOCK_SEQPACKET | Self::FLAGS, 0) })?;
+        let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
+        address.sun_path[1..=name.len()]
+            .iter_mut()
+            .zip(name.bytes())
+            .for_each(|(place, byte)| *place = byte as _);
+        let length = size_of::<libc::sa_family_t>() + 1 + name.len();
+        // SAFETY: the address is live and at least that long.
+        checked(unsafe { call(socket.0, (&raw const address).cast(), length as u32) } as isize)?;
+        Ok(socket)
+    }
+
+    pub fn listen(name: &str) -> io::Result<Self> {
+        let socket = Self::named(name, libc::bind)?;
+        // SAFETY: the descriptor is ours.
+        checked(unsafe { libc::listen(socket.0, libc::SOMAXCONN) } as isize)?;
+        Ok(socket)
+    }
+
+    pub fn connect(name: &str) -> io::Result<Self> {
+        Self::named(name, libc::connect)
+    }
+
+    pub fn accept(&self) -> io::Result<Self> {
+        // SAFETY: the descriptor is ours, and no address is asked for.
+        Self::made_by(|| unsafe {
+            libc::accept4(self.0, std::ptr::null_mut(), std::ptr::null_mut(), Self::FLAGS)
+        })
+    }
+
+    /// Who made the other end, as the kernel says.
+    pub fn peer(&self) -> io::Result<libc::ucred> {
+        let (mut peer, mut length) =
+            (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
+        // SAFETY: the output is live and of that length.
+        let result = unsafe {
+            libc::getsockopt(self.0, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
+        };
+        checked(result as isize).map(|_| peer)
+    }
+
+    pub fn send(&self, bytes: &[u8], file: Option<BorrowedFd>) -> io::Result<()> {
+        let mut content = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        let mut enclosure = file.map(|file| Enclosure::new(file.as_raw_fd()));
+        let envelope = envelope(&mut content, enclosure.as_mut());
+        // SAFETY: all that the envelope points at is live, and is only read.
+        checked(unsafe { libc::sendmsg(self.0, &envelope, libc::MSG_NOSIGNAL) }).map(drop)
+    }
+
+    /// The packet's length, which is 0 at the end. Its descriptor is lost if this process may have no more.
+    pub fn receive(&self, bytes: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
+        let mut content = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        let mut enclosure = Enclosure::new(-1);
+        let mut envelope = envelope(&mut content, Some(&mut enclosure));
+        // SAFETY: all that the envelope points at is live and of the lengths given.
+        let length = checked(unsafe {
+            libc::recvmsg(self.0, &mut envelope, libc::MSG_CMSG_CLOEXEC | libc::MSG_TRUNC)
+        })?;
+        // SAFETY: descriptors are the only control data that this socket takes, and the kernel has made it for us.
+        Ok((length, unsafe { adopt(enclosure.descriptor) }.ok()))
+    }
+
+    /// Ends the connection for both sides, while the descriptor may still be in use.
+    pub fn hang_up(&self) {
+        // SAFETY: the descriptor is ours.
+        unsafe { libc::shutdown(self.0, libc::SHUT_RDWR) };
+    }
+}
+
+impl AsRawFd for Socket {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let mut open = open_sockets();
+        open.remove(&self.0);
+        // SAFETY: the descriptor is ours.
+        unsafe { libc::close(self.0) };
+    }
+}
