@@ -61,7 +61,7 @@ pub struct Control {
 }
 
 impl Control {
-    /// A peer may go right after its last call, while what it sent is still on its way.
+    /// A peer may go, or fail in its next call, while what it sent for this one is still on its way.
     const GRACE: Duration = Duration::from_millis(250);
 
     pub fn start(met: Met, timeout: Duration) -> Result<Arc<Self>> {
@@ -204,13 +204,15 @@ impl Control {
         self.state.lock().trouble(need).map_or(Ok(()), Err)
     }
 
-    /// [`Control::check`] for work under way, which gets a moment to finish without a lost peer.
+    /// [`Control::check`] for work under way, which gets a moment to finish all the same.
     pub fn check_pending(&self, need: Need, noticed: &mut Option<Instant>) -> Result<()> {
-        match self.check(need) {
-            Err(trouble) if trouble.status() != Status::PeerLost => Err(trouble),
-            Err(trouble) if noticed.get_or_insert_with(Instant::now).elapsed() >= Self::GRACE => Err(trouble),
-            _ => Ok(()),
-        }
+        self.check(need).or_else(|trouble| {
+            if noticed.get_or_insert_with(Instant::now).elapsed() < Self::GRACE {
+                Ok(())
+            } else {
+                Err(trouble)
+            }
+        })
     }
 
     /// Polls `ready` until it says yes, the group fails, or `deadline` passes, which gives false.
