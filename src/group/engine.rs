@@ -73,6 +73,9 @@ fn obstacle<T>(control: &Control, attempt: &Result<T>) -> Result<Option<String>>
     Ok(reasons.into_iter().flatten().next().map(|reason| format!("on {}: {reason}", name_ranks(&failed))))
 }
 
+/// One for each provider that this rank uses.
+type Cards = Vec<Arc<Nic>>;
+
 struct Survey<'a> {
     control: &'a Arc<Control>,
     device: &'static Device,
@@ -130,7 +133,7 @@ impl<'a> Survey<'a> {
     }
 
     /// This rank's cards, or why queue pairs cannot connect all ranks.
-    fn open_cards(&self) -> Result<std::result::Result<Vec<Arc<Nic>>, String>> {
+    fn open_cards(&self) -> Result<std::result::Result<Cards, String>> {
         if self.provider == Some(Provider::Shm) && !self.is_on_one_host() {
             return Ok(Err("GPURDMA_PROVIDER is shm, but the ranks are on several hosts".into()));
         }
@@ -153,7 +156,7 @@ impl<'a> Survey<'a> {
     }
 
     /// The engine, the reason for it, and the cards if it uses queue pairs.
-    fn decide(&self, has_mpi: bool) -> Result<(Engine, String, Option<Vec<Arc<Nic>>>)> {
+    fn decide(&self, has_mpi: bool) -> Result<(Engine, String, Option<Cards>)> {
         const BY_NAME: &str = "asked for by name";
         const NO_MPI: &str = "make the group from a communicator, with gpurdma_mpi.h";
         if self.asked == Some(Engine::Mpi) {

@@ -65,7 +65,7 @@ impl Run<'_> {
             Operation::AllReduce(reduction) | Operation::ReduceScatter(reduction) => {
                 copier.copy(input.bytes, if carried == dtype { work } else { plain })?;
                 if carried != dtype {
-                    reduce_on_host(convert(dtype, carried), &[plain], &[work]);
+                    reduce_on_host(convert(dtype, carried), &[plain], work);
                 }
                 Fold::new(reduction, carried, self.size)
             }
@@ -85,7 +85,7 @@ impl Run<'_> {
         self.agree(Some(Rider { fold, input: work, output: work }))?;
         let mut result = work;
         if carried != dtype {
-            reduce_on_host(convert(carried, dtype), &[work], &[plain]);
+            reduce_on_host(convert(carried, dtype), &[work], plain);
             result = plain;
         }
         match *operation {
@@ -145,7 +145,7 @@ impl Run<'_> {
         self.traits &= arrival.header().other;
         self.steps += 1;
         let sources = if peer < self.rank { [arrival.payload(), own] } else { [own, arrival.payload()] };
-        reduce_on_host(fold, &sources, &[target]);
+        reduce_on_host(fold, &sources, target);
         self.free(peer, &arrival)
     }
 }

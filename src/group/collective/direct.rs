@@ -1,88 +1,159 @@
-//! All-reduce with no copy: each rank reads its share from all inputs, and writes it to all outputs.
+//! Large collectives between ranks that can map each other's tensors, with no slots in between.
+//!
+//! A rank only ever reads its peers' memory. So one that was given up on, and wakes up later, cannot
+//! spoil a tensor that the survivors are using again.
 
-use super::rounds::share_of;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::rounds::{Rounds, share_of};
 use super::{Collective, Operation, Run};
 use crate::error::{Result, error};
 use crate::group::buffer::{Buffer, Bytes};
 use crate::group::reduce::{Fold, Reduction, reduce_on_host};
 use crate::group::wire::{Exposure, Frame, Mapped, Ring};
 
-/// Of the input, and of the output unless that is the same.
-pub type Exposures = (Exposure, Option<Exposure>);
+/// Peers copy a reduced block while it is still in the cache.
+const BLOCK: usize = 128 << 10;
 
-/// Between looks at the group's health, so that a rank that was given up on stops writing.
-const BLOCK: usize = 256 << 10;
+/// Peers' memory by rank, offset in that rank's shared file, and length. An offset is never reused.
+#[derive(Default)]
+pub struct Mappings(FxHashMap<(usize, u64, usize), Mapped>);
+
+impl Mappings {
+    /// Far below the kernel's limit on a process's mappings.
+    const MOST: usize = 4096;
+}
+
+/// A buffer that peers can map while this lives.
+pub struct Offer {
+    /// The offset in the shared file, and then the wire's descriptor.
+    message: Vec<u8>,
+    _exposure: Exposure,
+}
+
+/// Of the input, and of an all-reduce's output unless that is the same.
+pub type Offers = (Offer, Option<Offer>);
+
+type ByRank = SmallVec<[Bytes; 8]>;
 
 impl Run<'_> {
-    pub(super) fn expose(&self) -> Option<Exposures> {
-        let Collective { operation: Operation::AllReduce(_), input, output } = self.collective else {
-            return None;
+    pub(super) fn expose(&self) -> Option<Offers> {
+        let Collective { operation, input, output } = self.collective;
+        let offer = |buffer: &Buffer| {
+            let span = buffer.span.as_ref()?;
+            let offset = span.storage.file_offset()? + span.bytes.start as u64;
+            let exposure = self.mesh.plane.lock().channels.wire.expose(span)?;
+            let message = [&offset.to_le_bytes(), &exposure.descriptor[..]].concat();
+            Some(Offer { message, _exposure: exposure })
         };
-        let expose = |buffer: &Buffer| {
-            let span = buffer.span.as_ref().filter(|span| span.storage.file_offset().is_some())?;
-            self.mesh.plane.lock().channels.wire.expose(span)
-        };
-        Some((expose(input)?, if input.bytes == output.bytes { None } else { Some(expose(output)?) }))
+        let output_is_read = matches!(operation, Operation::AllReduce(_)) && input.bytes != output.bytes;
+        Some((offer(input)?, if output_is_read { Some(offer(output)?) } else { None }))
     }
 
-    fn map(&self, peer: usize) -> Result<Option<Mapped>> {
-        let mut arrival = self.receive(peer, None)?;
-        let (mut descriptor, len) = ([0_u8; Frame::INLINE], arrival.payload().len().min(Frame::INLINE));
-        if len == 0 {
-            return Ok(None);
-        }
+    /// The memory of the peer's next offer, or `otherwise` if that is empty.
+    fn map(&mut self, peer: usize, otherwise: Option<Bytes>) -> Result<Bytes> {
+        let (mut arrival, mut message) = (self.receive(peer, None)?, [0_u8; Frame::INLINE]);
+        let payload = arrival.payload().clipped(0, message.len());
         // SAFETY: the array outlives the copy.
-        let room = unsafe { Bytes::new(descriptor.as_mut_ptr() as usize, len, false) };
-        self.mesh.copier.copy(arrival.payload().part(0..len), room)?;
-        let mapped = self.mesh.plane.lock().channels.wire.map(peer, &descriptor[..len], false);
-        let fits = |mapped: &Mapped| mapped.bytes.len() == self.collective.input.bytes.len();
-        let mapped = mapped.and_then(|mapped| {
-            mapped.filter(fits).ok_or_else(|| error!(Network, "cannot map rank {peer}'s tensor"))
-        });
-        mapped.map(Some).map_err(|cause| self.mesh.control.fail_engine(self.need(Some(peer)), cause))
-    }
-
-    pub(super) fn all_reduce_directly(&mut self, reduction: Reduction, exposures: Exposures) -> Result<()> {
-        let result = self.reduce_own_share(reduction, &exposures).and_then(|()| self.agree(None));
-        if result.is_err() {
-            self.workspace.quarantine.extend(self.collective.output.span.clone());
+        self.mesh
+            .copier
+            .copy(payload, unsafe { Bytes::new(message.as_mut_ptr() as usize, payload.len(), false) })?;
+        let Some((&offset, descriptor)) = message[..payload.len()].split_first_chunk() else {
+            return otherwise.ok_or_else(|| error!(Format, "rank {peer} sent a malformed step"));
+        };
+        let len = self.collective.input.bytes.len();
+        let key = (peer, u64::from_le_bytes(offset), len);
+        if let Some(known) = self.workspace.mappings.0.get(&key) {
+            return Ok(known.bytes);
         }
-        result
+        let mapped = self.mesh.plane.lock().channels.wire.map(peer, descriptor, false);
+        let mapped = mapped.and_then(|mapped| {
+            let fitting = mapped.filter(|mapped| mapped.bytes.len() == len);
+            fitting.ok_or_else(|| error!(Network, "cannot map rank {peer}'s tensor"))
+        });
+        let mapped = mapped.map_err(|cause| self.mesh.control.fail_engine(self.need(Some(peer)), cause))?;
+        Ok(self.workspace.mappings.0.entry(key).or_insert(mapped).bytes)
     }
 
-    fn reduce_own_share(&mut self, reduction: Reduction, (of_input, of_output): &Exposures) -> Result<()> {
-        let Collective { input, output, .. } = self.collective;
-        for descriptor in
-            [&of_input.descriptor[..], of_output.as_ref().map_or(&[], |exposure| &exposure.descriptor)]
-        {
-            // SAFETY: the descriptor outlives the sends.
-            let bytes = unsafe { Bytes::new(descriptor.as_ptr() as usize, descriptor.len(), false) };
+    /// All ranks' inputs, and for an all-reduce their outputs.
+    fn map_all(&mut self, (of_input, of_output): &Offers) -> Result<(ByRank, ByRank)> {
+        for message in [&of_input.message[..], of_output.as_ref().map_or(&[], |offer| &offer.message)] {
+            // SAFETY: the message outlives the sends.
+            let bytes = unsafe { Bytes::new(message.as_ptr() as usize, message.len(), false) };
             self.peers().try_for_each(|peer| self.send(peer, Ring::Collective, bytes))?;
         }
-        let (mut inputs, mut outputs) = (vec![input.bytes; self.size], vec![output.bytes; self.size]);
-        let mut mappings = Vec::new();
+        self.steps += 1;
+        if self.workspace.mappings.0.len() >= Mappings::MOST {
+            self.workspace.mappings.0.clear();
+        }
+        let Collective { input, output, .. } = self.collective;
+        let [mut inputs, mut outputs] = [input, output].map(|own| ByRank::from_elem(own.bytes, self.size));
         for peer in self.peers() {
-            let their_input =
-                self.map(peer)?.ok_or_else(|| error!(Format, "rank {peer} sent a malformed step"))?;
-            let their_output = self.map(peer)?;
-            (inputs[peer], outputs[peer]) =
-                (their_input.bytes, their_output.as_ref().unwrap_or(&their_input).bytes);
-            mappings.push((their_input, their_output));
+            inputs[peer] = self.map(peer, None)?;
+            outputs[peer] = self.map(peer, Some(inputs[peer]))?;
         }
-        let (len, fold) = (input.bytes.len(), Fold::new(reduction, input.dtype, self.size));
-        let share = share_of(len, self.size);
-        let own = (self.rank * share).min(len)..((self.rank + 1) * share).min(len);
-        for start in own.clone().step_by(BLOCK) {
-            self.mesh.control.check(self.need(None))?;
-            let block = |all: &[Bytes]| -> Vec<_> {
-                all.iter().map(|bytes| bytes.part(start..own.end.min(start + BLOCK))).collect()
-            };
-            reduce_on_host(fold, &block(&inputs), &block(&outputs));
+        Ok((inputs, outputs))
+    }
+
+    pub(super) fn run_directly(&mut self, offers: &Offers) -> Result<()> {
+        let (inputs, outputs) = self.map_all(offers)?;
+        let Collective { operation, input, output } = self.collective;
+        let (copier, len, others) = (&self.mesh.copier, input.bytes.len(), self.size - 1);
+        let read_by_peers = match *operation {
+            Operation::AllReduce(reduction) => self.all_reduce_mapped(reduction, &inputs, &outputs)?,
+            Operation::ReduceScatter(reduction) => {
+                let share = output.bytes.len();
+                let sources: ByRank =
+                    inputs.iter().map(|whole| whole.clipped(self.rank * share, share)).collect();
+                reduce_on_host(Fold::new(reduction, input.dtype, self.size), &sources, output.bytes);
+                share * others
+            }
+            Operation::AllGather => {
+                for rank in self.peers().chain([self.rank]) {
+                    copier.copy(inputs[rank], output.bytes.clipped(rank * len, len))?;
+                }
+                len * others
+            }
+            Operation::Broadcast { root } => {
+                copier.copy(inputs[root], output.bytes)?;
+                if root == self.rank { len * others } else { 0 }
+            }
+            Operation::Barrier => 0,
+        };
+        self.mesh.plane.lock().channels.traffic.bytes_sent += read_by_peers as u64;
+        // The first says that all have finished reading. The second says that none had given up, and
+        // so perhaps reused its memory, before that.
+        self.agree(None).and_then(|()| self.agree(None))
+    }
+
+    /// Gives the bytes that the peers read of ours.
+    fn all_reduce_mapped(
+        &mut self,
+        reduction: Reduction,
+        inputs: &[Bytes],
+        outputs: &[Bytes],
+    ) -> Result<usize> {
+        let Collective { input, output, .. } = self.collective;
+        let share = share_of(output.bytes.len(), self.size);
+        let (fold, rounds) =
+            (Fold::new(reduction, input.dtype, self.size), Rounds::new(Ring::Collective, share, BLOCK));
+        for round in 0..=rounds.count {
+            if round < rounds.count {
+                let sources: ByRank =
+                    inputs.iter().map(|&whole| rounds.piece(whole, self.rank, round)).collect();
+                reduce_on_host(fold, &sources, rounds.piece(output.bytes, self.rank, round));
+                self.spread(rounds.ring, Bytes::EMPTY)?;
+            }
+            // A peer's word also says that it has read that block of our input, which may be our output.
+            for peer in self.peers().filter(|_| round > 0) {
+                self.receive(peer, Some(0))?;
+                let [from, to] =
+                    [outputs[peer], output.bytes].map(|whole| rounds.piece(whole, peer, round - 1));
+                self.mesh.copier.copy(from, to)?;
+            }
         }
-        self.steps += 2;
-        // What the peers read from us, and what we wrote to them.
-        self.mesh.plane.lock().channels.traffic.bytes_sent +=
-            (len - own.len() + own.len() * (self.size - 1)) as u64;
-        Ok(())
+        let own = output.bytes.clipped(self.rank * share, share).len();
+        Ok(output.bytes.len() - own + own * (self.size - 1))
     }
 }

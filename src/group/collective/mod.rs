@@ -2,7 +2,7 @@
 //!
 //! Each begins with an agreement of log n steps, which checks that all ranks make the same call and
 //! carries small data along. Large data then moves in rounds through fixed slots, or, where ranks
-//! can map each other's tensors, in one pass with no copy.
+//! can map each other's tensors, straight out of those.
 
 mod agreement;
 mod direct;
@@ -19,9 +19,10 @@ use super::control::Need;
 use super::mesh::Mesh;
 use super::reduce::{GpuReducer, Reduction};
 use super::wire::{Geometry, Header, Ring};
-use crate::device::{Access, Device, Span, Storage};
+use crate::device::{Access, Device, Storage};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
+use direct::Mappings;
 use signature::Signature;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,14 +110,13 @@ pub struct Workspace {
     /// Host memory, which a GPU copies quickly.
     scratch: Arc<Storage>,
     reducer: GpuReducer,
-    /// Memory that a stopped peer may still write, and that so must not be reused.
-    quarantine: Vec<Span>,
+    mappings: Mappings,
 }
 
 impl Workspace {
     pub fn new(device: &'static Device) -> Result<Self> {
         let scratch = Storage::pinned(device, 2 * Geometry::LARGEST)?;
-        Ok(Self { scratch, reducer: GpuReducer::default(), quarantine: Vec::new() })
+        Ok(Self { scratch, reducer: GpuReducer::default(), mappings: Mappings::default() })
     }
 
     fn scratch(&self, half: usize, len: usize) -> Bytes {
@@ -168,20 +168,19 @@ impl<'a> Run<'a> {
     }
 
     fn large(&mut self) -> Result<()> {
-        let exposures = self.expose();
-        let on_gpu = self.collective.input.bytes.on_gpu();
+        let (offers, on_gpu) = (self.expose(), self.collective.input.bytes.on_gpu());
         self.traits =
-            if on_gpu { traits::ON_GPU } else { 0 } | if exposures.is_some() { traits::MAPPABLE } else { 0 };
+            if on_gpu { traits::ON_GPU } else { 0 } | if offers.is_some() { traits::MAPPABLE } else { 0 };
         self.agree(None)?;
-        match (self.collective.operation, exposures.filter(|_| self.traits & traits::MAPPABLE != 0)) {
-            (Operation::AllReduce(reduction), Some(exposures)) => {
-                self.all_reduce_directly(reduction, exposures)
-            }
-            (Operation::AllReduce(reduction), None) => self.all_reduce(reduction),
-            (Operation::ReduceScatter(reduction), _) => self.reduce_scatter(reduction),
-            (Operation::AllGather, _) => self.all_gather(),
-            (Operation::Broadcast { root }, _) => self.broadcast(root),
-            (Operation::Barrier, _) => Ok(()),
+        if let Some(offers) = offers.filter(|_| self.traits & traits::MAPPABLE != 0) {
+            return self.run_directly(&offers);
+        }
+        match self.collective.operation {
+            Operation::AllReduce(reduction) => self.all_reduce(reduction),
+            Operation::ReduceScatter(reduction) => self.reduce_scatter(reduction),
+            Operation::AllGather => self.all_gather(),
+            Operation::Broadcast { root } => self.broadcast(root),
+            Operation::Barrier => Ok(()),
         }
     }
 

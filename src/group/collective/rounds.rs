@@ -18,15 +18,19 @@ const GPU_FROM: usize = 1 << 20;
 
 /// How the ranks' shares are cut into pieces.
 #[derive(Clone, Copy)]
-struct Rounds {
-    ring: Ring,
+pub struct Rounds {
+    pub ring: Ring,
     share: usize,
     piece: usize,
-    count: usize,
+    pub count: usize,
 }
 
 impl Rounds {
-    fn piece(&self, whole: Bytes, rank: usize, round: usize) -> Bytes {
+    pub fn new(ring: Ring, share: usize, piece: usize) -> Self {
+        Self { ring, share, piece, count: share.div_ceil(piece) }
+    }
+
+    pub fn piece(&self, whole: Bytes, rank: usize, round: usize) -> Bytes {
         whole.clipped(rank * self.share, self.share).clipped(round * self.piece, self.piece)
     }
 }
@@ -43,8 +47,7 @@ impl Run<'_> {
             && geometry.slot_size(Ring::GpuCollective) > 0
             && input.bytes.len().max(output.bytes.len()) >= GPU_FROM;
         let ring = if on_gpu { Ring::GpuCollective } else { Ring::Collective };
-        let piece = geometry.slot_size(ring);
-        Rounds { ring, share, piece, count: share.div_ceil(piece) }
+        Rounds::new(ring, share, geometry.slot_size(ring))
     }
 
     /// Sends each peer this round's piece of its share.
@@ -57,7 +60,7 @@ impl Run<'_> {
         self.peers().try_for_each(|peer| self.send(peer, rounds.ring, rounds.piece(input, peer, round)))
     }
 
-    fn spread(&mut self, ring: Ring, piece: Bytes) -> Result<()> {
+    pub(super) fn spread(&mut self, ring: Ring, piece: Bytes) -> Result<()> {
         self.steps += 1;
         self.peers().try_for_each(|peer| self.send(peer, ring, piece))
     }
@@ -92,7 +95,7 @@ impl Run<'_> {
         if rounds.ring.on_gpu() {
             self.workspace.reducer.reduce(copier.stream()?, fold, &sources, result)?;
         } else {
-            reduce_on_host(fold, &sources, &[result]);
+            reduce_on_host(fold, &sources, result);
         }
         arrivals.iter().try_for_each(|(peer, arrival)| self.free(*peer, arrival))?;
         copier.copy(result, target).map(|()| result)

@@ -93,13 +93,13 @@ unsafe fn elements<'a, E>(bytes: &Bytes, start: usize, len: usize) -> &'a [E] {
 
 struct Pass<'a> {
     sources: &'a [Bytes],
-    targets: &'a [Bytes],
+    target: Bytes,
     count: usize,
     divisor: usize,
 }
 
 impl Pass<'_> {
-    /// A target may be one of the sources: a tile is read whole before it is written.
+    /// The target may be one of the sources: a tile is read whole before it is written.
     #[inline(always)]
     fn tile<L: Lane, F: Element<L>, T: Element<L>>(
         &self,
@@ -137,11 +137,9 @@ impl Pass<'_> {
                     *lane = lane.over(self.divisor);
                 }
             }
-            for bytes in self.targets {
-                let target = std::slice::from_raw_parts_mut((bytes.address() as *mut T).add(start), len);
-                for (element, lane) in target.iter_mut().zip(&*tile) {
-                    *element = T::narrow(*lane);
-                }
+            let target = std::slice::from_raw_parts_mut((self.target.address() as *mut T).add(start), len);
+            for (element, lane) in target.iter_mut().zip(&*tile) {
+                *element = T::narrow(*lane);
             }
         }
     }
@@ -171,9 +169,9 @@ impl Pass<'_> {
     }
 }
 
-/// Writes the fold of `sources` to each target. All hold one count of elements, in host memory.
+/// Writes the fold of `sources` to `target`. All hold one count of elements, in host memory.
 #[inline]
-pub fn reduce_on_host(fold: Fold, sources: &[Bytes], targets: &[Bytes]) {
+pub fn reduce_on_host(fold: Fold, sources: &[Bytes], target: Bytes) {
     let count = sources[0].len() >> fold.from.size().ilog2();
     if count == 0 {
         return;
@@ -182,8 +180,8 @@ pub fn reduce_on_host(fold: Fold, sources: &[Bytes], targets: &[Bytes]) {
         all.iter()
             .all(|bytes| bytes.len() == count * size && bytes.address() & (size - 1) == 0 && !bytes.on_gpu())
     };
-    assert!(fits(sources, fold.from.size()) && fits(targets, fold.to.size()), "operands that fit together");
-    let (pass, reduction) = (Pass { sources, targets, count, divisor: fold.divisor }, fold.reduction);
+    assert!(fits(sources, fold.from.size()) && fits(&[target], fold.to.size()), "operands that fit together");
+    let (pass, reduction) = (Pass { sources, target, count, divisor: fold.divisor }, fold.reduction);
     match (fold.from, fold.to) {
         (DType::F32, DType::F32) => pass.run::<f32, f32, f32>(reduction),
         (DType::F64, DType::F64) => pass.run::<f64, f64, f64>(reduction),
