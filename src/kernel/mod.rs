@@ -45,14 +45,17 @@ impl CpuWork {
     }
 }
 
+impl From<cuda::Launcher> for Compiled {
+    fn from(launcher: cuda::Launcher) -> Self {
+        Self(Backend::Cuda(launcher))
+    }
+}
+
 impl Compiled {
     /// Several at once, so that a GPU's kernels compile side by side.
     pub fn all(device: &'static Device, works: &[&Work]) -> Result<Vec<Self>> {
         if device.gpu().is_some() {
-            return Ok(cuda::Launcher::all(device, works)?
-                .into_iter()
-                .map(|launcher| Self(Backend::Cuda(launcher)))
-                .collect());
+            return Ok(cuda::Launcher::all(device, works)?.into_iter().map(Self::from).collect());
         }
         let on_cpu = |work: &&Work| {
             let (work, cost) = match work {

@@ -253,8 +253,8 @@ impl Context {
         self.store(&[])
     }
 
-    /// What [`Context::evaluate`] would run, as text.
-    pub fn explain(&self, tensors: &[&Tensor]) -> Result<String> {
+    /// What [`Context::evaluate`] would run.
+    pub fn plan(&self, tensors: &[&Tensor]) -> Result<Plan> {
         let mut nodes = self.lazy_nodes(tensors)?;
         let mut capture = Capture::default();
         let engine = self.engine.lock(self.stream().timeout())?;
@@ -274,7 +274,11 @@ impl Context {
         }
         drop(run);
         drop((agenda, engine));
-        let plan = Plan::new(&capture.sketch);
+        Ok(Plan::new(&capture.sketch))
+    }
+
+    pub fn explain(&self, tensors: &[&Tensor]) -> Result<String> {
+        let plan = self.plan(tensors)?;
         let mut text = format!("{} step(s) on {}\n", plan.steps.len(), self.device());
         for (number, step) in plan.steps.iter().enumerate() {
             let _ = writeln!(

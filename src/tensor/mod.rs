@@ -28,4 +28,4 @@ pub use handle::Tensor;
 pub use reduce::Reducer;
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -70,31 +70,33 @@ pub fn describe(device: &Device, work: &Work) -> String {
 impl Launcher {
     pub fn all(device: &'static Device, works: &[&Work]) -> Result<Vec<Self>> {
         let gpu = device.gpu().expect("a GPU");
-        let generated: Vec<_> = works.iter().map(|work| generate(work, gpu.multiprocessors)).collect();
-        let sources: Vec<_> = generated.iter().flatten().map(|generated| generated.source.as_str()).collect();
-        let mut modules = Module::all(device, gpu, &sources)?.into_iter();
-        let launcher = |(work, generated): (&&Work, Option<Generated>)| match (work, generated) {
-            (Work::Matmul(product), _) => Ok(Self::Matmul(Box::new(Product::new(gpu, product)?))),
-            (_, generated) => {
-                let (Generated { entries, scratch_bytes, .. }, module) =
-                    generated.zip(modules.next()).expect("a kernel has its module");
-                let function = |(name, entry): (_, Entry)| {
-                    ensure!(
-                        entry.blocks <= i32::MAX.into(),
-                        Limit,
-                        "{work} is more than one launch can hold"
-                    );
-                    Ok((module.function(gpu, name)?, entry))
-                };
-                let functions = [c"gpurdma_kernel", c"gpurdma_fold"]
-                    .into_iter()
-                    .zip(entries)
-                    .map(function)
-                    .collect::<Result<_>>()?;
-                Ok(Self::Kernels { functions, scratch_bytes })
-            }
+        let generated = works.iter().filter_map(|work| generate(work, gpu.multiprocessors));
+        let mut kernels = Self::of_sources(device, generated.collect())?.into_iter();
+        let launcher = |work: &&Work| match work {
+            Work::Matmul(product) => Ok(Self::Matmul(Box::new(Product::new(gpu, product)?))),
+            _ => Ok(kernels.next().expect("it has been generated")),
         };
-        works.iter().zip(generated).map(launcher).collect()
+        works.iter().map(launcher).collect()
+    }
+
+    pub(super) fn of_sources(device: &'static Device, generated: Vec<Generated>) -> Result<Vec<Self>> {
+        let gpu = device.gpu().expect("a GPU");
+        let sources: Vec<_> = generated.iter().map(|generated| generated.source.as_str()).collect();
+        let modules = Module::all(device, gpu, &sources)?;
+        let launcher = |(Generated { entries, scratch_bytes, .. }, module): (_, Module)| {
+            let function = |(name, entry): (_, Entry)| {
+                let blocks = entry.blocks;
+                ensure!(
+                    blocks <= i32::MAX.into(),
+                    Limit,
+                    "a kernel of {blocks} blocks is more than one launch can hold"
+                );
+                Ok((module.function(gpu, name)?, entry))
+            };
+            let functions = [c"gpurdma_kernel", c"gpurdma_fold"].into_iter().zip(entries).map(function);
+            Ok(Self::Kernels { functions: functions.collect::<Result<_>>()?, scratch_bytes })
+        };
+        generated.into_iter().zip(modules).map(launcher).collect()
     }
 
     pub fn scratch_bytes(&self) -> usize {

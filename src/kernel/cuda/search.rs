@@ -31,7 +31,23 @@ fn round_number(count: i64) -> i64 {
     divide_up(count, step) * step
 }
 
-impl Search<'_> {
+fn knobs(rank: usize) -> Vec<Knob> {
+    let on_axes = (0..rank).flat_map(|axis| [Knob::Vector(axis), Knob::Threads(axis), Knob::Repeats(axis)]);
+    on_axes.chain([Knob::Trips]).collect()
+}
+
+impl<'a> Search<'a> {
+    fn new(kernel: &'a Kernel, shape: Dims, multiprocessors: u32) -> Self {
+        let widest = (0..kernel.shape.len()).map(|axis| {
+            let packs = kernel
+                .operands()
+                .filter(|operand| operand.strides[axis] == 1)
+                .map(|operand| widest_pack(operand, axis));
+            packs.max().unwrap_or(1).min(1 << kernel.shape[axis].trailing_zeros()).min(8)
+        });
+        Self { model: Model::new(kernel, shape, multiprocessors), widest: widest.collect() }
+    }
+
     /// `tiling` with `knob` doubled, though no further than covers its axis, or halved.
     fn turned(&self, mut tiling: Tiling, knob: Knob, up: bool) -> Option<Tiling> {
         let axis = match knob {
@@ -85,10 +101,7 @@ impl Search<'_> {
 
     /// Turns one knob, or failing that one up and another down, for as long as that helps.
     fn descend(&self, start: Tiling) -> (f64, Tiling) {
-        let knobs: Vec<_> = (0..start.rank)
-            .flat_map(|axis| [Knob::Vector(axis), Knob::Threads(axis), Knob::Repeats(axis)])
-            .chain([Knob::Trips])
-            .collect();
+        let knobs = knobs(start.rank);
         let mut best = (self.model.time(&start), start);
         loop {
             let turns = |from: Tiling, up| knobs.iter().filter_map(move |&knob| self.turned(from, knob, up));
@@ -121,13 +134,6 @@ fn plain(search: &Search, kernel: &Kernel) -> Tiling {
 }
 
 pub fn choose(kernel: &Kernel, multiprocessors: u32) -> Tiling {
-    let widest = (0..kernel.shape.len()).map(|axis| {
-        let packs = kernel
-            .operands()
-            .filter(|operand| operand.strides[axis] == 1)
-            .map(|operand| widest_pack(operand, axis));
-        packs.max().unwrap_or(1).min(1 << kernel.shape[axis].trailing_zeros()).min(8)
-    });
     let small = kernel.shape.count() < SMALL;
     let mut shape = kernel.shape;
     // The outermost size is most often a batch's: nearby sizes get one tiling, and so one kernel.
@@ -138,7 +144,7 @@ pub fn choose(kernel: &Kernel, multiprocessors: u32) -> Tiling {
     } else {
         shape[0]
     };
-    let search = Search { model: Model::new(kernel, shape, multiprocessors), widest: widest.collect() };
+    let search = Search::new(kernel, shape, multiprocessors);
     if small {
         return plain(&search, kernel);
     }
@@ -149,4 +155,17 @@ pub fn choose(kernel: &Kernel, multiprocessors: u32) -> Tiling {
     let tiles = |shape: &Dims| divide_up(shape[axis], tiling.splits[axis].extent());
     tiling.trips = divide_up(tiles(&kernel.shape), divide_up(tiles(&shape), tiling.trips));
     tiling
+}
+
+/// Some tiling that can run, `turns` random turns away from the chosen one.
+#[cfg(test)]
+pub fn wander(kernel: &Kernel, multiprocessors: u32, turns: usize, rng: &mut fastrand::Rng) -> Tiling {
+    let search = Search::new(kernel, kernel.shape, multiprocessors);
+    (0..turns).fold(choose(kernel, multiprocessors), |tiling, _| {
+        let next = match rng.u8(..12) {
+            0 => Some(Tiling { loop_axis: rng.usize(..tiling.rank), ..tiling }),
+            _ => search.turned(tiling, rng.choice(knobs(tiling.rank)).unwrap(), rng.bool()),
+        };
+        next.filter(|next| search.model.time(next).is_finite()).unwrap_or(tiling)
+    })
 }

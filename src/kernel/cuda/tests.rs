@@ -1,1 +1,202 @@
+//! Any tiling of any kernel must compile, and give what the CPU gives.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use super::launch::{Launcher, generate};
+use super::source::{self, Generated, PRELUDE};
+use super::{nvrtc, search};
+use crate::device::{Access, Device, Span};
+use crate::dtype::DType;
+use crate::fuse::{Instruction, Kernel, RowMix, Work};
+use crate::graph::{Class, Primitive, Reduction};
+use crate::kernel::Compiled;
+use crate::shape::Dims;
+use crate::tensor::tests::{context_on, strided};
+use crate::tensor::{Context, Distribution, Reducer, Tensor};
+
+const MULTIPROCESSORS: u32 = 132;
+
+pub(super) fn kernels_of(context: &Context, tensors: &[&Tensor]) -> Vec<Kernel> {
+    let steps = context.plan(tensors).unwrap().steps.into_iter();
+    steps.filter_map(|step| if let Work::Kernel(kernel) = step.work { Some(kernel) } else { None }).collect()
+}
+
+/// A product of broadcasts that is stored, and reduced in several ways.
+fn random_kernel(rng: &mut Rng) -> Kernel {
+    let context = &context_on(Device::cpu());
+    let dtype = rng
+        .choice([DType::F32, DType::F32, DType::F64, DType::F16, DType::BF16, DType::I64, DType::U8])
+        .unwrap();
+    let rank = rng.usize(1..=4);
+    let size = |_| {
+        (20_000_f64.powf((0.3 + rng.f64()) / rank as f64) as i64).max(2) * rng.choice([1, 1, 2, 4]).unwrap()
+    };
+    let space: Vec<_> = (0..rank).map(size).collect();
+    let mut value = strided(context, rng, dtype, &space).unwrap();
+    for primitive in [Primitive::Add, Primitive::Mul] {
+        let shape: Vec<_> = space.iter().map(|&size| if rng.bool() { 1 } else { size }).collect();
+        let operand = strided(context, rng, dtype, &shape).unwrap();
+        context
+            .evaluate(&[&value, &operand].map(|tensor| &**tensor)[usize::from(primitive == Primitive::Mul)..])
+            .unwrap();
+        value = Tensor::apply(context, primitive, &[&value, &operand]).unwrap();
+    }
+    let reducers =
+        [Reducer::Sum, Reducer::Sum, Reducer::Extreme(Reduction::Max), Reducer::Extreme(Reduction::Min)];
+    let reduced = reducers.map(|reducer| {
+        let axes: Vec<_> = (0..rank as i64).filter(|_| rng.bool()).collect();
+        value.reduce(context, reducer, &axes, false).unwrap()
+    });
+    let wanted: Vec<_> =
+        reduced.iter().filter(|_| rng.u8(..4) > 0).chain([&value]).map(|tensor| &**tensor).collect();
+    kernels_of(context, &wanted).swap_remove(0)
+}
+
+/// Random contents for each of a kernel's buffers, the same on every device.
+pub(super) fn buffers(context: &Arc<Context>, kernel: &Kernel) -> Vec<Arc<Tensor>> {
+    let buffer = |number: usize| {
+        let operands = kernel.operands().filter(|operand| operand.buffer == number);
+        let reach = |strides: &Dims| {
+            kernel
+                .shape
+                .iter()
+                .zip(strides.iter())
+                .map(|(size, &stride)| (size - 1) * stride.max(0))
+                .sum::<i64>()
+        };
+        let count = operands.clone().map(|operand| operand.offset + reach(&operand.strides) + 1).max()?;
+        let dtype = operands.clone().next()?.dtype;
+        let range = Distribution::Uniform { low: 0.25, high: if dtype.is_float() { 0.75 } else { 9.0 } };
+        let values = Tensor::random(
+            context,
+            if dtype.is_float() { dtype } else { DType::F32 },
+            [count].into(),
+            range,
+            number as u64,
+        );
+        Some(values.unwrap().cast(context, dtype).unwrap())
+    };
+    (0..).map_while(buffer).collect()
+}
+
+pub(super) fn spans(context: &Context, buffers: &[Arc<Tensor>]) -> Vec<Span> {
+    buffers.iter().map(|buffer| buffer.dense_span(context, Access::Write).unwrap()).collect()
+}
+
+pub(super) fn launch(context: &Context, compiled: &Compiled, spans: &[Span]) {
+    // SAFETY: `buffers` sized them for the kernel, and pooled memory is aligned.
+    unsafe { compiled.launch(context.stream(), &[], &spans.iter().collect::<Vec<_>>(), &[0; 8]) }.unwrap();
+}
+
+fn results(context: &Arc<Context>, kernel: &Kernel, compiled: &Compiled) -> Vec<Vec<f64>> {
+    let buffers = buffers(context, kernel);
+    launch(context, compiled, &spans(context, &buffers));
+    buffers.iter().map(|buffer| buffer.to_vec(context, DType::F64).unwrap()).collect()
+}
+
+fn compile(generated: &Generated, architecture: u32) {
+    if let Err(cause) = nvrtc::compile(&format!("{PRELUDE}{}", generated.source), architecture) {
+        panic!("{cause} in\n{}", generated.source);
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_every_primitive_and_cast_in_every_type() {
+    let context = &context_on(Device::cpu());
+    for dtype in DType::ALL {
+        let x = Tensor::empty(context, dtype, [7].into()).unwrap();
+        let suits = |primitive: &&Primitive| primitive.class() != Class::Integer || dtype == DType::I64;
+        let mut values: Vec<_> = Primitive::ALL
+            .iter()
+            .filter(suits)
+            .filter_map(|&primitive| Tensor::apply(context, primitive, &vec![&*x; primitive.arity()]).ok())
+            .collect();
+        values.extend(DType::ALL.map(|other| x.cast(context, other).unwrap()));
+        let kernels = kernels_of(context, &values.iter().map(|value| &**value).collect::<Vec<_>>());
+        assert!(
+            kernels
+                .iter()
+                .flat_map(|kernel| &kernel.values)
+                .filter(|value| matches!(value.instruction, Instruction::Apply(..)))
+                .count()
+                > 24
+        );
+        let works =
+            kernels.into_iter().map(Work::Kernel).chain([Work::MixRows(RowMix { dtype, rows: 3, width: 5 })]);
+        works.for_each(|work| {
+            compile(&generate(&work, MULTIPROCESSORS).unwrap(), if dtype.is_half() { 75 } else { 90 })
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_random_tilings() {
+    for seed in 0..24 {
+        let rng = &mut Rng::with_seed(seed);
+        let kernel = random_kernel(rng);
+        compile(&source::generate(&kernel, &search::wander(&kernel, MULTIPROCESSORS, 12, rng)), 90);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn random_tilings_agree_with_the_cpu_and_repeat_on_cuda() {
+    let (cpu, gpu) = (context_on(Device::cpu()), context_on(Device::cuda(0).unwrap()));
+    let mut cases = Vec::new();
+    for seed in 0..40 {
+        let rng = &mut Rng::with_seed(seed);
+        let kernel = random_kernel(rng);
+        cases.extend(
+            [0, 6, 12, 40]
+                .map(|turns| (kernel.clone(), search::wander(&kernel, MULTIPROCESSORS, turns, rng))),
+        );
+    }
+    let launchers = Launcher::of_sources(
+        gpu.device(),
+        cases.iter().map(|(kernel, tiling)| source::generate(kernel, tiling)).collect(),
+    );
+    for ((kernel, tiling), launcher) in cases.iter().zip(launchers.unwrap()) {
+        let expected =
+            results(&cpu, kernel, &Compiled::new(cpu.device(), &Work::Kernel(kernel.clone())).unwrap());
+        let compiled = Compiled::from(launcher);
+        let actual = results(&gpu, kernel, &compiled);
+        assert!(actual == results(&gpu, kernel, &compiled), "{tiling:?} does not repeat {kernel:?}");
+        for output in &kernel.outputs {
+            let tolerance = match (output.reduction, output.to.dtype) {
+                (Some(Reduction::Sum), DType::F16 | DType::BF16) => 1e-2,
+                (Some(Reduction::Sum), DType::F32 | DType::F64) => 1e-4,
+                _ => 0.0,
+            };
+            let (actual, expected) = (&actual[output.to.buffer], &expected[output.to.buffer]);
+            let wrong = actual
+                .iter()
+                .zip(expected)
+                .enumerate()
+                .find(|(_, (a, e))| a != e && !((*a - *e).abs() / e.abs()).le(&tolerance));
+            assert_eq!(wrong, None, "{output:?} with {tiling:?} of {kernel:?}");
+        }
+    }
+}
+
+#[test]
+fn a_batch_size_that_keeps_changing_needs_few_kernels() {
+    let context = &context_on(Device::cpu());
+    let mut sources = BTreeSet::new();
+    for rows in (100..4000).step_by(13) {
+        let [x, scale, upstream] = [[rows, 512], [1, 512], [rows, 512]]
+            .map(|shape| Tensor::empty(context, DType::F32, shape.into()).unwrap());
+        scale.set_requires_grad(true).unwrap();
+        let y = Tensor::apply(context, Primitive::Mul, &[&x, &scale]).unwrap();
+        y.backward(context, Some(&upstream), false).unwrap();
+        let generated = kernels_of(context, &[&y])
+            .into_iter()
+            .filter_map(|kernel| generate(&Work::Kernel(kernel), MULTIPROCESSORS));
+        sources.extend(generated.map(|generated| generated.source));
+    }
+    assert!((1..=8).contains(&sources.len()), "300 sizes need {} kernels", sources.len());
+}

@@ -1,0 +1,12 @@
+foreach(suite IN ITEMS cases gradients memory files long-runs)
+  gpurdma_program(test-autograd-${suite} ${suite}.c)
+endforeach()
+foreach(suite IN ITEMS cases gradients memory files)
+  gpurdma_test(autograd-${suite} test-autograd-${suite} ON cpu cuda)
+endforeach()
+# By its path, so that the memory checkers leave it out.
+gpurdma_test(autograd-long-runs $<TARGET_FILE:test-autograd-long-runs> ON cpu cuda)
+
+set(modules "PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts:${PROJECT_SOURCE_DIR}/c-tests/api")
+gpurdma_python_test(autograd-pytorch pytorch.py ARGS "${PROJECT_SOURCE_DIR}/examples-c/data/digits.safetensors"
+  ON cpu cuda NEEDS torch safetensors numpy ENVIRONMENT "${modules}")
