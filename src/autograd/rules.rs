@@ -93,6 +93,11 @@ impl<'a> Term<'a> {
         self.terms.apply(primitive, &[self, other.among(self.terms)])
     }
 
+    fn zeros(self) -> Self {
+        let shape = *self.terms.values.borrow()[self.number].shape();
+        self.terms.add(Var::number(0.0, self.terms.dtype).broadcast_to(shape))
+    }
+
     fn equal(self, other: impl IntoTerm<'a>) -> Self {
         self.with(Primitive::Equal, other)
     }

@@ -33,7 +33,7 @@ macro_rules! primitives {
             Where(a, b, c): Select, "a != 0 ? b : c", if a != T::ZERO { b } else { c }, [a, a.select(g, 0.0), a.select(0.0, g)];
             Neg(a): Number, "negated(a)", a.negated(), [-g];
             Abs(a): Number, "magnitude(a)", a.magnitude(), [g * a.map(Sign)];
-            Sign(a): Number, "T(a > 0) - T(a < 0)", T::from_bool(a > T::ZERO).minus(T::from_bool(a < T::ZERO)), [];
+            Sign(a): Number, "T(a > 0) - T(a < 0)", T::from_bool(a > T::ZERO).minus(T::from_bool(a < T::ZERO)), [g.zeros()];
             Relu(a): Number, "a < 0 ? T(0) : a", if a < T::ZERO { T::ZERO } else { a }, [a.at_most(0.0).select(0.0, g)];
             Exp(a): Float, "exp(a)", a.exp(), [g * y];
             Log(a): Float, "log(a)", a.log(), [g / a];
