@@ -77,7 +77,7 @@ TENSOR_CASE(a_million_chained_ops_fit_a_small_stack) {
   pthread_attr_t small;
   pthread_t thread;
   CHECK(!pthread_attr_init(&small) && !pthread_attr_setstacksize(&small, 256 << 10));
-  CHECK(!pthread_create(&thread, &small, chain, &small) && !pthread_join(thread, NULL));
+  CHECK(!pthread_create(&thread, &small, chain, context) && !pthread_join(thread, NULL));
   CHECK(!pthread_create(&thread, &small, chain, NULL) && !pthread_join(thread, NULL));
 }
 

@@ -4,7 +4,7 @@
 
 use super::Var;
 use crate::dtype::DType;
-use crate::graph::Primitive::{Abs, Add, Div, Equal, Exp, Log, Mul, NotEqual, Rsqrt, Sqrt, Sub};
+use crate::graph::Primitive::{Abs, Add, Div, Equal, Exp, Log, NotEqual, Sub};
 use crate::graph::{Node, Reduction};
 use crate::shape::{Axes, Dims};
 
@@ -63,22 +63,5 @@ impl Var {
             .with(Add, &values.with(NotEqual, &values));
         let positions = Node::index(self.shape().replaced(Axes::all(self.shape().len()) - axes, 1)).into();
         matches.select(&positions, &Self::number(f64::MAX, DType::I64)).reduce(Reduction::Min, axes, shape)
-    }
-
-    /// A power that needs no `pow`, which is slower and less exact.
-    pub fn simple_power(&self, exponent: f64) -> Option<Self> {
-        let base = self.widened();
-        let reciprocal = |value: &Self| Self::number(1.0, base.dtype()).with(Div, value);
-        let power = match exponent {
-            1.0 => base.copy(),
-            2.0 => base.with(Mul, &base),
-            3.0 => base.with(Mul, &base).with(Mul, &base),
-            0.5 => base.map(Sqrt),
-            -0.5 => base.map(Rsqrt),
-            -1.0 => reciprocal(&base),
-            -2.0 => reciprocal(&base.with(Mul, &base)),
-            _ => return None,
-        };
-        Some(power.cast(self.dtype()))
     }
 }

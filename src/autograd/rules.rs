@@ -170,6 +170,14 @@ impl Step {
                     terms.values.borrow()[number].clone()
                 })
             }
+            &Rule::Power(exponent) => each(&mut |_| {
+                let factor = Var::number(exponent, upstream.dtype());
+                if exponent == 0.0 {
+                    return factor.broadcast_to(*first.shape());
+                }
+                let lowered = first.cast(upstream.dtype()).power(exponent - 1.0);
+                upstream.with(Primitive::Mul, &factor.with(Primitive::Mul, &lowered))
+            }),
             Rule::Identity => each(&mut |_| upstream.clone()),
             &Rule::Reduce(reduction, axes) => each(&mut |_| {
                 let kept = first.shape().replaced(axes, 1);

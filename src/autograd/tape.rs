@@ -46,6 +46,8 @@ pub trait Sink: Send + Sync {
 #[derive(Clone)]
 pub(super) enum Rule {
     Apply(Primitive),
+    /// With a plain number as the exponent.
+    Power(f64),
     /// A cast or a broadcast: the backward pass undoes both for every op.
     Identity,
     Reduce(Reduction, Axes),

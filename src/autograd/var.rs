@@ -76,6 +76,24 @@ impl Var {
         Self::apply(Primitive::Where, &[self, yes, no], yes.dtype())
     }
 
+    /// The usual exponents need no `pow`, which is slower and less exact.
+    pub fn power(&self, exponent: f64) -> Self {
+        use Primitive::{Div, Mul, Pow, Rsqrt, Sqrt};
+        let base = self.detached().cast(self.dtype().accumulator());
+        let number = |value| Self::number(value, base.dtype());
+        let power = match exponent {
+            1.0 => base.copy(),
+            2.0 => base.with(Mul, &base),
+            3.0 => base.with(Mul, &base).with(Mul, &base),
+            0.5 => base.map(Sqrt),
+            -0.5 => base.map(Rsqrt),
+            -1.0 => number(1.0).with(Div, &base),
+            -2.0 => number(1.0).with(Div, &base.with(Mul, &base)),
+            _ => base.with(Pow, &number(exponent)),
+        };
+        Self::made(power.node.cast(self.dtype()), Rule::Power(exponent), &[self])
+    }
+
     pub fn cast(&self, dtype: DType) -> Self {
         if dtype == self.dtype() {
             self.clone()

@@ -75,7 +75,7 @@ impl Tensor {
             .get(1)
             .and_then(|exponent| exponent.literal)
             .filter(|_| primitive == Primitive::Pow && vars[0].dtype() == dtype);
-        let result = exponent.and_then(|exponent| vars[0].simple_power(exponent.as_f64()));
+        let result = exponent.map(|exponent| vars[0].power(exponent.as_f64()));
         Self::from_var(
             context,
             result
