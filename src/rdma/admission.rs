@@ -61,7 +61,9 @@ pub fn choose_operations(options: &QpOptions, capabilities: u32) -> Result<u32> 
     if asked == 0 {
         // These make every entry of a card's send queue larger.
         let on_request = EXTENDED_ONLY | if options.max_tso_header == 0 { TSO } else { 0 };
-        return Ok(of_type & of_device & !on_request);
+        // Not all drivers have these on UC.
+        let doubtful = if options.qp_type == QpType::Uc { BIND | INVALIDATIONS } else { 0 };
+        return Ok(of_type & of_device & !(on_request | doubtful));
     }
     ensure!(asked & !KNOWN == 0, InvalidArgument, "operations has the unknown bits {:#x}", asked & !KNOWN);
     let first = |operations: u32| opcode_name(operations.trailing_zeros());

@@ -1,25 +1,23 @@
-//! Queue pairs on an RDMA card.
+//! Queue pairs on an RDMA card, through libibverbs.
+//!
+//! sideway lists and opens devices, reads GIDs and owns protection domains. The rest calls
+//! rdma-mummy-sys, because sideway lacks it, allocates on the hot path, or hides a failure.
 
-use super::{Attributes, provider};
-use crate::error::{Result, bail};
+mod call;
+mod convert;
+mod lane;
 
-pub struct Card {
-    pub name: String,
-}
-impl Card {
-    pub fn closeness(&self, _: &std::path::Path) -> usize {
-        0
-    }
-}
-pub fn place_of_gpu(_: &crate::device::cuda::Gpu) -> Option<std::path::PathBuf> {
-    None
-}
-pub fn cards() -> Result<Vec<Card>> {
-    bail!(Unavailable, "this build has no verbs provider")
-}
-pub fn open(_: &str) -> Result<Box<dyn provider::Nic>> {
-    bail!(Unavailable, "this build has no verbs provider")
-}
-pub unsafe fn attributes_from_raw(_: *const std::ffi::c_void, _: u32) -> Result<Attributes> {
-    bail!(Unavailable, "this build has no verbs provider")
-}
+mod gpu;
+
+mod card;
+mod cq;
+mod memory;
+mod receive;
+mod send;
+
+mod domain;
+mod qp;
+
+pub use card::{cards, open};
+pub use convert::attributes_from_raw;
+pub use gpu::place_of_gpu;
