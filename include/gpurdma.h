@@ -1967,7 +1967,7 @@ typedef struct gpurdma_qp_options {
    */
   uint32_t max_tso_header;
   /**
-   * `1 << opcode` for each GPURDMA_WR_* to allow. 0 is all that it can do but FLUSH and ATOMIC_WRITE.
+   * `1 << opcode` for each GPURDMA_WR_* to allow. 0 is all but FLUSH, ATOMIC_WRITE, and windows on UC.
    */
   uint32_t operations;
   /**
