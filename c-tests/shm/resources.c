@@ -1,0 +1,161 @@
+/* Descriptors, mappings and threads: few are needed, all come back, and a lack of them is an error. */
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "kit.h"
+
+enum { FEW_DESCRIPTORS = 128, LENGTH = 1 << 20 };
+
+static size_t count_channels(void) {
+  char line[512];
+  size_t count = 0;
+  FILE *maps = fopen("/proc/self/maps", "r");
+  while (fgets(line, sizeof line, maps)) count += strstr(line, "gpurdma-channel") != NULL;
+  fclose(maps);
+  return count;
+}
+
+static int hoard[FEW_DESCRIPTORS], hoarded;
+
+static void leave_descriptors(int spare) {
+  while ((hoard[hoarded] = open("/dev/null", O_RDONLY | O_CLOEXEC)) >= 0) hoarded++;
+  while (spare--) close(hoard[--hoarded]);
+}
+
+static void return_descriptors(void) {
+  while (hoarded) close(hoard[--hoarded]);
+}
+
+static bool lacks_descriptors(gpurdma_status status) {
+  CHECK(!status || (status == GPURDMA_ERROR_IO && strstr(gpurdma_last_error(), "ulimit -n")));
+  return status;
+}
+
+static void opening_with_no_descriptor_left_is_an_error(void) {
+  gpurdma_nic_options options = {.struct_size = sizeof options, .provider = GPURDMA_PROVIDER_SHM};
+  gpurdma_nic *nic = NULL;
+  size_t before = count_entries("/proc/self/fd");
+  int spare = 0;
+  for (bool failed = true; failed; spare++) {
+    leave_descriptors(spare);
+    failed = lacks_descriptors(gpurdma_nic_open(&options, &nic));
+    return_descriptors();
+    OK(gpurdma_nic_destroy(nic));
+    CHECK(count_entries("/proc/self/fd") == before);
+  }
+  CHECK(spare > 1);
+}
+
+/* Either the call fails and can be repeated, or the connection works once there are descriptors again. */
+static void connecting_with_no_descriptor_left_loses_nothing(void) {
+  for (int spare = 0; spare < 5; spare++) {
+    end own = open_end(LIBRARY, LENGTH), other = open_end(LIBRARY, LENGTH);
+    card theirs = card_of(&other);
+    connect_to(&other, card_of(&own));
+    leave_descriptors(spare);
+    bool failed = lacks_descriptors(gpurdma_qp_connect(own.qp, &theirs.address, NULL));
+    usleep(20000);
+    return_descriptors();
+    CHECK(failed || spare > 0);
+    if (failed) OK(gpurdma_qp_connect(own.qp, &theirs.address, NULL));
+    OK(gpurdma_descriptor_parse(&theirs.descriptor, &own.remote));
+    fill_randomly(own.bytes, LENGTH, &(uint64_t){spare});
+    CHECK(!status_of(&own, GPURDMA_WR_WRITE, 0, 0, LENGTH) && !memcmp(own.bytes, other.bytes, LENGTH));
+    close_end(&own), close_end(&other);
+  }
+}
+
+static void a_connection_works_on_with_no_descriptor_left(void) {
+  end own = open_end(LIBRARY, LENGTH);
+  peer other = start_peer(&own, (peer_plan){.length = LENGTH, .receives = 1});
+  int fd;
+  OK(gpurdma_cq_fd(own.cq, &fd));
+  CHECK(status_of(&own, GPURDMA_WR_SEND, 0, 0, 8) == GPURDMA_WC_SUCCESS);
+  fill_randomly(own.bytes, LENGTH, &(uint64_t){5});
+  leave_descriptors(0);
+  CHECK(status_of(&own, GPURDMA_WR_WRITE, 0, 0, LENGTH) == GPURDMA_WC_SUCCESS);
+  return_descriptors();
+  unsigned char *theirs = bytes_of(&other, LENGTH);
+  CHECK(!memcmp(theirs, own.bytes, LENGTH));
+  free(theirs);
+  dismiss(&other, LEAVE);
+  close_end(&own);
+}
+
+static void a_thousand_connections_need_few_descriptors_and_leave_nothing(void) {
+  enum { PAIRS = 1000 };
+  static gpurdma_qp *pairs[PAIRS][2];
+  close_end((end[]){open_end(LIBRARY, 8)});
+  size_t descriptors = count_entries("/proc/self/fd");
+  end own = open_end(LIBRARY, 8 * PAIRS), other = open_end(MALLOC, 8 * PAIRS);
+  fill_randomly(own.bytes, own.length, &(uint64_t){6});
+  for (size_t i = 0; i < PAIRS; i++) {
+    connect_pairs(pairs[i][0] = new_qp(&own, GPURDMA_QP_RC, 1),
+                  pairs[i][1] = new_qp(&other, GPURDMA_QP_RC, 1));
+    OK(gpurdma_qp_receive(pairs[i][1], i, other.region, 8 * i, 8));
+    OK(gpurdma_qp_send(pairs[i][0], i, own.region, 8 * i, 8));
+    /* Channels whose peer is behind hold a descriptor each. */
+    if (i % 50 == 49)
+      for (int done = 0; done < 50; done++)
+        CHECK(!next_completion(&own).status && !next_completion(&other).status);
+  }
+  CHECK(!memcmp(own.bytes, other.bytes, own.length));
+  for (size_t i = 0; i < 2 * PAIRS; i++) OK(gpurdma_qp_destroy(pairs[i / 2][i % 2]));
+  close_end(&own), close_end(&other);
+  CHECK(count_entries("/proc/self/fd") == descriptors && count_channels() == 0);
+}
+
+static void datagram_senders_that_have_gone_are_forgotten(void) {
+  end own = open_end(LIBRARY, 64), other = open_end(LIBRARY, 64);
+  gpurdma_qp *receiver = new_qp(&other, GPURDMA_QP_UD, 1);
+  gpurdma_address address;
+  OK(gpurdma_qp_connect(receiver, NULL, NULL));
+  OK(gpurdma_qp_export(receiver, &address));
+  for (int i = 0; i < 100; i++) {
+    gpurdma_qp *sender = new_qp(&own, GPURDMA_QP_UD, 1);
+    OK(gpurdma_qp_connect(sender, &address, NULL));
+    OK(gpurdma_qp_receive(receiver, 0, other.region, 0, 64));
+    OK(gpurdma_qp_send(sender, 0, own.region, 0, 8));
+    CHECK(!next_completion(&own).status);
+    OK(gpurdma_qp_destroy(sender));
+    CHECK(next_completion(&other).length == 8 + GPURDMA_GRH_BYTES);
+  }
+  CHECK(count_channels() < 4);
+  OK(gpurdma_qp_destroy(receiver));
+  close_end(&own), close_end(&other);
+}
+
+static long context_switches(void) {
+  struct rusage usage;
+  CHECK(!getrusage(RUSAGE_SELF, &usage));
+  return usage.ru_nvcsw;
+}
+
+static void an_idle_connection_wakes_no_thread(void) {
+  end own = open_end(MALLOC, LENGTH), other = open_end(MALLOC, LENGTH);
+  connect_ends(&own, &other);
+  CHECK(status_of(&own, GPURDMA_WR_WRITE, 0, 0, LENGTH) == GPURDMA_WC_SUCCESS);
+  long fewest = 1000;
+  for (int attempt = 0; attempt < 50 && fewest > 3; attempt++) {
+    long before = context_switches();
+    usleep(100000);
+    fewest = context_switches() - before;
+  }
+  CHECK(fewest <= 3);
+  close_end(&own), close_end(&other);
+}
+
+int main(int argc, char **argv) {
+  static const test_case cases[] = {CASE(opening_with_no_descriptor_left_is_an_error),
+                                    CASE(connecting_with_no_descriptor_left_loses_nothing),
+                                    CASE(a_connection_works_on_with_no_descriptor_left),
+                                    CASE(a_thousand_connections_need_few_descriptors_and_leave_nothing),
+                                    CASE(datagram_senders_that_have_gone_are_forgotten),
+                                    CASE(an_idle_connection_wakes_no_thread)};
+  struct rlimit limit;
+  CHECK(!getrlimit(RLIMIT_NOFILE, &limit));
+  limit.rlim_cur = FEW_DESCRIPTORS;
+  CHECK(!setrlimit(RLIMIT_NOFILE, &limit));
+  return run_suite(cases, COUNT(cases), argc, argv);
+}
