@@ -14,3 +14,6 @@ gpurdma_test(exchange-typestate test-exchange-typestate ON cpu cuda)
 
 gpurdma_cuda_test(exchange-runtime runtime.cu)
 gpurdma_cuda_test(exchange-reset reset.cu)
+
+gpurdma_program(test-exchange-regions regions.c kit.c)
+gpurdma_test(exchange-regions test-exchange-regions ON cpu cuda verbs)
