@@ -87,7 +87,8 @@ pub extern "C" fn gpurdma_exchange_resize(
 ///
 /// For a side that is null the library provides the memory, as gpurdma_exchange_resize() would. Pageable
 /// host memory is pinned meanwhile. The memory stays the caller's, and must be valid until the exchange is
-/// destroyed or the buffer gets other memory. It blocks while stream work still uses the buffer.
+/// destroyed or the buffer gets other memory, and as long as a region over it lives. It blocks while stream work
+/// still uses the buffer.
 ///
 /// Errors: as for gpurdma_exchange_resize(); INVALID_ARGUMENT for memory of the wrong kind; DEVICE.
 #[unsafe(no_mangle)]
