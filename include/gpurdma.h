@@ -93,12 +93,6 @@ struct DLManagedTensorVersioned;
 #define GPURDMA_EXCHANGE_GUARD 2
 
 /**
- * Saves about 2 us a move: an asynchronous move gets its CUDA event only when it is first polled, waited
- * for or depended on, and so ends no sooner than the work that its stream holds by then.
- */
-#define GPURDMA_EXCHANGE_LAZY_EVENTS 4
-
-/**
  * The import fills the whole buffer, and each part goes on to the device at once, on the context's stream.
  * The next move then copies only what is marked dirty afterwards; call gpurdma_exchange_host() before writing.
  */
@@ -3198,14 +3192,16 @@ gpurdma_status gpurdma_pool_query(struct gpurdma_context *context,
                                   struct gpurdma_pool_info *info);
 
 /**
- * Returns a pool's idle memory to the system, and starts its peak afresh. CUDA may block meanwhile.
+ * Returns a pool's idle memory to the system, and starts its peak afresh.
+ *
+ * CUDA frees memory only once all work on the GPU has ended, and waits for that without a time-out.
  *
  * Errors: INVALID_HANDLE, INVALID_ARGUMENT.
  */
 gpurdma_status gpurdma_pool_trim(struct gpurdma_context *context, gpurdma_pool pool);
 
 /**
- * Caps the bytes that a pool keeps for reuse, and trims it to that. CUDA may block meanwhile.
+ * Caps the bytes that a pool keeps for reuse, and trims it to that, which blocks as gpurdma_pool_trim() does.
  *
  * The default is half the device's memory, and for pinned memory an eighth of the host's, at most 4 GiB.
  *
@@ -3343,7 +3339,8 @@ gpurdma_status gpurdma_exchange_create(struct gpurdma_context *context,
  * Destroys the exchange in any state, and ends its loans. Its pointers are invalid from then on.
  *
  * Work that is already enqueued finishes before the memory is reused, and tensors over the owning side
- * stay usable. It blocks only until work on adopted or guarded memory has ended.
+ * stay usable. It blocks until work on adopted or guarded memory has ended. CUDA waits for the whole GPU,
+ * without a time-out, when it unpins such memory, or frees what a pool's cap leaves no room for.
  *
  * Errors: INVALID_HANDLE, DEVICE; TIMEOUT, after which adopted memory may still be in use.
  */

@@ -26,8 +26,8 @@ static void the_host_is_kept_off_a_move_in_flight(void) {
   OK(gpurdma_exchange_destroy(exchange));
 }
 
-static void queue_a_round(uint32_t flags) {
-  gpurdma_exchange *exchange = make_sample(BYTES, flags);
+static void a_whole_round_is_queued_without_waiting(void) {
+  gpurdma_exchange *exchange = make_sample(BYTES, 0);
   stall(other_stream);
   OK(gpurdma_exchange_to_device_async(exchange, other_stream));
   const sample *image = lend(exchange, other_stream, GPURDMA_LOAN_MUTABLE);
@@ -38,11 +38,6 @@ static void queue_a_round(uint32_t flags) {
   OK(gpurdma_exchange_wait(exchange, PATIENCE_MS));
   CHECK(all_are(host_of(exchange)->output, 1, BYTES));
   OK(gpurdma_exchange_destroy(exchange));
-}
-
-static void a_whole_round_is_queued_without_waiting(void) {
-  queue_a_round(0);
-  queue_a_round(GPURDMA_EXCHANGE_LAZY_EVENTS);
 }
 
 static void a_synchronous_move_that_times_out_goes_on(void) {

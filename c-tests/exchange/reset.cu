@@ -8,6 +8,7 @@ static void handles_can_be_destroyed_after_a_reset() {
   gpurdma_exchange *exchange;
   gpurdma_stream *stream, *later;
   void *device;
+  CHECK(cudaFree(nullptr) == cudaSuccess);  // a runtime that has not started resets nothing
   OK(gpurdma_stream_create(context, &stream));
   OK(gpurdma_exchange_create(context, sizeof(void *), &buffer, 1, nullptr, &exchange));
   OK(gpurdma_exchange_to_device_async(exchange, stream));

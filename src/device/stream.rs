@@ -52,11 +52,7 @@ impl Fence {
     pub fn wait(&self, deadline: &Deadline) -> Result<()> {
         match self {
             Self::Cpu(queue, ticket) => queue.wait(*ticket, deadline),
-            Self::Cuda(event) => {
-                let _current = event.gpu().make_current()?;
-                let done = deadline.poll(|| event.is_done())?;
-                if done { Ok(()) } else { Err(deadline.missed("work on a CUDA stream")) }
-            }
+            Self::Cuda(event) => event.wait(deadline),
         }
     }
 }

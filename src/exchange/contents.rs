@@ -22,8 +22,6 @@ pub struct Options {
     pub uninitialized: bool,
     /// Host pointers fault while the exchange is not on the host.
     pub guard: bool,
-    /// A move gets its event when something first asks for its end.
-    pub lazy_events: bool,
 }
 
 pub struct Contents {

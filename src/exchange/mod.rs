@@ -31,7 +31,6 @@ use crate::wait::Deadline;
 pub struct Exchange {
     /// For the moves and loans that name no stream.
     stream: Arc<Stream>,
-    lazy_events: bool,
     /// `None` once it is closed.
     inner: Mutex<Option<Inner>>,
 }
@@ -70,11 +69,7 @@ impl Exchange {
         let loans = Vec::with_capacity(2);
         let inner = Inner { contents, owner: Side::Host, pending: None, loans, fields_returning: false };
         inner.set_gates();
-        Ok(Self {
-            stream: Arc::clone(stream),
-            lazy_events: options.lazy_events,
-            inner: Mutex::new(Some(inner)),
-        })
+        Ok(Self { stream: Arc::clone(stream), inner: Mutex::new(Some(inner)) })
     }
 
     pub fn stream(&self) -> &Arc<Stream> {
@@ -146,12 +141,10 @@ impl Exchange {
 
     /// Calls `done` on a library thread once the move that is pending now, if any, has ended.
     pub fn notify(self: &Arc<Self>, done: impl FnOnce(Result<()>) + Send + 'static) -> Result<()> {
-        let Some(mut pending) = self.lock()?.pending.clone() else {
+        let Some(pending) = self.lock()?.pending.clone() else {
             return self.stream.run_beside(|| done(Ok(())));
         };
         let (exchange, stream) = (Arc::clone(self), Arc::clone(pending.stream()));
-        // It fences a move that has no event yet, so later work on its stream cannot delay the call.
-        pending.poll()?;
         stream.run_beside(move || {
             let outcome = exchange.wait_for_move(&pending, &pending.stream().deadline());
             drop((exchange, pending));

@@ -93,19 +93,13 @@ impl Contents {
         self.buffers.iter().filter(needs_zeros).try_for_each(clear)
     }
 
-    fn enqueue_move(
-        &mut self,
-        stream: &Arc<Stream>,
-        destination: Side,
-        fields: bool,
-        fenced: bool,
-    ) -> Result<Mark> {
+    fn enqueue_move(&mut self, stream: &Arc<Stream>, destination: Side, fields: bool) -> Result<Mark> {
         let marked = self.buffers.iter_mut().filter(|buffer| buffer.dirty.ranges().len() > 1);
         marked.for_each(|buffer| buffer.dirty.merge());
         let uses = |side: Side| {
             self.blocks(side).map(move |block| (&*block.storage, side.access_in_move_to(destination)))
         };
-        let moved = stream.enqueue_marked(uses(Side::Host).chain(uses(Side::Device)), fenced, |queue| {
+        let moved = stream.enqueue_marked(uses(Side::Host).chain(uses(Side::Device)), true, |queue| {
             let mut copier = Copier { stream, queue, destination, run: None };
             let (device, len, outbound) =
                 (self.device_struct(), self.struct_bytes, destination == Side::Device);
@@ -135,14 +129,13 @@ impl Contents {
 }
 
 impl Inner {
-    fn leave_host(&mut self, stream: &Arc<Stream>, fenced: bool) -> Result<Mark> {
+    fn leave_host(&mut self, stream: &Arc<Stream>) -> Result<Mark> {
         let contents = &mut self.contents;
         contents.check_pointers()?;
         contents.announce_move(Side::Device)?;
         contents.refresh_image();
-        let moved = contents
-            .expose_host(false)
-            .and_then(|()| contents.enqueue_move(stream, Side::Device, true, fenced));
+        let moved =
+            contents.expose_host(false).and_then(|()| contents.enqueue_move(stream, Side::Device, true));
         match moved {
             Ok(_) => contents.blocks(Side::Device).for_each(|block| block.note_arrival()),
             Err(_) => contents.expose_host(true)?,
@@ -150,7 +143,7 @@ impl Inner {
         moved
     }
 
-    fn leave_device(&mut self, stream: &Arc<Stream>, fields: bool, fenced: bool) -> Result<Mark> {
+    fn leave_device(&mut self, stream: &Arc<Stream>, fields: bool) -> Result<Mark> {
         // The move itself marks the end of a loan to its own stream.
         let elsewhere = |holder: &Arc<Stream>| !Arc::ptr_eq(holder, stream);
         if self.loans.iter().any(|(holder, _)| elsewhere(holder)) {
@@ -158,7 +151,7 @@ impl Inner {
             self.end_loans(false, |holder, _| elsewhere(holder))?;
         }
         self.contents.announce_move(Side::Host)?;
-        let moved = self.contents.enqueue_move(stream, Side::Host, fields, fenced)?;
+        let moved = self.contents.enqueue_move(stream, Side::Host, fields)?;
         self.loans.clear();
         self.fields_returning = fields;
         Ok(moved)
@@ -169,27 +162,21 @@ impl Exchange {
     /// Starts a move on `stream`. On the way to the host, `fields` brings the struct's own fields too.
     pub fn start_move(&self, stream: &Arc<Stream>, destination: Side, fields: bool) -> Result<()> {
         self.check_device(stream)?;
-        self.begin_move(stream, destination, fields, !self.lazy_events).map(drop)
+        self.begin_move(stream, destination, fields).map(drop)
     }
 
     /// A move on the exchange's own stream. After a time-out it is still pending.
     pub fn move_now(&self, destination: Side, fields: bool, deadline: &Deadline) -> Result<()> {
-        self.wait_for_move(&self.begin_move(&self.stream, destination, fields, false)?, deadline)
+        self.wait_for_move(&self.begin_move(&self.stream, destination, fields)?, deadline)
     }
 
-    fn begin_move(
-        &self,
-        stream: &Arc<Stream>,
-        destination: Side,
-        fields: bool,
-        fenced: bool,
-    ) -> Result<Mark> {
+    fn begin_move(&self, stream: &Arc<Stream>, destination: Side, fields: bool) -> Result<Mark> {
         let mut inner = self.lock()?;
         inner.require(if destination == Side::Host { Side::Device } else { Side::Host })?;
         inner.require_unheld(inner.contents.blocks(inner.owner), Access::Write)?;
         let moved = match destination {
-            Side::Device => inner.leave_host(stream, fenced),
-            Side::Host => inner.leave_device(stream, fields, fenced),
+            Side::Device => inner.leave_host(stream),
+            Side::Host => inner.leave_device(stream, fields),
         };
         if let Ok(moved) = &moved {
             (inner.owner, inner.pending) = (destination, Some(moved.clone()));

@@ -272,7 +272,9 @@ pub unsafe extern "C" fn gpurdma_pool_query(
     })
 }
 
-/// Returns a pool's idle memory to the system, and starts its peak afresh. CUDA may block meanwhile.
+/// Returns a pool's idle memory to the system, and starts its peak afresh.
+///
+/// CUDA frees memory only once all work on the GPU has ended, and waits for that without a time-out.
 ///
 /// Errors: INVALID_HANDLE, INVALID_ARGUMENT.
 #[unsafe(no_mangle)]
@@ -285,7 +287,7 @@ pub extern "C" fn gpurdma_pool_trim(context: *mut gpurdma_context, pool: gpurdma
     })
 }
 
-/// Caps the bytes that a pool keeps for reuse, and trims it to that. CUDA may block meanwhile.
+/// Caps the bytes that a pool keeps for reuse, and trims it to that, which blocks as gpurdma_pool_trim() does.
 ///
 /// The default is half the device's memory, and for pinned memory an eighth of the host's, at most 4 GiB.
 ///

@@ -31,9 +31,9 @@ static gpurdma_exchange *make_exchange(size_t count, size_t each, uint32_t flags
   return exchange;
 }
 
-static subject make_subject(size_t count, size_t each, uint32_t flags) {
+static subject make_subject(size_t count, size_t each) {
   subject made = {
-      .count = count, .each = each, .bytes = count * each, .exchange = make_exchange(count, each, flags)};
+      .count = count, .each = each, .bytes = count * each, .exchange = make_exchange(count, each, 0)};
   if (!(made.pageable = malloc(made.bytes))) cli_exit(1, "cannot allocate %zu bytes", made.bytes);
   uint64_t random = 1, *words = (uint64_t *)made.pageable;
   for (size_t i = 0; i < made.bytes / 8; i++) words[i] = random = random * 6364136223846793005u + 1;
@@ -209,22 +209,20 @@ static const struct {
   const char *name;
   size_t subjects, count, each;
   timed_step *ours, *plain;
-  uint32_t flags;
-} cases[] = {{"up", 1, 1, 4 * MIB, up, plain_up, 0},
-             {"up", 1, 1, 256 * MIB, up, plain_up, 0},
-             {"down", 1, 1, 4 * MIB, down, plain_down, 0},
-             {"down", 1, 1, 256 * MIB, down, plain_down, 0},
-             {"duplex", 2, 1, 4 * MIB, duplex, plain_duplex, 0},
-             {"duplex", 2, 1, 128 * MIB, duplex, plain_duplex, 0},
-             {"many_up", 1, 1000, 4096, up, plain_up, 0},
-             {"many_down", 1, 1000, 4096, down, plain_down, 0},
-             {"round_trip", 1, 1, 64, round_trip, plain_round_trip, 0},
-             {"queued_trip", 1, 1, 64, queued, plain_queued, 0},
-             {"lazy_trip", 1, 1, 64, queued, plain_queued, GPURDMA_EXCHANGE_LAZY_EVENTS},
-             {"import", 1, 1, 256 * MIB, import, plain_import, 0},
-             {"import_send", 1, 1, 256 * MIB, import_sending, plain_import, 0},
-             {"export", 1, 1, 256 * MIB, export, plain_export, 0},
-             {"create", 1, 1, 64 * MIB, create, plain_create, 0}};
+} cases[] = {{"up", 1, 1, 4 * MIB, up, plain_up},
+             {"up", 1, 1, 256 * MIB, up, plain_up},
+             {"down", 1, 1, 4 * MIB, down, plain_down},
+             {"down", 1, 1, 256 * MIB, down, plain_down},
+             {"duplex", 2, 1, 4 * MIB, duplex, plain_duplex},
+             {"duplex", 2, 1, 128 * MIB, duplex, plain_duplex},
+             {"many_up", 1, 1000, 4096, up, plain_up},
+             {"many_down", 1, 1000, 4096, down, plain_down},
+             {"round_trip", 1, 1, 64, round_trip, plain_round_trip},
+             {"queued_trip", 1, 1, 64, queued, plain_queued},
+             {"import", 1, 1, 256 * MIB, import, plain_import},
+             {"import_send", 1, 1, 256 * MIB, import_sending, plain_import},
+             {"export", 1, 1, 256 * MIB, export, plain_export},
+             {"create", 1, 1, 64 * MIB, create, plain_create}};
 
 static void run(void) {
   context = perf_context();
@@ -233,8 +231,7 @@ static void run(void) {
   for (size_t i = 0; i < COUNT(cases); i++) {
     if (!perf_case(cases[i].name)) continue;
     subject subjects[2];
-    for (size_t j = 0; j < cases[i].subjects; j++)
-      subjects[j] = make_subject(cases[i].count, cases[i].each, cases[i].flags);
+    for (size_t j = 0; j < cases[i].subjects; j++) subjects[j] = make_subject(cases[i].count, cases[i].each);
     if (cases[i].ours == create) up(subjects); /* it times no move, so the check needs one */
     compare(cases[i].name, cases[i].subjects * subjects[0].bytes, cases[i].ours, cases[i].plain, subjects);
     for (size_t j = 0; j < cases[i].subjects; j++) verify_and_destroy(&subjects[j]);

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUresult, CUstream};
 use parking_lot::{RwLock, RwLockReadGuard};
 
+use super::gpu::Current;
 use super::{Gpu, check};
 use crate::error::{Result, catch_panic, ensure};
+use crate::wait::Deadline;
 
 pub struct Stream {
     gpu: &'static Gpu,
@@ -165,12 +167,18 @@ impl Event {
         self.shared.0 as sys::CUevent
     }
 
-    pub fn gpu(&self) -> &'static Gpu {
-        self.gpu
+    pub fn is_done(&self) -> Result<bool> {
+        self.gpu.make_current_beside_captures().and_then(|current| self.query(&current))
     }
 
-    pub fn is_done(&self) -> Result<bool> {
-        let _current = self.gpu.make_current_beside_captures()?;
+    /// Polls, since the driver's own wait has no time-out.
+    pub fn wait(&self, deadline: &Deadline) -> Result<()> {
+        let current = self.gpu.make_current_beside_captures()?;
+        let done = deadline.poll(|| self.query(&current))?;
+        if done { Ok(()) } else { Err(deadline.missed("work on a CUDA stream")) }
+    }
+
+    fn query(&self, _: &Current) -> Result<bool> {
         // SAFETY: the event is valid, and its context is current.
         is_done(unsafe { sys::cuEventQuery(self.raw()) }, "cuEventQuery")
     }

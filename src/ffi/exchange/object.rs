@@ -78,9 +78,6 @@ pub const GPURDMA_EXCHANGE_UNINITIALIZED: u32 = 1;
 /// For debugging: host pointers fault at once while the exchange is not on the host, unless their memory
 /// is adopted. The environment variable GPURDMA_EXCHANGE_GUARD=1 sets it for all exchanges.
 pub const GPURDMA_EXCHANGE_GUARD: u32 = 2;
-/// Saves about 2 us a move: an asynchronous move gets its CUDA event only when it is first polled, waited
-/// for or depended on, and so ends no sooner than the work that its stream holds by then.
-pub const GPURDMA_EXCHANGE_LAZY_EVENTS: u32 = 4;
 
 /// Zeros are the defaults.
 #[repr(C)]
@@ -118,13 +115,9 @@ pub unsafe extern "C" fn gpurdma_exchange_create(
         let (buffers, options) =
             unsafe { (args::array(buffers, buffer_count, "buffers")?, args::options(options)?) };
         args::flags(options.reserved, 0, "reserved")?;
-        let flags = args::flags(
-            options.flags,
-            GPURDMA_EXCHANGE_UNINITIALIZED | GPURDMA_EXCHANGE_GUARD | GPURDMA_EXCHANGE_LAZY_EVENTS,
-            "flags",
-        )?;
+        let flags =
+            args::flags(options.flags, GPURDMA_EXCHANGE_UNINITIALIZED | GPURDMA_EXCHANGE_GUARD, "flags")?;
         let options = Options {
-            lazy_events: flags & GPURDMA_EXCHANGE_LAZY_EVENTS != 0,
             uninitialized: flags & GPURDMA_EXCHANGE_UNINITIALIZED != 0,
             guard: flags & GPURDMA_EXCHANGE_GUARD != 0
                 || settings::flag("GPURDMA_EXCHANGE_GUARD")? == Some(true),
@@ -138,7 +131,8 @@ pub unsafe extern "C" fn gpurdma_exchange_create(
 /// Destroys the exchange in any state, and ends its loans. Its pointers are invalid from then on.
 ///
 /// Work that is already enqueued finishes before the memory is reused, and tensors over the owning side
-/// stay usable. It blocks only until work on adopted or guarded memory has ended.
+/// stay usable. It blocks until work on adopted or guarded memory has ended. CUDA waits for the whole GPU,
+/// without a time-out, when it unpins such memory, or frees what a pool's cap leaves no room for.
 ///
 /// Errors: INVALID_HANDLE, DEVICE; TIMEOUT, after which adopted memory may still be in use.
 #[unsafe(no_mangle)]
