@@ -360,7 +360,7 @@ impl Meeting<'_> {
                     return Ok(Visit::Met(Met { rank, members, links, secret, standby: Some(standby) }));
                 }
                 Ok(None) => {
-                    let awaited = awaited.unwrap_or_else(|| format!("rank 0 to answer at {address}"));
+                    let Some(awaited) = awaited else { return Ok(Visit::Silence) };
                     let failure = self.deadline.missed(format_args!("{awaited}, or else rank 0 has stopped"));
                     link.send(&Message::Failed(Verdict::new(&failure, Vec::new())));
                     return Err(failure);
