@@ -81,8 +81,8 @@ def main() -> None:
     parser.add_argument("--perf", default="gpurdma-perf", metavar="PROGRAM", help="where gpurdma-perf is")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--time", type=int, default=300, metavar="MS", help="how long to time each size")
-    parser.add_argument("--repeat", type=int, default=3, help="runs of each side, whose median counts")
+    parser.add_argument("--time", type=int, default=100, metavar="MS", help="how long to time each size")
+    parser.add_argument("--repeat", type=int, default=7, help="runs of each side, whose median counts")
     parser.add_argument("--counters", action="store_true", help="show steps and traffic, not times")
     options = parser.parse_args()
     ours = [options.perf, "allreduce", "--json", "--device", options.device]

@@ -57,7 +57,7 @@ static void every_operation(void) {
     for (int as_tensor = 0; as_tensor < 2; as_tensor++) {
       check_all_reduce(GPURDMA_F32, COUNTS[c], GPURDMA_REDUCE_SUM, as_tensor, true);
       check_all_reduce(GPURDMA_F32, COUNTS[c], GPURDMA_REDUCE_MEAN, as_tensor, false);
-      check_the_others(GPURDMA_F32, COUNTS[c] / (c < 5 ? 1 : size), as_tensor);
+      check_the_others(GPURDMA_F32, c < 5 ? COUNTS[c] : size < 4 ? 140009 : 70001, as_tensor);
       OK(gpurdma_group_barrier(group, NULL));
     }
   /* Only some ranks have memory that peers can map, or memory on the GPU. */
@@ -288,9 +288,9 @@ static void move_over_4_gib(void) {
 
 static void over_4_gib(void) { run_group(2, move_over_4_gib); }
 
-/* Soft-RoCE's messages hold 8 MiB, and a GPU's slots 16 MiB. */
+/* Soft-RoCE's messages hold 8 MiB, and a GPU's slots 32 MiB. */
 static void move_many_rounds(void) {
-  check_all_reduce(GPURDMA_I64, is_set_to("GPURDMA_DEVICE", "cuda") ? 20000003 : 1200007, GPURDMA_REDUCE_SUM,
+  check_all_reduce(GPURDMA_I64, is_set_to("GPURDMA_DEVICE", "cuda") ? 25000009 : 1200007, GPURDMA_REDUCE_SUM,
                    true, true);
 }
 

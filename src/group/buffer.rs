@@ -88,7 +88,7 @@ impl Buffer {
     /// A tensor's elements, made ready for `access`.
     pub fn of_tensor(tensor: &Tensor, access: Access) -> Result<Self> {
         if access == Access::Write {
-            tensor.check_writable(tensor.context())?;
+            tensor.check_no_history(tensor.context())?;
         }
         Ok(Self::over(tensor.dense_span(tensor.context(), access)?, tensor.dtype()))
     }
@@ -143,8 +143,10 @@ impl Buffer {
     #[inline]
     pub fn wait_for_streams(&self, access: Access, timeout: Duration) -> Result<()> {
         match &self.span {
-            Some(span) => span.storage.wait_for_streams(access, &Deadline::after(timeout)),
-            None => Ok(()),
+            Some(Span { storage, .. }) if !storage.is_free_for(access) => {
+                storage.wait_for_streams(access, &Deadline::after(timeout))
+            }
+            _ => Ok(()),
         }
     }
 }

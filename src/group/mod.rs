@@ -43,7 +43,7 @@ pub use wire::Messenger;
 
 use crate::device::{Access, Queue, Stream};
 use crate::dtype::DType;
-use crate::error::{Result, catch_panic, ensure};
+use crate::error::{Error, Result, catch_panic, ensure};
 use crate::tensor::Context;
 use crate::wait::Deadline;
 use collective::{Run, Workspace};
@@ -136,10 +136,13 @@ impl Group {
     }
 
     #[inline]
-    fn checked(&self, collective: Collective) -> Result<Collective> {
-        collective.check(self.rank(), self.size())?;
-        self.check_reach(&collective.input)?;
-        self.check_reach(&collective.output).map(|()| collective)
+    fn checked<'a>(&self, made: &'a Result<Collective>) -> Result<&'a Collective> {
+        self.prepare(|| {
+            let collective = made.as_ref().map_err(Error::clone)?;
+            collective.check(self.rank(), self.size())?;
+            self.check_reach(&collective.input)?;
+            self.check_reach(&collective.output).map(|()| collective)
+        })
     }
 
     #[inline]
@@ -148,14 +151,14 @@ impl Group {
         self.mesh.control.check(Need::Collective { call, peer: None }).map(|()| call)
     }
 
-    /// Runs the collective that `make` describes, and waits for it.
+    /// Runs a collective, and waits for it. One that could not be made still counts as a call.
     #[inline]
-    pub fn run(self: &Arc<Self>, make: impl FnOnce() -> Result<Collective>) -> Result<()> {
-        let collective = self.prepare(|| self.checked(make()?))?;
-        if self.mesh.uses_nccl(&collective) {
-            self.start_on_nccl(&collective)?.finish()
+    pub fn run(self: &Arc<Self>, made: &Result<Collective>) -> Result<()> {
+        let collective = self.checked(made)?;
+        if self.mesh.uses_nccl(collective) {
+            self.start_on_nccl(collective)?.finish()
         } else {
-            self.run_here(&collective)
+            self.run_here(collective)
         }
     }
 
@@ -164,7 +167,9 @@ impl Group {
         self.prepare(|| {
             self.wait_for_jobs()?;
             self.wait_for_stream()?;
-            collective.input.wait_for_streams(Access::Read, self.timeout())?;
+            if collective.input.bytes != collective.output.bytes {
+                collective.input.wait_for_streams(Access::Read, self.timeout())?;
+            }
             collective.output.wait_for_streams(Access::Write, self.timeout())
         })?;
         self.execute(collective)
@@ -190,14 +195,14 @@ impl Group {
         self.execute(&Collective { operation: Operation::AllGather, input, output }).map(|()| all)
     }
 
-    /// Starts the collective that `make` describes, after the work that the context's stream holds.
-    pub fn start(self: &Arc<Self>, make: impl FnOnce() -> Result<Collective>) -> Result<Request> {
-        let collective = self.prepare(|| self.checked(make()?))?;
+    /// [`Group::run`] in the background, after the work that the context's stream holds.
+    pub fn start(self: &Arc<Self>, made: &Result<Collective>) -> Result<Request> {
+        let collective = self.checked(made)?;
         match &self.jobs {
-            _ if self.mesh.uses_nccl(&collective) => self.start_on_nccl(&collective),
-            Some(jobs) => self.start_job(jobs, &collective),
+            _ if self.mesh.uses_nccl(collective) => self.start_on_nccl(collective),
+            Some(jobs) => self.start_job(jobs, collective),
             None => {
-                self.run_here(&collective).map(|()| Request::new(self, Work::Ended, Arc::new(Ok(()).into())))
+                self.run_here(collective).map(|()| Request::new(self, Work::Ended, Arc::new(Ok(()).into())))
             }
         }
     }

@@ -149,7 +149,7 @@ impl Group {
             };
             is_counted = true;
             let gradient = Gradient { group: Arc::downgrade(self), of: operation };
-            self.run(|| Ok(collective)).map(|()| (output, gradient))
+            self.run(&Ok(collective)).map(|()| (output, gradient))
         };
         let result = Tensor::custom(context, &[input], forward);
         if is_counted { result } else { self.prepare(|| result) }
@@ -262,11 +262,11 @@ impl Group {
             }
             span.begin(Access::Write)?;
             let collective =
-                || Ok(Collective::in_place(Operation::AllReduce(Reduction::Sum), Buffer::over(span, dtype)));
+                Ok(Collective::in_place(Operation::AllReduce(Reduction::Sum), Buffer::over(span, dtype)));
             if number + 1 == buckets.len() {
-                self.run(collective)?;
+                self.run(&collective)?;
             } else {
-                requests.push(self.start(collective)?);
+                requests.push(self.start(&collective)?);
             }
             gradients.iter().try_for_each(|(parameter, gradient)| parameter.set_grad(Some(gradient)))?;
         }

@@ -15,13 +15,18 @@ const MOST_DEFERRED: usize = 256;
 
 impl Tensor {
     /// Refuses a write that backward would not know of, and so would get wrong.
-    pub fn check_writable(&self, context: &Context) -> Result<()> {
+    pub fn check_no_history(&self, context: &Context) -> Result<()> {
         let has_history = self.tape_in(context).is_some_and(|tape| !tape.is_leaf());
         ensure!(
             !has_history,
             WrongState,
             "{self} has a history, which a write in place would falsify; write to gpurdma_op_detach of it, or in no-grad mode"
         );
+        Ok(())
+    }
+
+    pub(super) fn check_writable(&self, context: &Context) -> Result<()> {
+        self.check_no_history(context)?;
         ensure!(
             self.layout().is_injective(),
             Shape,

@@ -47,6 +47,14 @@ impl Base {
         }
     }
 
+    /// Its memory, if it has some and that is dense.
+    fn dense_span(&self) -> Option<Span> {
+        match &*self.0.lock() {
+            Contents::Memory(place, ..) if place.layout.is_dense() => Some(place.span.clone()),
+            _ => None,
+        }
+    }
+
     pub fn node(&self, context: &Context) -> Result<Arc<Node>> {
         let (place, version) = match &*self.0.lock() {
             Contents::Value(node) => return Ok(Arc::clone(node)),
@@ -264,6 +272,10 @@ impl Tensor {
     /// Its elements in row-major order, made ready for `access` by work that goes through a stream.
     /// Reading a strided tensor gives a copy; writing one is refused.
     pub fn dense_span(&self, context: &Context, access: Access) -> Result<Span> {
+        if let Some(span) = self.base.dense_span().filter(|_| self.window.is_none()) {
+            self.check_device(context)?;
+            return span.begin(access).map(|()| span).map_err(|cause| cause.context(self));
+        }
         let dense = self.layout().is_dense() && self.literal.is_none();
         if dense && (access == Access::Write || self.base.lazy_node().is_none()) {
             return Ok(self.begin(context, access)?.span);

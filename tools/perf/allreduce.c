@@ -1,5 +1,6 @@
 /* gpurdma-perf allreduce: an f32 sum in place, with the columns of nccl-tests and the group's counters. */
 #include <inttypes.h>
+#include <sched.h>
 #include <stdlib.h>
 
 #include "perf.h"
@@ -114,6 +115,17 @@ static void measure(const char *name, size_t count, bool as_pointer) {
   TRY(gpurdma_scope_reset(scope));
 }
 
+/* As mpirun does for its ranks. Two that share a core would take turns for a while. */
+static void keep_to_one_core(void) {
+  cpu_set_t allowed, own;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) || (uint32_t)CPU_COUNT(&allowed) < place.local_size)
+    return;
+  CPU_ZERO(&own);
+  for (uint32_t core = 0, seen = 0; core < CPU_SETSIZE; core++)
+    if (CPU_ISSET(core, &allowed) && seen++ == place.local_rank) CPU_SET(core, &own);
+  sched_setaffinity(0, sizeof own, &own);
+}
+
 static void run(void) {
   static const size_t sizes[] = {8, 64 << 10, 4 << 20, 64 << 20};
   static const char *const cases[] = {"allreduce", "allreduce_pointer"};
@@ -122,6 +134,7 @@ static void run(void) {
   perf_launch(ranks);
   TRY(gpurdma_group_join(NULL, &group));
   TRY(gpurdma_group_query(group, &place));
+  keep_to_one_core();
   TRY(gpurdma_group_context(group, &context));
   TRY(gpurdma_scope_create(context, &scope));
   if (place.rank == 0)

@@ -17,9 +17,10 @@ fn issue(
     make: impl FnOnce(&Group) -> Result<Collective>,
 ) -> Result<()> {
     let (request, group) = (args::cleared(request), handle::get(group)?);
+    let made = make(&group);
     match request {
-        None => group.run(|| make(&group)),
-        Some(_) => deliver(group.start(|| make(&group))?, request),
+        None => group.run(&made),
+        Some(_) => deliver(group.start(&made)?, request),
     }
 }
 

@@ -41,7 +41,7 @@ impl Run<'_> {
     /// Each step sends all the data, which costs nothing extra only between two ranks.
     #[inline]
     pub(super) fn is_small(&self) -> bool {
-        self.carried_len() <= if self.size == 2 { Geometry::LARGEST / 4 } else { Geometry::SMALLEST }
+        self.carried_len() <= if self.size == 2 { 2 * Geometry::SMALLEST } else { Geometry::SMALLEST }
     }
 
     #[inline]

@@ -46,8 +46,8 @@ pub struct Geometry {
 impl Geometry {
     /// No slot is smaller.
     pub const SMALLEST: usize = 16 << 10;
-    /// No host slot is larger, so that a ring stays in the cache.
-    pub const LARGEST: usize = 128 << 10;
+    /// No host slot is larger, so that a ring stays in the cache that cores share.
+    pub const LARGEST: usize = 512 << 10;
 
     /// With host rings alone.
     pub fn new(ranks: usize) -> Self {
@@ -57,8 +57,8 @@ impl Geometry {
 
     /// GPU slots are large: ranks that share a GPU take turns at it for each round.
     pub fn with_gpu_rings(mut self, for_collectives: bool) -> Self {
-        let size = |budget| Self::share(budget, self.ranks).max(Self::LARGEST);
-        let sizes = [if for_collectives { size(16 << 20) } else { 0 }, size(2 << 20)];
+        let size = |budget| Self::share(budget, self.ranks).max(128 << 10);
+        let sizes = [if for_collectives { size(32 << 20) } else { 0 }, size(2 << 20)];
         self.slot_sizes[Ring::GpuCollective as usize..].copy_from_slice(&sizes);
         self
     }

@@ -64,7 +64,9 @@ pub fn call(action: impl Display, verb: impl FnOnce() -> c_int) -> Result<()> {
 
 pub fn set_nonblocking(fd: c_int) -> Result<()> {
     // SAFETY: it only changes a flag of the descriptor.
-    call("make an event descriptor non-blocking", || unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK) })
+    call("make an event descriptor non-blocking", || unsafe {
+        libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK)
+    })
 }
 
 /// All zeros, which is how libibverbs wants its structs to start.
@@ -93,7 +95,11 @@ impl<T> Owned<T> {
         NonNull::new(pointer).map(|pointer| Self { pointer, destroy }).ok_or_else(io::Error::last_os_error)
     }
 
-    pub fn create(action: impl Display, verb: impl FnOnce() -> *mut T, destroy: fn(*mut T) -> c_int) -> Result<Self> {
+    pub fn create(
+        action: impl Display,
+        verb: impl FnOnce() -> *mut T,
+        destroy: fn(*mut T) -> c_int,
+    ) -> Result<Self> {
         fault::check(Site::Verbs)?;
         Self::adopt(verb(), destroy).map_err(|cause| failure(action, cause))
     }

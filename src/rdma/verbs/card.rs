@@ -36,7 +36,10 @@ impl Listing {
         let card = place(sysfs.join("class/infiniband").join(&self.name).join("device"));
         let other = place(sysfs.join("bus/pci/devices").join(pci_address));
         let node = |device: &Path| std::fs::read(device.join("numa_node")).ok();
-        (card.iter().zip(&other).take_while(|(ours, theirs)| ours == theirs).count(), node(&card) == node(&other))
+        (
+            card.iter().zip(&other).take_while(|(ours, theirs)| ours == theirs).count(),
+            node(&card) == node(&other),
+        )
     }
 }
 
@@ -44,13 +47,22 @@ fn device_list() -> Result<DeviceList> {
     fault::check(Site::Verbs)?;
     match DeviceList::new().map_err(|failure| cause_of!(failure, GetDeviceListErrorKind)) {
         Ok(list) if list.is_empty() => {
-            bail!(Unavailable, "no RDMA card: install ibverbs-providers, and give a container /dev/infiniband")
+            bail!(
+                Unavailable,
+                "no RDMA card: install ibverbs-providers, and give a container /dev/infiniband"
+            )
         }
         Ok(list) => Ok(list),
         Err(cause) => match cause.raw_os_error() {
-            Some(libc::EOPNOTSUPP) => bail!(Unavailable, "no RDMA card: libibverbs.so.1 was not found; install rdma-core"),
-            Some(libc::ENOSYS) => bail!(Unavailable, "no RDMA card: the kernel has none; load its driver and ib_uverbs"),
-            Some(libc::EPERM | libc::EACCES) => bail!(Unavailable, "no RDMA card: this user may not list them"),
+            Some(libc::EOPNOTSUPP) => {
+                bail!(Unavailable, "no RDMA card: libibverbs.so.1 was not found; install rdma-core")
+            }
+            Some(libc::ENOSYS) => {
+                bail!(Unavailable, "no RDMA card: the kernel has none; load its driver and ib_uverbs")
+            }
+            Some(libc::EPERM | libc::EACCES) => {
+                bail!(Unavailable, "no RDMA card: this user may not list them")
+            }
             _ => Err(failure("list the RDMA cards", cause)),
         },
     }
@@ -67,16 +79,34 @@ pub fn open(name: &str) -> Result<Box<dyn provider::Nic>> {
         bail!(Unavailable, "there is no RDMA card {name:?}; there are {}", names.join(", "))
     };
     fault::check(Site::Verbs)?;
-    let context = device.open().map_err(|failure| cause_of!(failure, OpenDeviceErrorKind)).or_else(|cause| {
-        let is_hidden = matches!(cause.raw_os_error(), Some(libc::ENOENT | libc::EACCES | libc::EPERM | libc::ENODEV));
-        ensure!(!is_hidden, Unavailable, "cannot open {name}: {cause}; this process needs its file in /dev/infiniband");
-        Err(failure(format_args!("open {name}"), cause))
-    })?;
+    let context =
+        device.open().map_err(|failure| cause_of!(failure, OpenDeviceErrorKind)).or_else(|cause| {
+            let is_hidden = matches!(
+                cause.raw_os_error(),
+                Some(libc::ENOENT | libc::EACCES | libc::EPERM | libc::ENODEV)
+            );
+            ensure!(
+                !is_hidden,
+                Unavailable,
+                "cannot open {name}: {cause}; this process needs its file in /dev/infiniband"
+            );
+            Err(failure(format_args!("open {name}"), cause))
+        })?;
     // SAFETY: the context is open, and the output is a plain struct.
-    let mut card = unsafe { Card { context, attributes: blank(), capabilities: 0, flushes: false.into(), flushed: RwLock::default() } };
+    let mut card = unsafe {
+        Card {
+            context,
+            attributes: blank(),
+            capabilities: 0,
+            flushes: false.into(),
+            flushed: RwLock::default(),
+        }
+    };
     let raw = card.raw();
     // SAFETY: the same.
-    call("query the card", || unsafe { sys::ibv_query_device_ex(raw, std::ptr::null(), &mut card.attributes) })?;
+    call("query the card", || unsafe {
+        sys::ibv_query_device_ex(raw, std::ptr::null(), &mut card.attributes)
+    })?;
     set_nonblocking(card.event_fd())?;
     card.capabilities = card.reported_capabilities() | card.probed_capabilities();
     Ok(Box::new(Nic(Arc::new(card))))
@@ -133,8 +163,11 @@ impl Card {
     /// No attribute tells whether a driver has the extended calls, so this tries them.
     fn probed_capabilities(&self) -> u32 {
         // SAFETY: the context is open and the struct is plain.
-        let cq = unsafe { sys::ibv_create_cq_ex(self.raw(), &mut sys::ibv_cq_init_attr_ex { cqe: 2, ..blank() }) };
-        let (Ok(cq), Ok(domain)) = (Owned::adopt(cq.cast(), destroyer!(ibv_destroy_cq)), self.context.alloc_pd()) else {
+        let cq =
+            unsafe { sys::ibv_create_cq_ex(self.raw(), &mut sys::ibv_cq_init_attr_ex { cqe: 2, ..blank() }) };
+        let (Ok(cq), Ok(domain)) =
+            (Owned::adopt(cq.cast(), destroyer!(ibv_destroy_cq)), self.context.alloc_pd())
+        else {
             return 0;
         };
         // SAFETY: the same, and the queue pair goes before the objects that it is made from.
@@ -142,7 +175,13 @@ impl Card {
             let mut wanted = sys::ibv_qp_init_attr_ex {
                 send_cq: cq.get(),
                 recv_cq: cq.get(),
-                cap: sys::ibv_qp_cap { max_send_wr: 1, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 },
+                cap: sys::ibv_qp_cap {
+                    max_send_wr: 1,
+                    max_recv_wr: 1,
+                    max_send_sge: 1,
+                    max_recv_sge: 1,
+                    max_inline_data: 0,
+                },
                 qp_type: sys::ibv_qp_type::IBV_QPT_RC,
                 comp_mask: super::qp::WITH_DOMAIN | super::qp::WITH_OPERATIONS,
                 pd: domain.pd().as_ptr(),
@@ -190,7 +229,8 @@ fn megabits_per_second(port: &sys::ibv_port_attr) -> u32 {
     const LANE_RATES: [u32; 9] = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000, 200_000];
     const LANES: [u32; 5] = [1, 4, 8, 12, 2];
     let by_bit = |table: &[u32], bit: u32| table.get(bit.trailing_zeros() as usize).copied().unwrap_or(0);
-    by_bit(&LANE_RATES, port.active_speed_ex.max(port.active_speed.into())) * by_bit(&LANES, port.active_width.into())
+    by_bit(&LANE_RATES, port.active_speed_ex.max(port.active_speed.into()))
+        * by_bit(&LANES, port.active_width.into())
 }
 
 impl provider::Nic for Nic {
@@ -229,12 +269,18 @@ impl provider::Nic for Nic {
         // SAFETY: it is a plain struct.
         let mut raw = unsafe { blank() };
         // SAFETY: the context is open and the output is live.
-        call(format_args!("query port {port}"), || unsafe { sys::ibv_query_port(self.0.raw(), port as u8, &mut raw) })?;
+        call(format_args!("query port {port}"), || unsafe {
+            sys::ibv_query_port(self.0.raw(), port as u8, &mut raw)
+        })?;
         Ok(PortInfo {
             struct_size: 0,
             // ACTIVE_DEFER, the one above, is an active port with a fleeting link fault.
             state: raw.state.clamp(GPURDMA_PORT_DOWN, GPURDMA_PORT_ACTIVE),
-            link: if u32::from(raw.link_layer) == GPURDMA_LINK_ETHERNET { GPURDMA_LINK_ETHERNET } else { GPURDMA_LINK_INFINIBAND },
+            link: if u32::from(raw.link_layer) == GPURDMA_LINK_ETHERNET {
+                GPURDMA_LINK_ETHERNET
+            } else {
+                GPURDMA_LINK_INFINIBAND
+            },
             mtu: mtu_bytes(raw.active_mtu),
             max_mtu: mtu_bytes(raw.max_mtu),
             lid: raw.lid.into(),
@@ -248,7 +294,8 @@ impl provider::Nic for Nic {
     fn gids(&self, port: u32) -> Result<Vec<GidEntry>> {
         // One at a time, since in a container the entries of other namespaces cannot be read.
         // A route has 8 bits for the index.
-        let readable = (0..self.port(port)?.gid_count.min(256)).filter_map(|index| self.0.context.query_gid_ex(port as u8, index).ok());
+        let readable = (0..self.port(port)?.gid_count.min(256))
+            .filter_map(|index| self.0.context.query_gid_ex(port as u8, index).ok());
         let entries = readable.filter(|entry| !entry.gid().is_zero()).map(|entry| GidEntry {
             gid: entry.gid().raw,
             index: entry.gid_index(),
@@ -270,7 +317,9 @@ impl provider::Nic for Nic {
         unsafe {
             let mut raw: RawEvent = blank();
             match outcome(sys::ibv_get_async_event(self.0.raw(), (&raw mut raw).cast())) {
-                Err(cause) if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => return Ok(None),
+                Err(cause) if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => {
+                    return Ok(None);
+                }
                 read => read.map_err(|cause| failure("read an event", cause))?,
             }
             let (element, none) = (&raw.element, std::ptr::null_mut::<c_void>());
@@ -280,9 +329,9 @@ impl provider::Nic for Nic {
                     ((*element.qp).qp_num, (*element.qp).qp_context)
                 }
                 GPURDMA_EVENT_SRQ_ERROR | GPURDMA_EVENT_SRQ_LIMIT => (0, (*element.srq).srq_context),
-                GPURDMA_EVENT_PORT_ACTIVE..=GPURDMA_EVENT_SM_CHANGE | GPURDMA_EVENT_REREGISTER | GPURDMA_EVENT_GID_CHANGE => {
-                    (element.port_num as u32, none)
-                }
+                GPURDMA_EVENT_PORT_ACTIVE..=GPURDMA_EVENT_SM_CHANGE
+                | GPURDMA_EVENT_REREGISTER
+                | GPURDMA_EVENT_GID_CHANGE => (element.port_num as u32, none),
                 _ => (0, none),
             };
             sys::ibv_ack_async_event((&raw mut raw).cast());
@@ -301,7 +350,11 @@ impl provider::Nic for Nic {
     fn xrc_domain(&self, file: Option<BorrowedFd>) -> Result<Box<dyn Object>> {
         use sys::ibv_xrcd_init_attr_mask as Mask;
         let comp_mask = (Mask::IBV_XRCD_INIT_ATTR_FD | Mask::IBV_XRCD_INIT_ATTR_OFLAGS).0;
-        let mut wanted = sys::ibv_xrcd_init_attr { comp_mask, fd: file.map_or(-1, |file| file.as_raw_fd()), oflags: libc::O_CREAT };
+        let mut wanted = sys::ibv_xrcd_init_attr {
+            comp_mask,
+            fd: file.map_or(-1, |file| file.as_raw_fd()),
+            oflags: libc::O_CREAT,
+        };
         // SAFETY: the context is open and the struct is live.
         let open = || unsafe { sys::ibv_open_xrcd(self.0.raw(), &mut wanted) };
         Ok(Box::new(Owned::create("open an XRC domain", open, destroyer!(ibv_close_xrcd))?))

@@ -59,7 +59,9 @@ pub fn route_from_raw(raw: &ibv_ah_attr) -> Route {
 pub fn explain_route(cause: Error, route: &Route) -> Error {
     let (port, index, gid) = (route.port, route.source_gid_index, Ipv6Addr::from(route.gid));
     let advice = match cause.status() {
-        Status::Timeout | Status::Network => "check the link, and that the two GIDs' networks reach each other",
+        Status::Timeout | Status::Network => {
+            "check the link, and that the two GIDs' networks reach each other"
+        }
         Status::InvalidArgument if gid.is_unspecified() => "on Ethernet a route needs a GID",
         Status::InvalidArgument => "check that the source GID exists and is of the destination's kind",
         _ => return cause,

@@ -40,7 +40,8 @@ impl Sources {
         let slot = lane.retire(completion.id as u32);
         completion.id = slot.id;
         if completion.status != GPURDMA_WC_SUCCESS {
-            completion.opcode = if lane.is_receive { GPURDMA_WC_RECEIVE } else { completion_opcode(slot.opcode) };
+            completion.opcode =
+                if lane.is_receive { GPURDMA_WC_RECEIVE } else { completion_opcode(slot.opcode) };
             return true;
         }
         swap_immediate(completion);
@@ -101,7 +102,8 @@ impl Cq {
         crate::rdma::transition::within("vector", vector, 0..=vectors - 1)?;
         // SAFETY: the same.
         let open = || unsafe { sys::ibv_create_comp_channel(context) };
-        let channel = Owned::create("create a completion channel", open, destroyer!(ibv_destroy_comp_channel))?;
+        let channel =
+            Owned::create("create a completion channel", open, destroyer!(ibv_destroy_comp_channel))?;
         // SAFETY: the channel is live.
         set_nonblocking(unsafe { (*channel.get()).fd })?;
         let (is_extended, tag) = (options.kind == Kind::Extended || timestamps, options.tag as *mut c_void);
@@ -112,20 +114,43 @@ impl Cq {
             | Fields::IBV_WC_EX_WITH_SLID
             | Fields::IBV_WC_EX_WITH_SL
             | Fields::IBV_WC_EX_WITH_DLID_PATH_BITS;
-        let fields = if timestamps { standard | Fields::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP } else { standard };
+        let fields =
+            if timestamps { standard | Fields::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP } else { standard };
         // SAFETY: the context and the channel are live, and an extended queue starts with a basic one.
         let create = || unsafe {
             if !is_extended {
                 return sys::ibv_create_cq(context, depth as i32, tag, channel.get(), vector as i32);
             }
             let (channel, wc_flags) = (channel.get(), fields.0.into());
-            let mut wanted = sys::ibv_cq_init_attr_ex { cqe: depth, cq_context: tag, channel, comp_vector: vector, wc_flags, ..blank() };
+            let mut wanted = sys::ibv_cq_init_attr_ex {
+                cqe: depth,
+                cq_context: tag,
+                channel,
+                comp_vector: vector,
+                wc_flags,
+                ..blank()
+            };
             sys::ibv_create_cq_ex(context, &mut wanted).cast()
         };
-        let queue = Owned::create(format_args!("create a completion queue of {depth} entries"), create, destroyer!(ibv_destroy_cq))?;
+        let queue = Owned::create(
+            format_args!("create a completion queue of {depth} entries"),
+            create,
+            destroyer!(ibv_destroy_cq),
+        )?;
         // SAFETY: completions are plain structs.
-        let state = Latch::new(State { sources: Sources::default(), backlog: VecDeque::new(), scratch: unsafe { blank() } });
-        Ok(Self(Arc::new(Shared { state, queue, channel, is_extended, has_timestamps: timestamps, card: Arc::clone(card) })))
+        let state = Latch::new(State {
+            sources: Sources::default(),
+            backlog: VecDeque::new(),
+            scratch: unsafe { blank() },
+        });
+        Ok(Self(Arc::new(Shared {
+            state,
+            queue,
+            channel,
+            is_extended,
+            has_timestamps: timestamps,
+            card: Arc::clone(card),
+        })))
     }
 }
 
@@ -136,7 +161,8 @@ impl Shared {
         loop {
             let asked = (out.len() - *kept).min(CHUNK);
             // SAFETY: the queue is live, and the scratch has that much room.
-            let found = unsafe { sys::ibv_poll_cq(self.queue.get(), asked as i32, state.scratch.as_mut_ptr()) };
+            let found =
+                unsafe { sys::ibv_poll_cq(self.queue.get(), asked as i32, state.scratch.as_mut_ptr()) };
             if found as usize > asked {
                 return Err(poll_failure(found));
             }
@@ -227,7 +253,9 @@ impl Shared {
         let wrote = |found: &Completion| matches!(found.opcode, GPURDMA_WC_READ..=GPURDMA_WC_FETCH_ADD | GPURDMA_WC_RECEIVE..);
         let needs_flush = self.card.flushes() && found.iter().any(wrote);
         let result = fetched.and_then(|()| if needs_flush { self.card.flush() } else { Ok(()) });
-        result.inspect_err(|_| found.iter().rev().for_each(|completion| state.backlog.push_front(*completion)))?;
+        result.inspect_err(|_| {
+            found.iter().rev().for_each(|completion| state.backlog.push_front(*completion))
+        })?;
         Ok(found.len())
     }
 
@@ -264,7 +292,11 @@ impl Feed {
     pub fn new(cq: &Arc<Shared>, depth: u32, is_receive: bool, implied_flags: u32) -> Result<Self> {
         let sources = &mut cq.state.lock().sources;
         let index = sources.vacant.pop().unwrap_or(sources.lanes.len());
-        ensure!(index < MOST_LANES, Limit, "a completion queue serves at most {MOST_LANES} send and receive queues");
+        ensure!(
+            index < MOST_LANES,
+            Limit,
+            "a completion queue serves at most {MOST_LANES} send and receive queues"
+        );
         let lane = Arc::new(Lane::new(index, depth, is_receive, implied_flags));
         sources.lanes.resize(sources.lanes.len().max(index + 1), None);
         sources.lanes[index] = Some(Arc::clone(&lane));
@@ -302,7 +334,10 @@ impl provider::Cq for Cq {
         let _state = self.0.state.lock();
         // SAFETY: the queue is live.
         let resize = || unsafe { sys::ibv_resize_cq(self.0.queue.get(), depth as i32) };
-        call(format_args!("resize the completion queue to {depth} entries (it can be created that deep)"), resize)
+        call(
+            format_args!("resize the completion queue to {depth} entries (it can be created that deep)"),
+            resize,
+        )
     }
 
     fn poll(&self, out: &mut [Completion]) -> Result<usize> {

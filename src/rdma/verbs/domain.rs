@@ -27,7 +27,9 @@ pub struct Domain {
 impl Domain {
     pub fn new(card: &Arc<Card>) -> Result<Self> {
         fault::check(Site::Verbs)?;
-        let inner = card.context.alloc_pd().map_err(|cause| failure("create a protection domain", cause_of!(cause, AllocateProtectionDomainErrorKind)))?;
+        let inner = card.context.alloc_pd().map_err(|cause| {
+            failure("create a protection domain", cause_of!(cause, AllocateProtectionDomainErrorKind))
+        })?;
         Ok(Self { inner, card: Arc::clone(card) })
     }
 
@@ -64,13 +66,25 @@ impl provider::Domain for Domain {
         unsafe {
             let mut completion = std::ptr::from_ref(completion).cast::<sys::ibv_wc>().read();
             let (mut header, mut route) = (header.as_ptr().cast::<sys::ibv_grh>().read_unaligned(), blank());
-            let find = || sys::ibv_init_ah_from_wc(self.card.raw(), port as u8, &mut completion, &mut header, &mut route);
+            let find = || {
+                sys::ibv_init_ah_from_wc(
+                    self.card.raw(),
+                    port as u8,
+                    &mut completion,
+                    &mut header,
+                    &mut route,
+                )
+            };
             call("find the sender in this datagram's header", find)?;
             Ok(route_from_raw(&route))
         }
     }
 
-    fn srq(&self, options: &SrqOptions, xrc: Option<(&dyn Object, &dyn provider::Cq)>) -> Result<Box<dyn provider::Srq>> {
+    fn srq(
+        &self,
+        options: &SrqOptions,
+        xrc: Option<(&dyn Object, &dyn provider::Cq)>,
+    ) -> Result<Box<dyn provider::Srq>> {
         Ok(Box::new(Srq::new(self.get(), options, xrc)?))
     }
 

@@ -12,7 +12,8 @@ use crate::error::{Result, ensure};
 pub fn place_of_gpu(gpu: &Gpu) -> Option<String> {
     let mut text = [0_u8; 32];
     // SAFETY: the device came from the driver, and the text has that room and more.
-    let code = unsafe { sys::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32 - 1, gpu.raw()) };
+    let code =
+        unsafe { sys::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32 - 1, gpu.raw()) };
     check(code, "cuDeviceGetPCIBusId").ok()?;
     Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().to_lowercase())
 }
@@ -29,7 +30,10 @@ pub fn export(gpu: &Gpu, address: usize, len: usize) -> Result<(OwnedFd, u64)> {
     let _current = gpu.make_current_beside_captures()?;
     // SAFETY: this kind of handle is a descriptor, which is then ours.
     unsafe {
-        check(sys::cuMemGetHandleForAddressRange((&raw mut fd).cast(), start, size, kind, 0), "cuMemGetHandleForAddressRange")?;
+        check(
+            sys::cuMemGetHandleForAddressRange((&raw mut fd).cast(), start, size, kind, 0),
+            "cuMemGetHandleForAddressRange",
+        )?;
         Ok((OwnedFd::from_raw_fd(fd), offset as u64))
     }
 }
@@ -38,7 +42,9 @@ pub fn export(gpu: &Gpu, address: usize, len: usize) -> Result<(OwnedFd, u64)> {
 pub fn synchronise_copies(gpu: &Gpu, address: usize) {
     let (on, which) = (1_u32, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
     // SAFETY: the attribute is an unsigned int. Memory that is mapped by hand refuses it.
-    gpu.clean_up("cuPointerSetAttribute", || unsafe { sys::cuPointerSetAttribute((&raw const on).cast(), which, address as u64) });
+    gpu.clean_up("cuPointerSetAttribute", || unsafe {
+        sys::cuPointerSetAttribute((&raw const on).cast(), which, address as u64)
+    });
 }
 
 /// Whether a card's writes reach this GPU's kernels only after a flush, and the host can ask for one.
@@ -46,7 +52,9 @@ pub fn needs_flush(gpu: &Gpu) -> Result<bool> {
     const ORDERED_FOR_OWNER: i32 = 100;
     const HOST_CAN_FLUSH: i32 = 1;
     Ok(gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)? < ORDERED_FOR_OWNER
-        && gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)? & HOST_CAN_FLUSH != 0)
+        && gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)?
+            & HOST_CAN_FLUSH
+            != 0)
 }
 
 pub fn flush(gpu: &Gpu) -> Result<()> {

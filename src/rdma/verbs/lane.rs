@@ -48,7 +48,16 @@ impl Lane {
     pub fn new(index: usize, depth: u32, is_receive: bool, implied_flags: u32) -> Self {
         let (places, stamp) = (depth.next_power_of_two(), u64::from(LANE_TAG | index as u32) << 32);
         let slots = (0..places).map(|_| UnsafeCell::default()).collect();
-        Self { slots, mask: places - 1, depth, is_receive, implied_flags, stamp, posted: 0.into(), completed: 0.into() }
+        Self {
+            slots,
+            mask: places - 1,
+            depth,
+            is_receive,
+            implied_flags,
+            stamp,
+            posted: 0.into(),
+            completed: 0.into(),
+        }
     }
 
     pub fn index(&self) -> usize {

@@ -33,7 +33,8 @@ fn register_dma_buf(domain: *mut ibv_pd, gpu: &Gpu, span: &Span, access: u32) ->
     let (address, len) = (span.address(), span.len());
     let (file, offset) = gpu::export(gpu, address, len)?;
     // SAFETY: as in `register_plainly`. The region holds the dma-buf, so the descriptor can go.
-    let raw = unsafe { sys::ibv_reg_dmabuf_mr(domain, offset, len, address as u64, file.as_raw_fd(), access as _) };
+    let raw =
+        unsafe { sys::ibv_reg_dmabuf_mr(domain, offset, len, address as u64, file.as_raw_fd(), access as _) };
     Owned::adopt(raw, destroyer!(ibv_dereg_mr)).map_err(|cause| failure("register it", cause))
 }
 
@@ -83,7 +84,9 @@ impl provider::Region for Region {
     }
 
     fn deregister(self: Box<Self>) -> Result<()> {
-        self.raw.destroy().map_err(|cause| error!(Network, "cannot deregister the region, which stays in use: {cause}"))
+        self.raw
+            .destroy()
+            .map_err(|cause| error!(Network, "cannot deregister the region, which stays in use: {cause}"))
     }
 
     fn flush(&self) -> Result<()> {

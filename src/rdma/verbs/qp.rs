@@ -55,7 +55,13 @@ fn raw_type(qp_type: QpType) -> Type::Type {
 }
 
 /// The queue pair, and the sizes that the driver granted.
-fn create(card: &Card, pd: *mut ibv_pd, options: &QpOptions, queues: QpQueues, extended: bool) -> Result<(Owned<ibv_qp>, sys::ibv_qp_cap)> {
+fn create(
+    card: &Card,
+    pd: *mut ibv_pd,
+    options: &QpOptions,
+    queues: QpQueues,
+    extended: bool,
+) -> Result<(Owned<ibv_qp>, sys::ibv_qp_cap)> {
     /// The flags for FLUSH and ATOMIC_WRITE lie this much lower than their opcodes' bits.
     const GAP: u32 = 3;
     let only_if = |condition: bool, bits: u32| if condition { bits } else { 0 };
@@ -84,7 +90,8 @@ fn create(card: &Card, pd: *mut ibv_pd, options: &QpOptions, queues: QpQueues, e
         // SAFETY: it is a plain struct.
         ..unsafe { blank() }
     };
-    let &QpOptions { send_depth, receive_depth, max_send_buffers, max_receive_buffers, max_inline, .. } = options;
+    let &QpOptions { send_depth, receive_depth, max_send_buffers, max_receive_buffers, max_inline, .. } =
+        options;
     let action = format!(
         "create {} {} queue pair with depths of {send_depth} and {receive_depth}, {max_send_buffers} and \
          {max_receive_buffers} buffers and {max_inline} inline bytes",
@@ -92,10 +99,19 @@ fn create(card: &Card, pd: *mut ibv_pd, options: &QpOptions, queues: QpQueues, e
         options.qp_type.name()
     );
     // SAFETY: the objects that it names are live.
-    let raw = Owned::create(action, || unsafe { sys::ibv_create_qp_ex(card.raw(), &mut wanted) }, destroyer!(ibv_destroy_qp));
+    let raw = Owned::create(
+        action,
+        || unsafe { sys::ibv_create_qp_ex(card.raw(), &mut wanted) },
+        destroyer!(ibv_destroy_qp),
+    );
     let explain = |cause: Error| match cause.status() {
-        Status::InvalidArgument => Error::new(Status::Limit, format_args!("{cause}; ask for fewer inline bytes, buffers or requests")),
-        Status::Network if options.qp_type == QpType::RawPacket => Error::new(Status::Network, format_args!("{cause}; it needs CAP_NET_RAW")),
+        Status::InvalidArgument => Error::new(
+            Status::Limit,
+            format_args!("{cause}; ask for fewer inline bytes, buffers or requests"),
+        ),
+        Status::Network if options.qp_type == QpType::RawPacket => {
+            Error::new(Status::Network, format_args!("{cause}; it needs CAP_NET_RAW"))
+        }
         _ => cause,
     };
     Ok((raw.map_err(explain)?, wanted.cap))
@@ -126,11 +142,22 @@ impl Qp {
         let implied = if options.signal_all { GPURDMA_SEND_SIGNALED } else { 0 };
         let send = send_cq.map(|cq| Feed::new(cq, options.send_depth, false, implied)).transpose()?;
         let own_cq = receive_cq.filter(|_| queues.shared.is_none());
-        let receive = own_cq.map(|cq| Feed::new(cq, options.receive_depth, true, GPURDMA_SEND_SIGNALED)).transpose()?;
-        let shared = receive_cq.zip(queues.shared).inspect(|(cq, shared)| cq.add_pool(&own::<Srq>(*shared).pool));
+        let receive =
+            own_cq.map(|cq| Feed::new(cq, options.receive_depth, true, GPURDMA_SEND_SIGNALED)).transpose()?;
+        let shared =
+            receive_cq.zip(queues.shared).inspect(|(cq, shared)| cq.add_pool(&own::<Srq>(*shared).pool));
         Ok(Self {
             attachments: Mutex::default(),
-            send: send.map(|feed| SendQueue::new(feed, raw.get(), extended, options.qp_type, capacity.max_inline, card.is_soft_roce())),
+            send: send.map(|feed| {
+                SendQueue::new(
+                    feed,
+                    raw.get(),
+                    extended,
+                    options.qp_type,
+                    capacity.max_inline,
+                    card.is_soft_roce(),
+                )
+            }),
             receive: receive.map(ReceiveQueue::new),
             shared_cq: shared.map(|(cq, _)| Arc::clone(cq)),
             raw,
@@ -143,7 +170,8 @@ impl Qp {
     /// would lose their places by that, so they are flushed and taken first.
     fn rescue_shared_receives(&self) {
         if let Some(cq) = &self.shared_cq {
-            let mut failed = attributes_to_raw(&Attributes { state: GPURDMA_QP_ERR, ..Attributes::default() });
+            let mut failed =
+                attributes_to_raw(&Attributes { state: GPURDMA_QP_ERR, ..Attributes::default() });
             // SAFETY: the queue pair and the struct are live. It fails only in RESET, which holds none.
             unsafe { sys::ibv_modify_qp(self.raw.get(), &mut failed, GPURDMA_ATTR_STATE as c_int) };
             cq.drain();
@@ -203,7 +231,9 @@ impl provider::Qp for Qp {
         let (mut found, mut created) = unsafe { (blank(), blank()) };
         let asked = (mask & !GPURDMA_ATTR_RATE_LIMIT) as c_int;
         // SAFETY: the queue pair and the outputs are live.
-        call("query the queue pair", || unsafe { sys::ibv_query_qp(self.raw.get(), &mut found, asked, &mut created) })?;
+        call("query the queue pair", || unsafe {
+            sys::ibv_query_qp(self.raw.get(), &mut found, asked, &mut created)
+        })?;
         if found.qp_state == GPURDMA_QP_RESET {
             // It may have got there through its raw handle.
             self.clear();
@@ -220,7 +250,9 @@ impl provider::Qp for Qp {
             }
             sys::ibv_modify_qp(self.raw.get(), &mut attributes_to_raw(attributes), mask as c_int)
         });
-        modified.map_err(|cause| if mask & GPURDMA_ATTR_ROUTE == 0 { cause } else { explain_route(cause, &attributes.route) })?;
+        modified.map_err(|cause| {
+            if mask & GPURDMA_ATTR_ROUTE == 0 { cause } else { explain_route(cause, &attributes.route) }
+        })?;
         if mask & GPURDMA_ATTR_RATE_LIMIT != 0 || resets {
             self.rate_limit.store(if resets { 0 } else { attributes.rate_limit }, Ordering::Relaxed);
         }
@@ -237,7 +269,9 @@ impl provider::Qp for Qp {
 
     unsafe fn post_receive(&self, requests: &[ReceiveRequest], posted: &mut usize) -> Result<()> {
         // SAFETY: as the caller promises.
-        unsafe { self.receive.as_ref().expect("a receive was admitted").post(self.raw.get(), requests, posted) }
+        unsafe {
+            self.receive.as_ref().expect("a receive was admitted").post(self.raw.get(), requests, posted)
+        }
     }
 
     fn bind(&self, bind: &Bind) -> Result<u32> {
@@ -256,8 +290,10 @@ impl provider::Qp for Qp {
     fn steer(&self, port: u32, mac: &[u8; 6]) -> Result<()> {
         // SAFETY: both are plain structs.
         let mut wanted: MacRule = unsafe { blank() };
-        (wanted.rule.size, wanted.rule.num_of_specs, wanted.rule.port) = (size_of::<MacRule>() as u16, 1, port as u8);
-        (wanted.filter.type_, wanted.filter.size) = (sys::ibv_flow_spec_type::IBV_FLOW_SPEC_ETH, size_of_val(&wanted.filter) as u16);
+        (wanted.rule.size, wanted.rule.num_of_specs, wanted.rule.port) =
+            (size_of::<MacRule>() as u16, 1, port as u8);
+        (wanted.filter.type_, wanted.filter.size) =
+            (sys::ibv_flow_spec_type::IBV_FLOW_SPEC_ETH, size_of_val(&wanted.filter) as u16);
         (wanted.filter.val.dst_mac, wanted.filter.mask.dst_mac) = (*mac, [0xff; 6]);
         // SAFETY: the queue pair is live, and the filter follows the rule.
         let create = || unsafe { sys::ibv_create_flow(self.raw.get(), (&raw mut wanted).cast()) };

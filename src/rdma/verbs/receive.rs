@@ -71,17 +71,25 @@ impl ReceiveQueue {
     /// # Safety
     /// `pair` is this queue's, and the requests' lists are valid.
     #[inline(always)]
-    pub unsafe fn post(&self, pair: *mut ibv_qp, requests: &[ReceiveRequest], posted: &mut usize) -> Result<()> {
+    pub unsafe fn post(
+        &self,
+        pair: *mut ibv_qp,
+        requests: &[ReceiveRequest],
+        posted: &mut usize,
+    ) -> Result<()> {
         fault::check(Site::Verbs)?;
         let (mut chain, lane) = (self.chain.lock(), &*self.feed.lane);
         let (first, room) = lane.room();
         let fitting = &requests[..requests.len().min(room)];
         let ids = fitting.iter().enumerate().map(|(index, request)| {
             // SAFETY: we hold the latch, and there is room.
-            unsafe { lane.enter(first.wrapping_add(index as u32), Slot { id: request.id, ..Slot::default() }) }
+            unsafe {
+                lane.enter(first.wrapping_add(index as u32), Slot { id: request.id, ..Slot::default() })
+            }
         });
         // SAFETY: as the caller promises.
-        let result = chain.post(fitting, ids, posted, |list, refused| unsafe { sys::ibv_post_recv(pair, list, refused) });
+        let result = chain
+            .post(fitting, ids, posted, |list, refused| unsafe { sys::ibv_post_recv(pair, list, refused) });
         lane.advance_to(first.wrapping_add(*posted as u32));
         result?;
         if *posted == requests.len() { Ok(()) } else { Err(queue_full("receive", lane.depth)) }
@@ -100,33 +108,61 @@ pub struct Srq {
 ///
 /// # Safety
 /// The context is of a card that has XRC, and the struct's objects are live.
-unsafe fn create_for_xrc(context: *mut sys::ibv_context, wanted: &mut sys::ibv_srq_init_attr_ex) -> *mut ibv_srq {
+unsafe fn create_for_xrc(
+    context: *mut sys::ibv_context,
+    wanted: &mut sys::ibv_srq_init_attr_ex,
+) -> *mut ibv_srq {
     // SAFETY: a driver with XRC has the extended context, which ends with the basic one.
     unsafe {
-        let extended = context.byte_sub(std::mem::offset_of!(sys::verbs_context, context)).cast::<sys::verbs_context>();
+        let extended =
+            context.byte_sub(std::mem::offset_of!(sys::verbs_context, context)).cast::<sys::verbs_context>();
         *libc::__errno_location() = libc::EOPNOTSUPP;
         (*extended).create_srq_ex.map_or(std::ptr::null_mut(), |create| create(context, wanted))
     }
 }
 
 impl Srq {
-    pub fn new(domain: *mut ibv_pd, options: &SrqOptions, xrc: Option<(&dyn Object, &dyn provider::Cq)>) -> Result<Self> {
+    pub fn new(
+        domain: *mut ibv_pd,
+        options: &SrqOptions,
+        xrc: Option<(&dyn Object, &dyn provider::Cq)>,
+    ) -> Result<Self> {
         use sys::ibv_srq_init_attr_mask as Mask;
         let (depth, srq_context) = (options.depth, options.tag as *mut c_void);
         let attr = sys::ibv_srq_attr { max_wr: depth, max_sge: options.max_buffers, srq_limit: 0 };
         // SAFETY: the objects are live, and the structs are plain.
         let create = || unsafe {
-            let Some((xrc, cq)) = xrc else { return sys::ibv_create_srq(domain, &mut sys::ibv_srq_init_attr { srq_context, attr }) };
-            let given = Mask::IBV_SRQ_INIT_ATTR_TYPE | Mask::IBV_SRQ_INIT_ATTR_PD | Mask::IBV_SRQ_INIT_ATTR_XRCD | Mask::IBV_SRQ_INIT_ATTR_CQ;
+            let Some((xrc, cq)) = xrc else {
+                return sys::ibv_create_srq(domain, &mut sys::ibv_srq_init_attr { srq_context, attr });
+            };
+            let given = Mask::IBV_SRQ_INIT_ATTR_TYPE
+                | Mask::IBV_SRQ_INIT_ATTR_PD
+                | Mask::IBV_SRQ_INIT_ATTR_XRCD
+                | Mask::IBV_SRQ_INIT_ATTR_CQ;
             let (srq_type, xrcd, cq) = (sys::ibv_srq_type::IBV_SRQT_XRC, xrc.raw().cast(), cq.raw().cast());
-            let mut wanted = sys::ibv_srq_init_attr_ex { srq_context, attr, comp_mask: given.0, srq_type, pd: domain, xrcd, cq, ..blank() };
+            let mut wanted = sys::ibv_srq_init_attr_ex {
+                srq_context,
+                attr,
+                comp_mask: given.0,
+                srq_type,
+                pd: domain,
+                xrcd,
+                cq,
+                ..blank()
+            };
             create_for_xrc((*domain).context, &mut wanted)
         };
-        let raw = Owned::create(format_args!("create a shared receive queue of depth {depth}"), create, destroyer!(ibv_destroy_srq))?;
+        let raw = Owned::create(
+            format_args!("create a shared receive queue of depth {depth}"),
+            create,
+            destroyer!(ibv_destroy_srq),
+        )?;
         let (pool, mut number) = (Arc::new(Pool::new(depth)), 0);
         if let Some((_, cq)) = xrc {
             // SAFETY: the queue and the output are live.
-            call("read the shared receive queue's number", || unsafe { sys::ibv_get_srq_num(raw.get(), &mut number) })?;
+            call("read the shared receive queue's number", || unsafe {
+                sys::ibv_get_srq_num(raw.get(), &mut number)
+            })?;
             own::<Cq>(cq).0.add_pool(&pool);
         }
         Ok(Self { raw, pool, chain: Chain::new(depth), depth, number })
@@ -145,9 +181,14 @@ impl provider::Srq for Srq {
     }
 
     fn set_limit(&self, limit: u32) -> Result<()> {
-        let (mut wanted, mask) = (sys::ibv_srq_attr { max_wr: 0, max_sge: 0, srq_limit: limit }, sys::ibv_srq_attr_mask::IBV_SRQ_LIMIT);
+        let (mut wanted, mask) = (
+            sys::ibv_srq_attr { max_wr: 0, max_sge: 0, srq_limit: limit },
+            sys::ibv_srq_attr_mask::IBV_SRQ_LIMIT,
+        );
         // SAFETY: the queue and the struct are live.
-        call("set the shared receive queue's limit", || unsafe { sys::ibv_modify_srq(self.raw.get(), &mut wanted, mask.0 as c_int) })
+        call("set the shared receive queue's limit", || unsafe {
+            sys::ibv_modify_srq(self.raw.get(), &mut wanted, mask.0 as c_int)
+        })
     }
 
     unsafe fn post(&self, requests: &[ReceiveRequest], posted: &mut usize) -> Result<()> {

@@ -25,7 +25,10 @@ pub fn accepted<T>(list: &[T], refused: *mut T) -> usize {
 pub fn refusal(code: c_int, index: usize) -> Error {
     match outcome(code).expect_err("a failure") {
         cause if cause.raw_os_error() == Some(libc::ENOMEM) => {
-            error!(QueueFull, "the driver has no room for request {index} of the batch; poll, and post the rest again")
+            error!(
+                QueueFull,
+                "the driver has no room for request {index} of the batch; poll, and post the rest again"
+            )
         }
         cause => failure(format_args!("post request {index} of the batch"), cause),
     }
@@ -61,12 +64,22 @@ unsafe impl Send for SendQueue {}
 unsafe impl Sync for SendQueue {}
 
 impl SendQueue {
-    pub fn new(feed: Feed, pair: *mut ibv_qp, extended: *mut ibv_qp_ex, qp_type: QpType, max_inline: u32, is_soft_roce: bool) -> Self {
+    pub fn new(
+        feed: Feed,
+        pair: *mut ibv_qp,
+        extended: *mut ibv_qp_ex,
+        qp_type: QpType,
+        max_inline: u32,
+        is_soft_roce: bool,
+    ) -> Self {
         let depth = feed.lane.depth;
         let (links, bytes) = if extended.is_null() { (depth.min(32), 0) } else { (0, max_inline) };
         let names_peer = matches!(qp_type, QpType::Ud | QpType::XrcSend);
         Self {
-            scratch: Latch::new(Scratch { chain: Vec::with_capacity(links as usize), inline: Vec::with_capacity(bytes as usize) }),
+            scratch: Latch::new(Scratch {
+                chain: Vec::with_capacity(links as usize),
+                inline: Vec::with_capacity(bytes as usize),
+            }),
             feed,
             pair,
             extended,
@@ -92,7 +105,8 @@ impl SendQueue {
     /// As for [`Lane::enter`].
     #[inline(always)]
     unsafe fn enter(&self, lane: &Lane, count: u32, slot: Slot) -> (u64, u32) {
-        let flags = if count & self.signal_mask == 0 { slot.flags | GPURDMA_SEND_SIGNALED } else { slot.flags };
+        let flags =
+            if count & self.signal_mask == 0 { slot.flags | GPURDMA_SEND_SIGNALED } else { slot.flags };
         // SAFETY: as the caller promises.
         (unsafe { lane.enter(count, slot) }, flags)
     }
@@ -130,12 +144,18 @@ impl SendQueue {
     /// # Safety
     /// As for [`SendQueue::post`] and [`Lane::enter`].
     #[inline(always)]
-    unsafe fn post_basic(&self, chain: &mut Vec<ibv_send_wr>, first: u32, requests: &[SendRequest]) -> (c_int, usize) {
+    unsafe fn post_basic(
+        &self,
+        chain: &mut Vec<ibv_send_wr>,
+        first: u32,
+        requests: &[SendRequest],
+    ) -> (c_int, usize) {
         if chain.len() < requests.len() {
             // SAFETY: it is a plain struct.
             chain.resize_with(requests.len(), || unsafe { blank() });
         }
-        let (lane, head, mut count, mut refused) = (&*self.feed.lane, chain.as_mut_ptr(), first, std::ptr::null_mut());
+        let (lane, head, mut count, mut refused) =
+            (&*self.feed.lane, chain.as_mut_ptr(), first, std::ptr::null_mut());
         // SAFETY: the chain has a link for each request, and the caller vouches for the rest.
         let code = unsafe {
             let mut next = head;
@@ -144,7 +164,8 @@ impl SendQueue {
                 next = next.add(1);
                 (link.wr_id, link.send_flags) = self.enter(lane, count, request.slot());
                 (link.next, link.opcode) = (next, request.opcode);
-                (link.sg_list, link.num_sge) = (request.buffers.cast_mut().cast(), request.buffer_count as c_int);
+                (link.sg_list, link.num_sge) =
+                    (request.buffers.cast_mut().cast(), request.buffer_count as c_int);
                 link.imm_data_invalidated_rkey_union.imm_data = request.immediate.to_be();
                 link.wr.rdma = sys::rdma_t { remote_addr: request.remote_address, rkey: request.remote_key };
                 if request.opcode >= self.first_special {
@@ -162,9 +183,15 @@ impl SendQueue {
     fn fill_special(&self, link: &mut ibv_send_wr, request: &SendRequest) {
         let &SendRequest { remote_address: remote_addr, remote_key: rkey, operand, compare, .. } = request;
         match request.opcode {
-            GPURDMA_WR_COMPARE_SWAP => link.wr.atomic = sys::atomic_t { remote_addr, compare_add: compare, swap: operand, rkey },
-            GPURDMA_WR_FETCH_ADD => link.wr.atomic = sys::atomic_t { remote_addr, compare_add: operand, swap: 0, rkey },
-            GPURDMA_WR_INVALIDATE | GPURDMA_WR_SEND_INVALIDATE => link.imm_data_invalidated_rkey_union.invalidated_rkey = rkey,
+            GPURDMA_WR_COMPARE_SWAP => {
+                link.wr.atomic = sys::atomic_t { remote_addr, compare_add: compare, swap: operand, rkey }
+            }
+            GPURDMA_WR_FETCH_ADD => {
+                link.wr.atomic = sys::atomic_t { remote_addr, compare_add: operand, swap: 0, rkey }
+            }
+            GPURDMA_WR_INVALIDATE | GPURDMA_WR_SEND_INVALIDATE => {
+                link.imm_data_invalidated_rkey_union.invalidated_rkey = rkey
+            }
             GPURDMA_WR_TSO => {
                 let (hdr_sz, mss) = (request.header_length as u16, request.segment_size as u16);
                 link.bind_mw_tso_union.tso = sys::tso_t { hdr: request.header.cast_mut(), hdr_sz, mss };
@@ -173,7 +200,11 @@ impl SendQueue {
         }
         link.qp_type.xrc.remote_srqn = request.remote_number;
         if self.qp_type == QpType::Ud {
-            link.wr.ud = sys::ud_t { ah: request.ah.cast(), remote_qpn: request.remote_number, remote_qkey: request.remote_qkey };
+            link.wr.ud = sys::ud_t {
+                ah: request.ah.cast(),
+                remote_qpn: request.remote_number,
+                remote_qkey: request.remote_qkey,
+            };
         }
     }
 
@@ -182,7 +213,12 @@ impl SendQueue {
     /// # Safety
     /// The same, and the queue pair is extended.
     #[inline(always)]
-    unsafe fn post_extended(&self, scratch: &mut Scratch, first: u32, requests: &[SendRequest]) -> (c_int, usize) {
+    unsafe fn post_extended(
+        &self,
+        scratch: &mut Scratch,
+        first: u32,
+        requests: &[SendRequest],
+    ) -> (c_int, usize) {
         let (lane, pair, mut count) = (&*self.feed.lane, self.extended, first);
         // SAFETY: as the caller promises. The batch that starts here ends here.
         unsafe {
@@ -210,7 +246,12 @@ impl SendQueue {
     /// # Safety
     /// As for [`SendQueue::post_extended`], within a batch.
     #[inline(never)]
-    unsafe fn post_instead(&self, chain: &mut Vec<ibv_send_wr>, first: u32, requests: &[SendRequest]) -> (c_int, usize) {
+    unsafe fn post_instead(
+        &self,
+        chain: &mut Vec<ibv_send_wr>,
+        first: u32,
+        requests: &[SendRequest],
+    ) -> (c_int, usize) {
         let is_new = |request: &SendRequest| request.opcode >= GPURDMA_WR_FLUSH;
         let (mut done, mut scratch) = (0, Scratch { chain: Vec::new(), inline: Vec::new() });
         // SAFETY: as the caller promises. The new opcodes have no buffers, so they never lead back here.
@@ -218,7 +259,11 @@ impl SendQueue {
             sys::ibv_wr_abort(self.extended);
             for run in requests.chunk_by(|one, next| is_new(one) == is_new(next)) {
                 let count = first.wrapping_add(done as u32);
-                let (code, taken) = if is_new(&run[0]) { self.post_extended(&mut scratch, count, run) } else { self.post_basic(chain, count, run) };
+                let (code, taken) = if is_new(&run[0]) {
+                    self.post_extended(&mut scratch, count, run)
+                } else {
+                    self.post_basic(chain, count, run)
+                };
                 done += taken;
                 if code != 0 {
                     return (code, done);
@@ -252,21 +297,45 @@ impl SendQueue {
         // SAFETY: as the caller promises, so the driver has the call.
         unsafe {
             match request.opcode {
-                GPURDMA_WR_WRITE_IMMEDIATE => sys::ibv_wr_rdma_write_imm(pair, key, address, immediate.to_be()),
+                GPURDMA_WR_WRITE_IMMEDIATE => {
+                    sys::ibv_wr_rdma_write_imm(pair, key, address, immediate.to_be())
+                }
                 GPURDMA_WR_SEND_IMMEDIATE => sys::ibv_wr_send_imm(pair, immediate.to_be()),
                 GPURDMA_WR_READ => sys::ibv_wr_rdma_read(pair, key, address),
-                GPURDMA_WR_COMPARE_SWAP => sys::ibv_wr_atomic_cmp_swp(pair, key, address, request.compare, operand),
+                GPURDMA_WR_COMPARE_SWAP => {
+                    sys::ibv_wr_atomic_cmp_swp(pair, key, address, request.compare, operand)
+                }
                 GPURDMA_WR_FETCH_ADD => sys::ibv_wr_atomic_fetch_add(pair, key, address, operand),
                 GPURDMA_WR_INVALIDATE => sys::ibv_wr_local_inv(pair, key),
                 GPURDMA_WR_SEND_INVALIDATE => sys::ibv_wr_send_inv(pair, key),
                 GPURDMA_WR_TSO => {
-                    sys::ibv_wr_send_tso(pair, request.header.cast_mut(), request.header_length as u16, request.segment_size as u16);
+                    sys::ibv_wr_send_tso(
+                        pair,
+                        request.header.cast_mut(),
+                        request.header_length as u16,
+                        request.segment_size as u16,
+                    );
                 }
                 GPURDMA_WR_FLUSH => {
-                    let (placement, whole) = (immediate & !GPURDMA_FLUSH_WHOLE_REGION, immediate & GPURDMA_FLUSH_WHOLE_REGION != 0);
-                    (*pair).wr_flush.unwrap_unchecked()(pair, key, address, operand as usize, placement as u8, whole.into());
+                    let (placement, whole) = (
+                        immediate & !GPURDMA_FLUSH_WHOLE_REGION,
+                        immediate & GPURDMA_FLUSH_WHOLE_REGION != 0,
+                    );
+                    (*pair).wr_flush.unwrap_unchecked()(
+                        pair,
+                        key,
+                        address,
+                        operand as usize,
+                        placement as u8,
+                        whole.into(),
+                    );
                 }
-                _ => (*pair).wr_atomic_write.unwrap_unchecked()(pair, key, address, (&raw const request.operand).cast()),
+                _ => (*pair).wr_atomic_write.unwrap_unchecked()(
+                    pair,
+                    key,
+                    address,
+                    (&raw const request.operand).cast(),
+                ),
             }
         }
     }
@@ -296,17 +365,28 @@ impl SendQueue {
         unsafe {
             self.add_operation(request);
             match self.qp_type {
-                QpType::Ud => sys::ibv_wr_set_ud_addr(pair, request.ah.cast(), request.remote_number, request.remote_qkey),
+                QpType::Ud => sys::ibv_wr_set_ud_addr(
+                    pair,
+                    request.ah.cast(),
+                    request.remote_number,
+                    request.remote_qkey,
+                ),
                 QpType::XrcSend => sys::ibv_wr_set_xrc_srqn(pair, request.remote_number),
                 _ => {}
             }
             match request.list() {
-                _ if matches!(request.opcode, GPURDMA_WR_INVALIDATE | GPURDMA_WR_FLUSH | GPURDMA_WR_ATOMIC_WRITE) => {}
+                _ if matches!(
+                    request.opcode,
+                    GPURDMA_WR_INVALIDATE | GPURDMA_WR_FLUSH | GPURDMA_WR_ATOMIC_WRITE
+                ) => {}
                 [only] => self.add_buffer(only, request.flags),
                 list if request.flags & GPURDMA_SEND_INLINE != 0 => {
                     gathered.clear();
                     for part in list.iter().filter(|part| part.length > 0) {
-                        gathered.extend_from_slice(std::slice::from_raw_parts(part.address as *const u8, part.length as usize));
+                        gathered.extend_from_slice(std::slice::from_raw_parts(
+                            part.address as *const u8,
+                            part.length as usize,
+                        ));
                     }
                     sys::ibv_wr_set_inline_data(pair, gathered.as_mut_ptr().cast(), gathered.len());
                 }
@@ -326,15 +406,27 @@ impl SendQueue {
             return Err(queue_full("send", lane.depth));
         }
         let (mw, mr) = (window.raw.get(), bind.region.raw().cast());
-        let bind_info = sys::ibv_mw_bind_info { mr, addr: bind.address, length: bind.length, mw_access_flags: bind.access };
+        let bind_info = sys::ibv_mw_bind_info {
+            mr,
+            addr: bind.address,
+            length: bind.length,
+            mw_access_flags: bind.access,
+        };
         // SAFETY: we hold the latch, there is room, and the window and the region are live.
         let (code, key) = unsafe {
-            let (wr_id, send_flags) = self.enter(lane, count, Slot { id: bind.id, opcode: GPURDMA_WR_BIND, flags: bind.flags });
+            let (wr_id, send_flags) =
+                self.enter(lane, count, Slot { id: bind.id, opcode: GPURDMA_WR_BIND, flags: bind.flags });
             if (*mw).type_ == sys::ibv_mw_type::IBV_MW_TYPE_1 {
-                (sys::ibv_bind_mw(self.pair, mw, &mut sys::ibv_mw_bind { wr_id, send_flags, bind_info }), (*mw).rkey)
+                (
+                    sys::ibv_bind_mw(self.pair, mw, &mut sys::ibv_mw_bind { wr_id, send_flags, bind_info }),
+                    (*mw).rkey,
+                )
             } else {
                 // An extended queue pair takes this too.
-                let (rkey, mut link) = (window.next_key(), ibv_send_wr { wr_id, send_flags, opcode: GPURDMA_WR_BIND, ..blank() });
+                let (rkey, mut link) = (
+                    window.next_key(),
+                    ibv_send_wr { wr_id, send_flags, opcode: GPURDMA_WR_BIND, ..blank() },
+                );
                 link.bind_mw_tso_union.bind_mw = sys::bind_mw_t { mw, rkey, bind_info };
                 (sys::ibv_post_send(self.pair, &mut link, &mut std::ptr::null_mut()), rkey)
             }
