@@ -30,3 +30,5 @@ mod tensor;
 mod group;
 
 mod ffi;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;

@@ -5,10 +5,10 @@
 //! `tensors` puts autograd through them. NCCL runs collectives on GPU memory itself.
 
 mod buffer;
-mod launcher;
+pub mod launcher;
 mod reduce;
 
-mod control;
+pub mod control;
 
 mod channels;
 mod nccl;

@@ -47,4 +47,6 @@ pub use transition::{Refusal, rule, state_name};
 pub use verbs::attributes_from_raw;
 pub use window::{Binding, Window};
 pub use wire::Address;
+#[cfg(any(test, fuzzing))]
+pub use wire::checksum;
 pub use work::status_text;

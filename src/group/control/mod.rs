@@ -5,9 +5,9 @@
 //! elsewhere reports too few calls: so a failed wait can name its cause.
 
 mod link;
-mod message;
+pub mod message;
 pub mod rendezvous;
-mod state;
+pub mod state;
 mod survivors;
 
 use std::io::{Read, Write};
