@@ -1,3 +1,4 @@
+gpurdma_program(train-cpp train.cpp)
 gpurdma_cuda_test(example-particles particles.cu)
 gpurdma_program(weight_sync weight_sync.c)
 gpurdma_python_test(example-pytorch share_with_pytorch.py NEEDS torch ON cpu cuda)

@@ -1,4 +1,4 @@
-"""No export escapes the C++ header or the rules for comments, and no variable escapes the manual."""
+"""No export escapes the C++ header or the rules for comments, and the manual keeps up with the source."""
 
 import re
 import sys
@@ -33,13 +33,25 @@ def comments():
     return faults
 
 
+def rust():
+    return re.sub(r"\\\n\s*", "", "".join(path.read_text() for path in (c_api.ROOT / "src").rglob("*.rs")))
+
+
+def messages():
+    source, page = rust(), (c_api.ROOT / "docs" / "troubleshooting.md").read_text()
+    quoted = re.findall(r"(?m)^\| `([^`]*)` \|", page)
+    assert quoted
+    pattern = lambda text: r"\{[^}]*\}".join(map(re.escape, text.split("…")))
+    return [f"no message says {text!r}" for text in quoted if not re.search(pattern(text), source)]
+
+
 def environment():
-    source = "".join(path.read_text() for path in (c_api.ROOT / "src").rglob("*.rs"))
-    variables = set(re.findall(r'"(GPURDMA_[A-Z0-9_]+)"', source)) - {item.name for item in ITEMS}
+    variables = set(re.findall(r'"(GPURDMA_[A-Z0-9_]+)"', rust())) - {item.name for item in ITEMS}
     page = (c_api.ROOT / "docs" / "environment.md").read_text()
     assert "GPURDMA_DEVICE" in variables
     return [f"docs/environment.md lacks {name}" for name in sorted(variables) if f"`{name}`" not in page]
 
 
 assert FUNCTIONS
-sys.exit("\n".join({"cpp": cpp, "comments": comments, "environment": environment}[sys.argv[1]]()) or 0)
+CHECKS = {check.__name__: check for check in (cpp, comments, messages, environment)}
+sys.exit("\n".join(CHECKS[sys.argv[1]]()) or 0)

@@ -24,16 +24,10 @@ static void exchanges_and_transfers_work() {
   *host->from = 7;
   auto device = std::move(host).to_device();
 
-  gpurdma_group *group;
-  gpurdma_request *sending;
-  gpurdma_payload from{}, to;
-  from.exchange = device.get(), from.side = GPURDMA_SIDE_DEVICE, from.dtype = GPURDMA_I32;
-  to = from, to.buffer = 1;
-  OK(gpurdma_group_join(nullptr, &group));
-  OK(gpurdma_group_send(group, 0, 0, &from, &sending));
-  OK(gpurdma_group_receive(group, 0, 0, &to, nullptr));
-  OK(gpurdma_request_destroy(sending));
-  OK(gpurdma_group_destroy(group));
+  Group group = Group::join();
+  Request sending = group.send_async(0, 0, Output::buffer<int32_t>(device, 0, GPURDMA_SIDE_DEVICE));
+  group.receive(0, 0, Output::buffer<int32_t>(device, 1, GPURDMA_SIDE_DEVICE));
+  sending.destroy();
   CHECK(*std::move(device).to_host()->to == 7);
 }
 

@@ -10,3 +10,8 @@ gpurdma_test(faults test-faults ARGS compilations allocations launches ON cuda)
 gpurdma_test(no-descriptors test-faults ARGS descriptors ON cpu)
 
 gpurdma_cuda_test(sticky-error sticky.cu)
+
+if(TARGET train)
+  gpurdma_python_test(soak soak.py ON cpu cuda LABELS long TIMEOUT 700 ARGS 600 "${PROJECT_SOURCE_DIR}/scripts/ranks"
+    $<TARGET_FILE:train> "${PROJECT_SOURCE_DIR}/examples-c/data/digits.safetensors")
+endif()

@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <condition_variable>
+#include <future>
 
 using namespace gpurdma;
 
@@ -81,4 +83,79 @@ static void rows_and_files(const Step &step) {
   expect(step, picked, 2);
 }
 
-const std::vector<Job> jobs = {CASE(exchanges), CASE(gradients), CASE(rows_and_files)};
+// Lets two threads be the ranks of a group.
+class Meeting {
+ public:
+  Group join(uint32_t rank) {
+    std::pair seat(this, rank);
+    auto bootstrap = sized<gpurdma_bootstrap>();
+    bootstrap.rank = rank;
+    bootstrap.size = 2;
+    bootstrap.user_data = &seat;
+    bootstrap.all_gather = [](void *data, const void *own, size_t bytes, void *all) {
+      auto [meeting, rank] = *static_cast<decltype(seat) *>(data);
+      return meeting->gather(rank, std::string(static_cast<const char *>(own), bytes),
+                             static_cast<char *>(all));
+    };
+    auto options = sized<gpurdma_group_options>();
+    options.timeout_ms = 20000;
+    return Group::create(bootstrap, options);
+  }
+
+  void leave() {
+    std::lock_guard lock(mutex_);
+    one_has_left_ = true;
+    changed_.notify_all();
+  }
+
+ private:
+  int32_t gather(uint32_t rank, std::string own, char *all) {
+    std::unique_lock lock(mutex_);
+    size_t round = said_[rank].size();
+    said_[rank].push_back(own);
+    changed_.notify_all();
+    changed_.wait(lock, [&] { return one_has_left_ || said_[1 - rank].size() > round; });
+    if (said_[1 - rank].size() <= round) return 1;
+    (said_[0][round] + said_[1][round]).copy(all, 2 * own.size());
+    return 0;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<std::string> said_[2];
+  bool one_has_left_ = false;
+};
+
+static void one_rank(Meeting &meeting, uint32_t rank) {
+  std::shared_ptr<Meeting> leaver(&meeting, std::mem_fn(&Meeting::leave));
+  Step once = [](auto &work) { work(); };
+  Group group = meeting.join(rank);
+  Tensor w = parameter(ones(group.context(), ELEMENTS)), received = empty(group.context(), ELEMENTS);
+  (w * (rank + 1)).sum().backward();
+  group.reduce_gradients({w}, GPURDMA_REDUCE_SUM);
+  expect(once, w.grad(), 3);
+  Request sending = group.send_async(1 - rank, 0, w + rank);
+  group.receive(1 - rank, 0, received);
+  sending.wait();
+  expect(once, received, 2 - rank);
+}
+
+// One rank's failure ends the other's work too, so the whole group is one step.
+static void groups(const Step &step) {
+  step([] {
+    Meeting meeting;
+    std::future<void> ranks[2];
+    for (uint32_t rank : {0, 1})
+      ranks[rank] = std::async(std::launch::async, one_rank, std::ref(meeting), rank);
+    std::string messages;
+    for (auto &rank : ranks) try {
+        rank.get();
+      } catch (const Error &error) {
+        if (error.status() == GPURDMA_ERROR_TIMEOUT) FAIL("a rank was left waiting: %s", error.what());
+        messages += std::string(error.what()) + "\n";
+      }
+    if (!messages.empty()) throw Error(GPURDMA_ERROR_PEER_LOST, messages.c_str());
+  });
+}
+
+const std::vector<Job> jobs = {CASE(exchanges), CASE(gradients), CASE(rows_and_files), CASE(groups)};
