@@ -1,7 +1,11 @@
 fn main() {
     let major = std::env::var("CARGO_PKG_VERSION_MAJOR").expect("cargo sets the version");
-    // `defs`: rdma-mummy-sys declares verbs that it has no stub for, which would only fail at load.
     // `nodelete`: our threads and thread-local destructors outlive a dlclose.
-    println!("cargo:rustc-cdylib-link-arg=-Wl,-soname,libgpurdma.so.{major},-z,defs,-z,nodelete");
+    println!("cargo:rustc-cdylib-link-arg=-Wl,-soname,libgpurdma.so.{major},-z,nodelete");
+    // `defs`: rdma-mummy-sys declares verbs that it has no stub for, which would only fail at load.
+    // A sanitizer's runtime is the program's to bring.
+    if std::env::var_os("CARGO_CFG_SANITIZE").is_none() {
+        println!("cargo:rustc-cdylib-link-arg=-Wl,-z,defs");
+    }
     println!("cargo:rerun-if-changed=build.rs");
 }

@@ -11,8 +11,17 @@ string(REGEX REPLACE "^dev$" "debug" profile_dir "${GPURDMA_CARGO_PROFILE}")
 set(gpurdma_soname "libgpurdma.so.${PROJECT_VERSION_MAJOR}")
 set(gpurdma_library "${PROJECT_BINARY_DIR}/lib/${gpurdma_soname}")
 
+set(cargo_build "${GPURDMA_CARGO}" build)
+if(GPURDMA_SANITIZE STREQUAL thread)
+  # It must see every synchronisation, the standard library's too, or it reports races that are none.
+  set(triple ${CMAKE_SYSTEM_PROCESSOR}-unknown-linux-gnu)
+  set(cargo_build "${CMAKE_COMMAND}" -E env RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=thread
+    ${cargo_build} -Zbuild-std --target ${triple})
+  string(PREPEND profile_dir ${triple}/)
+endif()
+
 add_custom_target(gpurdma_cargo ALL
-  COMMAND "${GPURDMA_CARGO}" build --locked --lib --profile ${GPURDMA_CARGO_PROFILE}
+  COMMAND ${cargo_build} --locked --lib --profile ${GPURDMA_CARGO_PROFILE}
           --target-dir "${GPURDMA_CARGO_TARGET_DIR}"
   COMMAND "${CMAKE_COMMAND}" -E copy_if_different
           "${GPURDMA_CARGO_TARGET_DIR}/${profile_dir}/libgpurdma.so" "${gpurdma_library}"

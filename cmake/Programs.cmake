@@ -2,7 +2,14 @@
 
 find_package(Threads REQUIRED)
 option(GPURDMA_WERROR "Treat warnings in our own programs as errors" ON)
-set(GPURDMA_SANITIZE "" CACHE STRING "Build our own programs with -fsanitize= this, such as address")
+set(GPURDMA_SANITIZE "" CACHE STRING "For -fsanitize=: address for our own programs, or thread for the library too")
+set(gpurdma_sanitizer_runtime -fsanitize=${GPURDMA_SANITIZE})
+if(GPURDMA_SANITIZE STREQUAL thread)
+  # The C compiler's own is too old for the code that Rust makes.
+  execute_process(COMMAND rustc --print target-libdir OUTPUT_VARIABLE rust_libraries OUTPUT_STRIP_TRAILING_WHITESPACE)
+  file(GLOB runtime "${rust_libraries}/librustc-*_rt.tsan.a")
+  set(gpurdma_sanitizer_runtime "LINKER:--whole-archive,${runtime},--no-whole-archive,--export-dynamic")
+endif()
 
 # gpurdma_program(NAME SOURCE...): an executable in bin/ that finds the library wherever the tree moves.
 function(gpurdma_program name)
@@ -11,7 +18,7 @@ function(gpurdma_program name)
   set(flags -Wall -Wextra $<$<BOOL:${GPURDMA_WERROR}>:-Werror>)
   if(GPURDMA_SANITIZE)
     list(APPEND flags -g -fsanitize=${GPURDMA_SANITIZE} -fno-sanitize-recover=all)
-    target_link_options(${name} PRIVATE -fsanitize=${GPURDMA_SANITIZE})
+    target_link_options(${name} PRIVATE ${gpurdma_sanitizer_runtime})
   endif()
   target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
   set_target_properties(${name} PROPERTIES

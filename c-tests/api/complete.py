@@ -27,7 +27,8 @@ def comments():
         errors = function.doc.partition("Errors:")[2]
         can_fail = function.type == "gpurdma_status" and not re.search(r"[Nn]ever \w+ or fails", function.doc)
         if can_fail and not (
-            statuses & set(re.findall(r"\w+", errors)) or re.search("gpurdma_|that call", errors)
+            statuses & set(re.findall(r"\w+", errors))
+            or re.search("gpurdma_|as (for )?that|those of", errors)
         ):
             faults.append(f"{function.name} does not list its errors")
     return faults
@@ -41,7 +42,7 @@ def messages():
     source, page = rust(), (c_api.ROOT / "docs" / "troubleshooting.md").read_text()
     quoted = re.findall(r"(?m)^\| `([^`]*)` \|", page)
     assert quoted
-    pattern = lambda text: r"\{[^}]*\}".join(map(re.escape, text.split("…")))
+    pattern = lambda text: r'\{[^"]*?\}'.join(map(re.escape, text.split("…")))
     return [f"no message says {text!r}" for text in quoted if not re.search(pattern(text), source)]
 
 

@@ -28,6 +28,10 @@ USUAL = {
     "gpurdma_reduction": constant("REDUCE_SUM"),
     "gpurdma_status": constant("ERROR_IO"),
     "weight": 1,
+    "access": constant("ACCESS_ALL") | constant("ACCESS_WINDOW_BIND"),
+    "depth": 512,
+    "port": 1,
+    "window_type": 2,
     "bytes": 16,
     "timeout_ms": 20_000,
     "capacity": 64,
@@ -44,6 +48,9 @@ USUAL = {
 
 # Where the maker of a handle is not its gpurdma_*_create.
 MAKERS = {
+    "nic": "nic_open",
+    "region": "region_allocate",
+    "xrc_domain": "xrc_domain_open",
     "archive": "archive_open",
     "group": "group_join",
     "request": "group_barrier",
@@ -53,6 +60,7 @@ MAKERS = {
 # Where a correct call cannot succeed on every machine.
 EXPECTED_FAILURES = {
     "stream_wrap": ["OK", "ERROR_INVALID_ARGUMENT"],
+    "nic_next_event": ["ERROR_TIMEOUT"],
     "error_set": ["ERROR_IO"],
     "scope_fail": ["ERROR_CALLBACK"],
 }
@@ -108,7 +116,61 @@ def imported(export):
     return lambda world: {"managed": world.call(export)["managed"][0]}
 
 
+def connected(world, **options):
+    """A queue pair that is its own peer."""
+    qp = world.made_by("qp_create", options=struct("gpurdma_qp_options", **options))
+    world.call("qp_connect", qp=qp, peer=world.call("qp_export", qp=qp)["address"])
+    return qp
+
+
+def on_connected(world):
+    return {"qp": connected(world)}
+
+
+def route(world):
+    return world.call("address_parse")["info"].route
+
+
+def requests(type_name, **fields):
+    def prepare(world):
+        buffers = c.addressof(world.call("region_sge")["buffer"])
+        return {"requests": array(type_name, struct(type_name, buffers=buffers, buffer_count=1, **fields))}
+
+    return prepare
+
+
+def with_a_completion(world):
+    qp = connected(world)
+    world.call("qp_receive", qp=qp)
+    world.call("qp_send", qp=qp)
+    return {}
+
+
+def bound(world):
+    rights = constant("ACCESS_REMOTE_READ")
+    request = struct("gpurdma_bind_request", region=world.handle("gpurdma_region"), bytes=8, access=rights)
+    return on_connected(world) | {"request": request}
+
+
 SPECIAL = {
+    "address_parse": lambda w: {"address": w.call("qp_export")["address"]},
+    "ah_create": lambda w: {"route": route(w)},
+    "cq_wait": with_a_completion,
+    "descriptor_parse": lambda w: {"descriptor": w.call("region_export")["descriptor"]},
+    "mw_bind": bound,
+    "nic_next_event": after(timeout_ms=1),
+    "qp_connect": lambda w: {"peer": w.call("qp_export")["address"]},
+    "qp_modify": lambda w: {"attributes": struct("gpurdma_qp_attributes", mask=constant("ATTR_STATE"))},
+    "qp_modify_raw": after(mask=constant("ATTR_STATE")),
+    "qp_post_receive": lambda w: on_connected(w) | requests("gpurdma_receive_request")(w),
+    "qp_post_send": lambda w: (
+        on_connected(w) | requests("gpurdma_send_request", opcode=constant("WR_SEND"))(w)
+    ),
+    "qp_receive": on_connected,
+    "qp_send": on_connected,
+    "region_register": after(context=None),
+    "srq_post_receive": requests("gpurdma_receive_request"),
+    "xrc_domain_open": after(fd=-1),
     "archive_open": lambda w: {"path": w.call("archive_save")["path"]},
     "archive_save": saved,
     "group_create": lambda w: {
@@ -196,6 +258,8 @@ class World:
             return DOES_NOTHING
         if base(type_name) == "gpurdma_payload":
             return struct(base(type_name), data=c.addressof(self.memory()), count=4, dtype=constant("F32"))
+        if base(type_name) in ("gpurdma_nic_name", "gpurdma_gid_entry") or parameter.name == "completions":
+            return self.memory()
         if kind(type_name) == "struct" and stars <= 1:
             return struct(base(type_name))
         if parameter.name in ("shape", "left", "right"):

@@ -1,4 +1,4 @@
-gpurdma_program(test-sequences sequences.c memory_actions.c tensor_actions.c)
+gpurdma_program(test-sequences sequences.c memory_actions.c tensor_actions.c network_actions.c)
 gpurdma_test(sequences test-sequences ARGS 4 3000 ON cpu)
 # On a GPU nearly every random graph has to be compiled.
 gpurdma_test(sequences test-sequences ARGS 1 400 ON cuda)

@@ -28,13 +28,13 @@ static gpurdma_status destroy(kind of, void *handle) {
 }
 
 gpurdma_status put(kind of, gpurdma_status status, void *const *made) {
-  if (status == GPURDMA_OK) OK(destroy(of, atomic_exchange(&slots[of][below(SLOTS)], *made)));
+  if (status == GPURDMA_OK) OK(destroy(of, atomic_exchange(some_slot(of), *made)));
   return status;
 }
 
 static gpurdma_status destroy_any(void) {
   kind of = below(KINDS);
-  OK(destroy(of, atomic_exchange(&slots[of][below(SLOTS)], NULL)));
+  OK(destroy(of, atomic_exchange(some_slot(of), NULL)));
   return GPURDMA_OK;
 }
 
@@ -72,7 +72,8 @@ int main(int argc, char **argv) {
   if (argc > 2) calls_per_thread = atol(argv[2]);
   OK(gpurdma_context_destroy(context_or_skip()));
 
-  const action *lists[] = {(const action[]){ACTION(destroy_any), {0}}, memory_actions, tensor_actions};
+  const action *lists[] = {(const action[]){ACTION(destroy_any), {0}}, memory_actions, tensor_actions,
+                           network_actions};
   for (size_t list = 0; list < COUNT(lists); list++)
     for (const action *next = lists[list]; next->name; next++) actions[action_count++] = next;
 

@@ -5,7 +5,10 @@
 #include "leaks.h"
 
 #define EACH_KIND(X) \
-  X(CONTEXT, context) X(STREAM, stream) X(EXCHANGE, exchange) X(SCOPE, scope) X(TENSOR, tensor)
+  X(CONTEXT, context) \
+  X(STREAM, stream) X(EXCHANGE, exchange) X(SCOPE, scope) X(TENSOR, tensor) X(NIC, nic) X(DOMAIN, domain) \
+      X(REGION, region) X(CQ, cq) X(SRQ, srq) X(QP, qp) X(GROUP, group) X(REQUEST, request) \
+          X(WINDOW, window)
 
 #define ENUMERATOR(NAME, name) NAME,
 typedef enum { EACH_KIND(ENUMERATOR) KINDS } kind;
@@ -20,8 +23,12 @@ static inline size_t below(size_t bound) {
   return (random_state >> 33) % bound;
 }
 
+static inline _Atomic(void *) *some_slot(kind of) {
+  return &slots[of][of == NIC || of == DOMAIN ? 0 : below(SLOTS)];
+}
+
 /* A handle that another thread may be destroying, or null. */
-static inline void *any(kind of) { return slots[of][below(SLOTS)]; }
+static inline void *any(kind of) { return *some_slot(of); }
 
 /* If `status` is success, `*made` takes the place of a handle, which is destroyed. Returns `status`. */
 gpurdma_status put(kind of, gpurdma_status status, void *const *made);
@@ -42,6 +49,6 @@ typedef struct {
   { #function, function }
 
 /* Each ends with {0}. */
-extern const action memory_actions[], tensor_actions[];
+extern const action memory_actions[], tensor_actions[], network_actions[];
 
 #endif
