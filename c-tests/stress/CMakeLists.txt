@@ -15,3 +15,6 @@ if(TARGET train)
   gpurdma_python_test(soak soak.py ON cpu cuda LABELS long TIMEOUT 700 ARGS 600 "${PROJECT_SOURCE_DIR}/scripts/ranks"
     $<TARGET_FILE:train> "${PROJECT_SOURCE_DIR}/examples-c/data/digits.safetensors")
 endif()
+
+gpurdma_program(test-scale scale.cpp)
+gpurdma_test(scale test-scale ON cpu LABELS long)
