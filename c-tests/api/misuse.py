@@ -87,6 +87,7 @@ def bad_numbers(variable):
 
 def misuses_of_struct(parameter):
     is_input = parameter.type.startswith("const")
+    is_ours = base(parameter.type) == "gpurdma_completion"  # the library made it, and it is only looked at
     if is_growable(parameter.type):
         yield "has no struct_size", set_field("struct_size", 0), REFUSAL
         yield "has a wild struct_size", set_field("struct_size", 1 << 40), REFUSAL
@@ -101,7 +102,7 @@ def misuses_of_struct(parameter):
         elif field.name != "struct_size" and not is_pointer(field.type):
             for value, outcome in bad_numbers(field):
                 # A mask or an opcode may say that the field is not in use.
-                is_always_read = field.name.startswith(("reserved", "flags"))
+                is_always_read = field.name.startswith(("reserved", "flags")) and not is_ours
                 yield (
                     f"has {field.name} {value}",
                     set_field(field.name, value),
@@ -112,7 +113,7 @@ def misuses_of_struct(parameter):
 def misuses(function, parameter):
     """What is wrong, how to get that from the right value, and the outcome."""
     stars = parameter.type.count("*")
-    null_outcome = ANYTHING if allows_null(function.doc) or parameter.name == "request" else REFUSAL
+    null_outcome = ANYTHING if allows_null(function.doc) or parameter.name in ("request", "posted") else REFUSAL
     if kind(parameter.type) == "handle" and stars == 1:
         if function.name.endswith("_destroy"):
             yield "is null", replace(None), NO_CHANGE

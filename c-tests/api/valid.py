@@ -50,7 +50,6 @@ USUAL = {
 MAKERS = {
     "nic": "nic_open",
     "region": "region_allocate",
-    "xrc_domain": "xrc_domain_open",
     "archive": "archive_open",
     "group": "group_join",
     "request": "group_barrier",
@@ -61,6 +60,11 @@ MAKERS = {
 EXPECTED_FAILURES = {
     "stream_wrap": ["OK", "ERROR_INVALID_ARGUMENT"],
     "nic_next_event": ["ERROR_TIMEOUT"],
+    "qp_attach_mac": ["ERROR_INVALID_ARGUMENT", "ERROR_UNSUPPORTED", "ERROR_WRONG_STATE"],
+    "qp_attach_multicast": ["ERROR_INVALID_ARGUMENT", "ERROR_UNSUPPORTED"],
+    "qp_detach_multicast": ["ERROR_INVALID_ARGUMENT", "ERROR_UNSUPPORTED"],
+    "xrc_domain_open": ["ERROR_UNSUPPORTED"],
+    "xrc_domain_raw": ["ERROR_INVALID_HANDLE"],
     "error_set": ["ERROR_IO"],
     "scope_fail": ["ERROR_CALLBACK"],
 }
@@ -231,6 +235,8 @@ class World:
 
     def fresh(self, type_name):
         short = type_name.removeprefix("gpurdma_")
+        if short == "xrc_domain":
+            return None  # neither shm nor Soft-RoCE has XRC
         return self.made_by(MAKERS.get(short, f"{short}_create"))
 
     def handle(self, type_name):
@@ -239,7 +245,8 @@ class World:
         return self.shared[type_name]
 
     def destroyed(self, type_name):
-        handle = self.fresh(type_name)
+        if not (handle := self.fresh(type_name)):
+            return self.destroyed("gpurdma_domain")
         assert invoke(f"{type_name}_destroy", [handle]) == 0, last_error()
         # A successor, which may take its place in the table.
         self.fresh(type_name)
