@@ -19,7 +19,9 @@ fn also_sealed(bytes: &[u8]) -> [Vec<u8>; 2] {
 /// Each gives whether the input was accepted.
 pub fn address(bytes: &[u8]) -> bool {
     let accepted = also_sealed(bytes).into_iter().find_map(|bytes| Address::from_bytes(&bytes).ok());
-    accepted.inspect(|&address| assert_eq!(Address::from_bytes(&address.to_bytes()).unwrap(), address)).is_some()
+    accepted
+        .inspect(|&address| assert_eq!(Address::from_bytes(&address.to_bytes()).unwrap(), address))
+        .is_some()
 }
 
 pub fn descriptor(bytes: &[u8]) -> bool {
@@ -59,7 +61,9 @@ pub fn archive(bytes: &[u8]) -> bool {
     file.write_all(bytes).unwrap();
     let Ok(archive) = Archive::open(file.path()) else { return false };
     for entry in archive.names.iter().filter_map(|name| archive.entry(name).ok()) {
-        assert!(entry.bytes <= bytes.len() && entry.bytes == entry.shape.count() as usize * entry.dtype.size());
+        assert!(
+            entry.bytes <= bytes.len() && entry.bytes == entry.shape.count() as usize * entry.dtype.size()
+        );
     }
     true
 }

@@ -113,7 +113,9 @@ def misuses_of_struct(parameter):
 def misuses(function, parameter):
     """What is wrong, how to get that from the right value, and the outcome."""
     stars = parameter.type.count("*")
-    null_outcome = ANYTHING if allows_null(function.doc) or parameter.name in ("request", "posted") else REFUSAL
+    null_outcome = (
+        ANYTHING if allows_null(function.doc) or parameter.name in ("request", "posted") else REFUSAL
+    )
     if kind(parameter.type) == "handle" and stars == 1:
         if function.name.endswith("_destroy"):
             yield "is null", replace(None), NO_CHANGE
@@ -168,13 +170,15 @@ def check(function, progress):
     if faults or usual not in map(constant, expected):
         yield f"the correct call gave: {usual_message} {faults}"
         return
+    # Without the hardware, the call may fail before it looks at the other arguments.
+    is_unreachable = usual in (INVALID_HANDLE, constant("ERROR_UNSUPPORTED"))
     for parameter in function.members:
         for what, change, outcome in misuses(function, parameter):
             progress.value = f"{parameter.name} {what}".encode()
             status, message, faults = attempt(function, parameter, change)
             is_right = {
                 BAD_HANDLE: status == INVALID_HANDLE,
-                REFUSAL: status != OK and message != usual_message,
+                REFUSAL: status != OK and (message != usual_message or is_unreachable),
                 NO_CHANGE: status == usual,
                 ANYTHING: True,
             }[outcome]

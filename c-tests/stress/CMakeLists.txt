@@ -5,8 +5,9 @@ gpurdma_test(sequences test-sequences ARGS 1 400 ON cuda)
 gpurdma_test(sequences-many test-sequences ARGS 300 3000 ON cpu LABELS long TIMEOUT 900)
 
 gpurdma_program(test-faults faults.cpp jobs.cpp)
-gpurdma_test(faults test-faults ARGS allocations launches ON cpu)
-gpurdma_test(faults test-faults ARGS compilations allocations launches ON cuda)
+gpurdma_test(faults test-faults ARGS allocations launches registrations verbs_calls ON cpu)
+gpurdma_test(faults test-faults ARGS compilations allocations launches registrations verbs_calls ON cuda)
+gpurdma_test(faults test-faults ARGS registrations verbs_calls ON verbs)
 gpurdma_test(no-descriptors test-faults ARGS descriptors ON cpu)
 
 gpurdma_cuda_test(sticky-error sticky.cu)

@@ -45,6 +45,9 @@ static uint64_t sweep(uint32_t site) {
   for (const Job &job : jobs) {
     for (bool persists : {false, true}) {
       uint64_t struck = 0, reported = 0;
+      // What the library opens once stays open. Only compilations need a first run that is cold.
+      if (site != GPURDMA_FAULT_COMPILATION) CHECK(!run(job, false, "", [] {}));
+      long descriptors = entries_in("/proc/self/fd");
       for (;; struck++) {
         // What has been compiled is kept, so that the next compilation is the first again.
         inject_fault(site, site == GPURDMA_FAULT_COMPILATION ? struck > 0 : struck);
@@ -52,6 +55,7 @@ static uint64_t sweep(uint32_t site) {
         if (inject_fault(0)) break;
         expect_empty_pools();
       }
+      CHECK(site == GPURDMA_FAULT_COMPILATION || entries_in("/proc/self/fd") <= descriptors);
       if (struck) printf("  %s: %zu injected, %zu reported\n", job.name, struck, reported);
       total += struck;
     }
@@ -61,6 +65,8 @@ static uint64_t sweep(uint32_t site) {
 
 static void compilations() { CHECK(sweep(GPURDMA_FAULT_COMPILATION) > 0); }
 static void allocations() { CHECK(sweep(GPURDMA_FAULT_ALLOCATION) > 0); }
+static void registrations() { CHECK(sweep(GPURDMA_FAULT_REGISTRATION) > 0); }
+static void verbs_calls() { CHECK(sweep(GPURDMA_FAULT_VERBS) > 0); }
 static void launches() { CHECK(sweep(GPURDMA_FAULT_LAUNCH) > 0); }
 
 // Gives whether the job failed with `spare` descriptors left. It runs in a child, so that nothing is open
@@ -100,6 +106,7 @@ static void descriptors() {
 
 int main(int argc, char **argv) {
   setenv("GPURDMA_CACHE_DIR", "off", 1);
-  const test_case cases[] = {CASE(descriptors), CASE(compilations), CASE(allocations), CASE(launches)};
+  const test_case cases[] = {CASE(descriptors), CASE(compilations),  CASE(allocations),
+                             CASE(launches),    CASE(registrations), CASE(verbs_calls)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -83,6 +83,49 @@ static void rows_and_files(const Step &step) {
   expect(step, picked, 2);
 }
 
+// Calls a C function whose last parameter is a new handle, and owns that.
+template <auto Destroy, class Raw, class Function, class... Inputs>
+static void make(const Step &step, Handle<Raw, Destroy> &made, Function function, Inputs... inputs) {
+  step([&] { made = Handle<Raw, Destroy>(detail::get<Raw *>(function, inputs...)); });
+}
+
+static void queue_pairs(const Step &step) {
+  constexpr size_t BYTES = ELEMENTS * sizeof(float);
+  std::vector<float> own(ELEMENTS);
+  Context context;
+  Tensor source = ones(context, ELEMENTS) * 5;
+  Handle<gpurdma_nic, gpurdma_nic_destroy> nic;
+  Handle<gpurdma_domain, gpurdma_domain_destroy> domain;
+  Handle<gpurdma_cq, gpurdma_cq_destroy> cq;
+  Handle<gpurdma_region, gpurdma_region_destroy> from, between, to;
+  Handle<gpurdma_qp, gpurdma_qp_destroy> qps[2];
+  make(step, nic, gpurdma_nic_open, nullptr);
+  make(step, domain, gpurdma_domain_create, nic.get());
+  make(step, cq, gpurdma_cq_create, nic.get(), nullptr);
+  make(step, from, gpurdma_region_from_tensor, domain.get(), source.get(), 0);
+  make(step, between, gpurdma_region_allocate, domain.get(), context.get(), BYTES, GPURDMA_ACCESS_ALL);
+  make(step, to, gpurdma_region_register, domain.get(), nullptr, own.data(), BYTES, GPURDMA_ACCESS_ALL);
+  for (auto &qp : qps) make(step, qp, gpurdma_qp_create, domain.get(), cq.get(), nullptr);
+  for (int side : {0, 1})
+    step([&] {
+      auto peer = detail::get<gpurdma_address>(gpurdma_qp_export, qps[1 - side].get());
+      check(gpurdma_qp_connect(qps[side].get(), &peer, nullptr));
+    });
+
+  auto pass = [&](int side, gpurdma_region *sent, gpurdma_region *received) {
+    step([&] { check(gpurdma_qp_receive(qps[1 - side].get(), 0, received, 0, BYTES)); });
+    step([&] { check(gpurdma_qp_send(qps[side].get(), 0, sent, 0, BYTES)); });
+    for (int ended = 0; ended < 2; ended++) {
+      gpurdma_completion completion;
+      step([&] { check(gpurdma_cq_wait(cq.get(), 20000, 1, &completion, nullptr)); });
+      check(gpurdma_completion_check(&completion));
+    }
+  };
+  pass(0, from.get(), between.get());
+  pass(1, between.get(), to.get());
+  CHECK(all_are(own.data(), ELEMENTS, 5));
+}
+
 // Lets two threads be the ranks of a group.
 class Meeting {
  public:
@@ -158,4 +201,5 @@ static void groups(const Step &step) {
   });
 }
 
-const std::vector<Job> jobs = {CASE(exchanges), CASE(gradients), CASE(rows_and_files), CASE(groups)};
+const std::vector<Job> jobs = {CASE(exchanges), CASE(gradients), CASE(rows_and_files), CASE(queue_pairs),
+                               CASE(groups)};

@@ -29,6 +29,32 @@ static void parameters(size_t count) {
   for (const Tensor &weights : all) CHECK(weights.to_vector<float>()[0] == -1);
 }
 
+static void queue_pairs(size_t count) {
+  gpurdma_nic *nic;
+  gpurdma_domain *domain;
+  gpurdma_cq *cq;
+  gpurdma_region *region;
+  std::vector<gpurdma_qp *> qps(count);
+  OK(gpurdma_nic_open(nullptr, &nic));
+  OK(gpurdma_domain_create(nic, &domain));
+  OK(gpurdma_cq_create(nic, nullptr, &cq));
+  OK(gpurdma_region_allocate(domain, nullptr, 128, GPURDMA_ACCESS_ALL, &region));
+  for (auto &qp : qps) OK(gpurdma_qp_create(domain, cq, nullptr, &qp));
+  for (size_t i = 0; i < count; i++) {
+    gpurdma_address peer;
+    OK(gpurdma_qp_export(qps[i ^ 1], &peer));
+    OK(gpurdma_qp_connect(qps[i], &peer, nullptr));
+    OK(gpurdma_qp_receive(qps[i], 0, region, 0, 64));
+  }
+  for (auto qp : qps) OK(gpurdma_qp_send(qp, 0, region, 64, 64));
+  for (size_t i = 0; i < 2 * count; i++) {
+    gpurdma_completion completion;
+    OK(gpurdma_cq_wait(cq, 20000, 1, &completion, nullptr));
+    OK(gpurdma_completion_check(&completion));
+  }
+  for (auto qp : qps) OK(gpurdma_qp_destroy(qp));
+}
+
 struct Cost {
   double microseconds, kibibytes;
 };
@@ -60,4 +86,5 @@ static void measure(const char *name, void (*work)(size_t), size_t usual) {
 int main() {
   measure("chained ops", chained_ops, 100000);
   measure("parameters", parameters, 2000);
+  measure("queue pairs", queue_pairs, 100);
 }

@@ -86,7 +86,7 @@ impl Bootstrap<'_> {
     }
 
     fn meet(&self, options: &Options) -> Result<Met> {
-        let hosts = self.all_gather(&rendezvous::host_id())?;
+        let hosts = self.all_gather(&rendezvous::host_id()?)?;
         let invite = || {
             let listener = Self::listen(options, hosts.iter().all(|&host| host == hosts[0]))?;
             let address = listener

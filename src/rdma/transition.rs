@@ -148,6 +148,7 @@ pub fn check_route(nic: &Nic, route: &Route) -> Result<()> {
 /// Refuses values that their field in a packet or in the card cannot hold.
 pub fn check_values(nic: &Nic, given: &Attributes) -> Result<()> {
     const BITS_24: RangeInclusive<u32> = 0..=0xff_ffff;
+    ensure!(given.reserved == 0, InvalidArgument, "the attributes' reserved field is not zero");
     let info = nic.info();
     let fields = [
         (STATE, "state", given.state, RESET..=ERR),

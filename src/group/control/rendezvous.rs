@@ -71,13 +71,13 @@ pub fn host_name() -> Result<String> {
 }
 
 /// Equal for processes that can share memory and reach each other over loopback.
-pub fn host_id() -> u64 {
-    rdma::host_id() ^ rustc_hash::FxBuildHasher.hash_one(settings::text("GPURDMA_HOST_ID"))
+pub fn host_id() -> Result<u64> {
+    Ok(rdma::host_id()? ^ rustc_hash::FxBuildHasher.hash_one(settings::text("GPURDMA_HOST_ID")))
 }
 
 fn introduce(rank: usize, standby: SocketAddr) -> Result<Member> {
     let label = format!("process {} on {}", std::process::id(), host_name()?);
-    Ok(Member { rank, host_id: host_id(), label, standby })
+    Ok(Member { rank, host_id: host_id()?, label, standby })
 }
 
 fn open_standby(rank: usize, beside: io::Result<SocketAddr>) -> Result<(TcpListener, Member)> {

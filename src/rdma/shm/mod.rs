@@ -49,8 +49,12 @@ const MTU: u32 = 4096;
 type Failure = u32;
 
 /// Equal in processes that can connect: one kernel, one network namespace and one user.
-pub fn host_id() -> u64 {
-    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok();
+pub fn host_id() -> Result<u64> {
+    let boot = match std::fs::read("/proc/sys/kernel/random/boot_id") {
+        // A sandbox may hide it from all ranks. A passing failure on one would make that another host.
+        Err(cause) if matches!(cause.raw_os_error(), Some(libc::ENOENT | libc::EACCES)) => Vec::new(),
+        read => read.map_err(|cause| crate::error::Error::os("read the host's boot id", cause))?,
+    };
     let namespace = std::fs::metadata("/proc/self/ns/net").map(|file| file.ino()).ok();
-    rustc_hash::FxBuildHasher.hash_one((boot, namespace, socket::own_user()))
+    Ok(rustc_hash::FxBuildHasher.hash_one((boot, namespace, socket::own_user())))
 }
