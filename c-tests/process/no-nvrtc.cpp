@@ -35,7 +35,7 @@ static void only_gpu_kernels_are_refused() {
   auto x = from_host(Context(), 1, {2});
   CHECK(x.item() == 2);
   if (x.info().device == GPURDMA_DEVICE_CPU) return CHECK((x * x).item() == 4);
-  THROWS_WITH((x * x).item(), UNAVAILABLE, "NVRTC");
+  THROWS_WITH((x * x).item(), UNAVAILABLE, "libnvrtc was not found");
 }
 
 int main(int argc, char **argv) {

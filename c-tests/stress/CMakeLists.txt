@@ -2,11 +2,12 @@ gpurdma_program(test-sequences sequences.c memory_actions.c tensor_actions.c net
 gpurdma_test(sequences test-sequences ARGS 4 3000 ON cpu)
 # On a GPU nearly every random graph has to be compiled.
 gpurdma_test(sequences test-sequences ARGS 1 400 ON cuda)
+gpurdma_test(sequences test-sequences ARGS 1 1000 ON verbs)
 gpurdma_test(sequences-many test-sequences ARGS 300 3000 ON cpu LABELS long TIMEOUT 900)
 
 gpurdma_program(test-faults faults.cpp jobs.cpp)
-gpurdma_test(faults test-faults ARGS allocations launches registrations verbs_calls ON cpu)
-gpurdma_test(faults test-faults ARGS compilations allocations launches registrations verbs_calls ON cuda)
+gpurdma_test(faults test-faults ARGS allocations launches registrations ON cpu)
+gpurdma_test(faults test-faults ARGS compilations allocations launches registrations ON cuda)
 gpurdma_test(faults test-faults ARGS registrations verbs_calls ON verbs)
 gpurdma_test(no-descriptors test-faults ARGS descriptors ON cpu)
 

@@ -27,7 +27,8 @@ class Operand {
   /// Calls a gpurdma_op_* on this and the others, at the site of the first that is a tensor.
   template <class Op, class... Others>
   Tensor with(Op op, Others &...others) {
-    for (const Tensor *first : {tensor_, others.tensor_...})
+    const Tensor *tensors[] = {tensor_, others.tensor_...};
+    for (const Tensor *first : tensors)
       if (first) return first->site().record(op, handle(first->site()), others.handle(first->site())...);
     throw Error(GPURDMA_ERROR_INVALID_ARGUMENT, "one of the operands must be a tensor");
   }

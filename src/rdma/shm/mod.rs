@@ -42,6 +42,8 @@ use std::os::unix::fs::MetadataExt;
 pub use mapping::MappedRegion;
 pub use nic::open;
 
+use crate::error::{Error, Result};
+
 const MAX_MESSAGE: u64 = 1 << 31;
 const MTU: u32 = 4096;
 
@@ -53,7 +55,7 @@ pub fn host_id() -> Result<u64> {
     let boot = match std::fs::read("/proc/sys/kernel/random/boot_id") {
         // A sandbox may hide it from all ranks. A passing failure on one would make that another host.
         Err(cause) if matches!(cause.raw_os_error(), Some(libc::ENOENT | libc::EACCES)) => Vec::new(),
-        read => read.map_err(|cause| crate::error::Error::os("read the host's boot id", cause))?,
+        read => read.map_err(|cause| Error::os("read the host's boot id", cause))?,
     };
     let namespace = std::fs::metadata("/proc/self/ns/net").map(|file| file.ino()).ok();
     Ok(rustc_hash::FxBuildHasher.hash_one((boot, namespace, socket::own_user())))
