@@ -114,7 +114,9 @@ def misuses(function, parameter):
     """What is wrong, how to get that from the right value, and the outcome."""
     stars = parameter.type.count("*")
     null_outcome = (
-        ANYTHING if allows_null(function.doc) or parameter.name in ("request", "posted") else REFUSAL
+        ANYTHING
+        if allows_null(function.doc) or parameter.name in ("request", "posted", "missing", "forbidden")
+        else REFUSAL
     )
     if kind(parameter.type) == "handle" and stars == 1:
         if function.name.endswith("_destroy"):
