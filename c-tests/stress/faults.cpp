@@ -14,9 +14,16 @@ using namespace gpurdma;
 
 // Gives whether the job met a failure, which must have `cause` in its message. `relieve` ends the trouble.
 static bool run(const Job &job, bool persists, const char *cause, const std::function<void()> &relieve) {
-  std::atomic<bool> failed = false;
+  // A thread of the library has no call to fail. It logs the cause, and the requests that needed it fail.
+  static std::atomic<bool> was_logged;
+  auto log = [](gpurdma_log_level, const char *message, void *wanted) {
+    if (strstr(message, static_cast<char *>(wanted))) was_logged = true;
+  };
+  was_logged = false;
+  set_log_callback(GPURDMA_LOG_WARN, log, const_cast<char *>(cause));
+  bool failed = false;
   auto note = [&](const Error &error) {
-    if (!strstr(error.what(), cause))
+    if (!strstr(error.what(), cause) && !was_logged)
       FAIL("%s failed without naming \"%s\": %s", job.name, cause, error.what());
     failed = true;
     relieve();
@@ -32,7 +39,7 @@ static bool run(const Job &job, bool persists, const char *cause, const std::fun
       }
     });
   } catch (const Error &error) {
-    if (persists) FAIL("%s could not go on: %s", job.name, error.what());
+    if (persists && !was_logged) FAIL("%s could not go on: %s", job.name, error.what());
     note(error);
   }
   CHECK(handle_count() == 0);
