@@ -127,7 +127,8 @@ impl Bootstrap<'_> {
                 Io,
                 "cannot reach rank 0 at {address}: {cause}; set MASTER_ADDR to an address of its host that all ranks reach"
             ),
-            _ => Err(meeting.deadline.missed(format_args!("rank 0 to answer at {address}"))),
+            Visit::Silence => Err(meeting.deadline.missed(format_args!("rank 0 to answer at {address}"))),
+            _ => bail!(PeerLost, "rank 0, at {address}, gave up the rendezvous"),
         }
     }
 }
