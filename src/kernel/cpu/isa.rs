@@ -243,6 +243,10 @@ impl Level {
         self.0.c_name()
     }
 
+    pub(super) fn has_native_loops(self) -> bool {
+        self.0.name() == "avx512"
+    }
+
     pub(super) fn permuted_words(self) -> usize {
         match self.0 {
             Set::Baseline => Baseline::PERMUTED_WORDS,

@@ -1,7 +1,8 @@
 //! Kernels on the CPU: an interpreter whose every step is a SIMD loop over a cache-sized tile.
 //!
 //! `schedule` cuts the iteration space into tasks and tiles, `routine` turns the kernel into steps
-//! for one shape of tile, and `program` runs them on the threads of `pool`.
+//! for one shape of tile, and `plan` runs them on the threads of `pool`. With AVX-512, `native` joins
+//! simple steps into loops of machine code.
 
 mod isa;
 mod lane;
@@ -10,19 +11,24 @@ mod op;
 mod pattern;
 mod pool;
 mod scratch;
+mod step;
 
 mod bypass;
 mod elementwise;
 mod movement;
+mod native;
 mod reduce;
 mod shuffle;
 
 mod schedule;
 
+mod hoist;
 mod partials;
 mod prefetch;
 
 mod routine;
+
+mod plan;
 
 mod matmul;
 mod program;

@@ -1,24 +1,34 @@
 //! A kernel that is ready to run.
 
-use std::sync::OnceLock;
+use smallvec::SmallVec;
 
+use super::hoist::{buffer_count, hoist};
 use super::isa::Level;
-use super::partials::{Partials, ScratchSizes};
-use super::pattern::{in_bytes, offset_at};
-use super::routine::{self, FIRST_STREAM, Layout, Phase, REGISTERS, Reach, Routine, SCALARS, Stream};
-use super::schedule::{Grain, LONGEST_SWEEP, Schedule};
-use super::scratch::{LINE, Purpose, Scratch};
-use super::{bypass, pool};
+use super::plan::Plan;
+use super::schedule::Grain;
+use super::scratch::{Purpose, Scratch};
 use crate::error::Result;
-use crate::fuse::{Instruction, Kernel, Operand};
-use crate::shape::Dims;
+use crate::fuse::Kernel;
 
-/// Holds the error of a bad setting until it is run.
-pub struct Program(Result<Plan>);
+pub struct Program {
+    /// Holds the error of a bad setting until it is run.
+    plans: Result<Vec<Plan>>,
+    buffer_count: usize,
+    /// Of the hoisted values, in scratch.
+    offsets: Vec<usize>,
+    bytes: usize,
+}
 
 impl Program {
     pub fn new(kernel: &Kernel) -> Self {
-        Self(Level::chosen().map(|level| Plan::new(kernel, level, Grain::TUNED)))
+        Self::with(kernel, Level::chosen(), Grain::TUNED)
+    }
+
+    pub(super) fn with(kernel: &Kernel, level: Result<Level>, grain: Grain) -> Self {
+        let stages = hoist(kernel, grain.task_work);
+        let plans = level
+            .map(|level| stages.kernels.into_iter().map(|kernel| Plan::new(kernel, level, grain)).collect());
+        Self { plans, buffer_count: buffer_count(kernel), offsets: stages.offsets, bytes: stages.bytes }
     }
 
     /// Blocks until the kernel is done. This thread takes part.
@@ -27,244 +37,14 @@ impl Program {
     /// `buffers` and `scalars` hold all that the kernel names. Nothing else writes what it reads, or
     /// uses what it writes, meanwhile.
     pub unsafe fn run(&self, buffers: &[usize], scalars: &[u64]) -> Result<()> {
-        // SAFETY: as the caller promises.
-        unsafe { self.0.as_ref().map_err(Clone::clone)?.run(buffers, scalars) }
-    }
-}
-
-/// Where a stream's element at index 0 is.
-enum Start {
-    Buffer {
-        buffer: usize,
-        bytes: isize,
-    },
-    Index(isize),
-    /// In the task's own box, for the output of this number.
-    Partials(usize),
-}
-
-pub(super) struct Plan {
-    kernel: Kernel,
-    layout: Layout,
-    starts: Vec<Start>,
-    /// How far each cursor moves from one tile of a sweep to the next.
-    sweep_steps: Vec<isize>,
-    /// The streams of the loads and stores that would be in place if they started at one address.
-    twins: Vec<(usize, usize)>,
-    /// For each tile shape.
-    routines: Vec<Routine>,
-    in_place_routines: OnceLock<Vec<Routine>>,
-    bypasses: bool,
-    /// Without the cursors and registers.
-    scratch: ScratchSizes,
-}
-
-/// What the tasks of one run share.
-struct Launch<'a> {
-    routines: &'a [Routine],
-    buffers: &'a [usize],
-    scalars: &'a [u64],
-    scratch: isize,
-}
-
-impl Plan {
-    pub fn new(kernel: &Kernel, level: Level, grain: Grain) -> Self {
-        let schedule = Schedule::new(kernel, grain);
-        let mut scratch = ScratchSizes::default();
-        let outputs = kernel.outputs.iter();
-        let partials: Vec<_> =
-            outputs.map(|output| Partials::new(kernel, output, &schedule, level, &mut scratch)).collect();
-
-        let traffic: u64 = kernel.operands().map(|operand| operand.bytes(&kernel.shape)).sum();
-        let in_buffer = |operand: &Operand| {
-            let (size, bytes) = (operand.dtype.size(), operand.bytes(&kernel.shape));
-            let exceeds = |limit: u64| traffic >= limit && bytes >= limit / 8;
-            let (first, strides) = (operand.offset * size as i64, in_bytes(&operand.strides, size));
-            let reach = match () {
-                () if exceeds(grain.bypass_from) => {
-                    Reach::Memory { is_aligned: schedule.keeps_to_lines(first, &strides, size) }
-                }
-                () if exceeds(grain.prefetch_from) => Reach::Far,
-                () => Reach::Near,
-            };
-            (Start::Buffer { buffer: operand.buffer, bytes: first as isize }, Stream { strides, reach })
-        };
-        let inputs = kernel.values.iter().filter_map(|value| match &value.instruction {
-            Instruction::Load(operand) => Some(in_buffer(operand)),
-            &Instruction::Index { offset, strides } => {
-                Some((Start::Index(offset as isize), Stream { strides, reach: Reach::Near }))
-            }
-            _ => None,
-        });
-        let outputs =
-            kernel.outputs.iter().zip(&partials).enumerate().map(
-                |(number, (output, partials))| match partials {
-                    Some(partials) => {
-                        (Start::Partials(number), Stream { strides: partials.strides, reach: Reach::Near })
-                    }
-                    None => in_buffer(&output.to),
-                },
-            );
-        let (starts, streams): (Vec<_>, Vec<_>) = inputs.chain(outputs).unzip();
-
-        let first_output = streams.len() - kernel.outputs.len();
-        let pairs =
-            (0..first_output).flat_map(|load| (first_output..streams.len()).map(move |store| (load, store)));
-        let is_memory = |stream: usize| matches!(starts[stream], Start::Buffer { .. });
-        let twins = pairs.filter(|&(load, store)| is_memory(load) && is_memory(store)).collect();
-
-        let axis = schedule.sweep_axis;
-        let steps = streams.iter().map(|stream| (stream.strides[axis] * schedule.tile[axis]) as isize);
-        let sweep_steps = [0; FIRST_STREAM].into_iter().chain(steps).collect();
-        let layout = Layout { level, schedule, streams, partials };
-        let routines = build_routines(kernel, &layout, false);
-        Self {
-            kernel: kernel.clone(),
-            layout,
-            starts,
-            sweep_steps,
-            twins,
-            routines,
-            in_place_routines: OnceLock::new(),
-            bypasses: traffic >= grain.bypass_from,
-            scratch,
+        let plans = self.plans.as_ref().map_err(Clone::clone)?;
+        // SAFETY: as the caller promises, and the scratch holds the hoisted values.
+        let run = |buffers: &[usize]| plans.iter().try_for_each(|plan| unsafe { plan.run(buffers, scalars) });
+        if self.offsets.is_empty() {
+            return run(buffers);
         }
-    }
-
-    /// # Safety
-    /// As for [`Program::run`].
-    pub unsafe fn run(&self, buffers: &[usize], scalars: &[u64]) -> Result<()> {
-        let address = |stream: usize| self.starts[stream].address(buffers);
-        let routines = match self.twins.iter().any(|&(load, store)| address(load) == address(store)) {
-            true => self.in_place_routines.get_or_init(|| build_routines(&self.kernel, &self.layout, true)),
-            false => &self.routines,
-        };
-        let mut scratch = Scratch::take(Purpose::Kernel, self.scratch.kernel)?;
-        let launch = Launch { routines, buffers, scalars, scratch: scratch.address() };
-        let schedule = &self.layout.schedule;
-        // SAFETY: as the caller promises, and tasks write disjoint memory.
-        pool::for_each(schedule.grid.count() as usize, &|task| unsafe { self.run_task(&launch, task) })?;
-
-        let shared = || self.layout.partials.iter().flatten().filter(|partials| partials.copies > 1);
-        let finish = |mut number: usize| {
-            for partials in shared() {
-                if number < partials.boxes {
-                    // SAFETY: all tasks are done, and boxes cover disjoint outputs.
-                    unsafe { partials.finish_shared(schedule, number, launch.scratch, buffers) };
-                    break;
-                }
-                number -= partials.boxes;
-            }
-            Ok(())
-        };
-        const WORTH_THREADS: usize = 256 << 10;
-        let boxes = shared().map(|partials| partials.boxes).sum();
-        if self.scratch.kernel < WORTH_THREADS {
-            (0..boxes).try_for_each(finish)
-        } else {
-            pool::for_each(boxes, &finish)
-        }
-    }
-
-    unsafe fn run_task(&self, launch: &Launch, number: usize) -> Result<()> {
-        let Layout { schedule, streams, partials, .. } = &self.layout;
-        let cursor_count = FIRST_STREAM + streams.len();
-        let cursor_bytes = (3 * cursor_count * size_of::<isize>()).next_multiple_of(LINE);
-        let register_bytes = launch.routines.iter().map(|routine| routine.register_bytes).max().unwrap_or(0);
-        let mut scratch = Scratch::take(Purpose::Task, cursor_bytes + register_bytes + self.scratch.task)?;
-        let registers = scratch.address() + cursor_bytes as isize;
-        let boxes = registers + register_bytes as isize;
-        // SAFETY: the start of the scratch is initialised, aligned, and used for nothing else.
-        let cursors =
-            unsafe { std::slice::from_raw_parts_mut(scratch.address() as *mut isize, 3 * cursor_count) };
-        let (firsts, cursors) = cursors.split_at_mut(cursor_count);
-
-        let (origin, extent) = schedule.task_box(number);
-        (firsts[REGISTERS], firsts[SCALARS]) = (registers, launch.scalars.as_ptr() as isize);
-        for ((first, start), stream) in firsts[FIRST_STREAM..].iter_mut().zip(&self.starts).zip(streams) {
-            *first = match start {
-                // SAFETY: both scratches have the sizes that the partial results asked for.
-                &Start::Partials(output) => unsafe {
-                    partials[output].as_ref().expect("a reduction").begin(number, boxes, launch.scratch)
-                },
-                _ => start.address(launch.buffers).wrapping_add(offset_at(&stream.strides, &origin)),
-            };
-        }
-        // SAFETY: as the caller promises.
-        unsafe {
-            self.run_sweeps(launch.routines, &extent, firsts, cursors);
-            if self.bypasses {
-                bypass::fence();
-            }
-            for (partials, &address) in partials.iter().zip(&firsts[cursor_count - partials.len()..]) {
-                if let Some(partials) = partials.as_ref().filter(|partials| partials.copies == 1) {
-                    partials.finish(|_| address, &origin, &extent, launch.buffers);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Visits the tiles of a task of `extent`, whose first is at `firsts`. `cursors` has room for two more such sets.
-    unsafe fn run_sweeps(
-        &self,
-        routines: &[Routine],
-        extent: &Dims,
-        firsts: &[isize],
-        cursors: &mut [isize],
-    ) {
-        let Layout { schedule, streams, .. } = &self.layout;
-        let (mut here, mut ahead) = cursors.split_at_mut(firsts.len());
-        here.copy_from_slice(firsts);
-        ahead.copy_from_slice(firsts);
-        let (axis, mut position) = (schedule.sweep_axis, Dims::filled(extent.len(), 0));
-        loop {
-            let routine = &routines[schedule.variant_at(&position, extent)];
-            // A tile that is cut short along the sweep has another routine, and so a sweep of its own.
-            let tiles = ((extent[axis] - position[axis]) / schedule.tile[axis]).clamp(1, LONGEST_SWEEP);
-            let has_more = schedule.advance(&mut position, tiles, extent);
-            for tile in 1..=tiles {
-                std::mem::swap(&mut here, &mut ahead);
-                if tile < tiles {
-                    for ((ahead, here), step) in ahead.iter_mut().zip(&*here).zip(&self.sweep_steps) {
-                        *ahead = here.wrapping_add(*step);
-                    }
-                } else if has_more {
-                    for ((ahead, first), stream) in
-                        ahead.iter_mut().zip(firsts).skip(FIRST_STREAM).zip(streams)
-                    {
-                        *ahead = first.wrapping_add(offset_at(&stream.strides, &position));
-                    }
-                }
-                // SAFETY: the cursors are at a tile of this routine's shape.
-                unsafe {
-                    if tile == 1 {
-                        routine.run(Phase::Before, here, ahead);
-                    }
-                    routine.run(Phase::EachTile, here, ahead);
-                    if tile == tiles {
-                        routine.run(Phase::After, here, ahead);
-                    }
-                }
-            }
-            if !has_more {
-                return;
-            }
-        }
-    }
-}
-
-fn build_routines(kernel: &Kernel, layout: &Layout, in_place: bool) -> Vec<Routine> {
-    let tiles = (0..layout.schedule.variants()).map(|variant| layout.schedule.tile_of(variant));
-    tiles.map(|tile| routine::lower(kernel, layout, tile, in_place)).collect()
-}
-
-impl Start {
-    fn address(&self, buffers: &[usize]) -> isize {
-        match *self {
-            Self::Buffer { buffer, bytes } => buffers[buffer] as isize + bytes,
-            Self::Index(first) => first,
-            Self::Partials(_) => 0,
-        }
+        let mut scratch = Scratch::take(Purpose::Hoisted, self.bytes)?;
+        let hoisted = self.offsets.iter().map(|offset| scratch.address() as usize + offset);
+        run(&buffers[..self.buffer_count].iter().copied().chain(hoisted).collect::<SmallVec<[_; 16]>>())
     }
 }

@@ -5,10 +5,13 @@ use std::marker::PhantomData;
 
 use super::isa::{Isa, Level};
 use super::lane::Number;
-use super::op::{BLOCK, Extent, Op, Source, Work, block, cover, read, write};
+use super::op::{BLOCK, Extent, Op, Source, Work, block, cover, keep_loop, read, write};
 use super::pattern::Pattern;
 use crate::dtype::Lane;
-use crate::graph::Reduction;
+use crate::graph::{Primitive, Reduction};
+
+/// The elements of a vector, whatever the instruction set, so that all sets sum in one order.
+const LANES: usize = 16;
 
 trait Combine: 'static {
     fn identity<T: Number>() -> T;
@@ -20,16 +23,6 @@ trait Combine: 'static {
             #[inline(always)]
             |lane| Self::combine(a[lane], b[lane]),
         )
-    }
-
-    /// Combines a block's halves into one block of `HALF`.
-    #[inline(always)]
-    fn halves<T: Number, const N: usize, const HALF: usize>(a: [T; N]) -> [T; HALF] {
-        // Seen as part of one scalar expression, it would not be vectorised.
-        std::hint::black_box(block(
-            #[inline(always)]
-            |lane| Self::combine(a[lane], a[lane + HALF]),
-        ))
     }
 }
 
@@ -67,41 +60,58 @@ impl<T: Number, const PRODUCT: bool> Terms<T, PRODUCT> {
         // SAFETY: as the caller promises.
         let (a, b): ([T; N], [T; N]) =
             unsafe { (self.0.read(), if PRODUCT { self.1 } else { self.0 }.read()) };
-        self.0.skip::<T>(N as isize);
+        self.skip(N as isize);
         if !PRODUCT {
             return a;
         }
-        self.1.skip::<T>(N as isize);
         block(
             #[inline(always)]
             |lane| a[lane].times(b[lane]),
         )
     }
 
-    /// Combines the next `count`, which must be readable.
     #[inline(always)]
-    unsafe fn total<C: Combine>(&mut self, count: usize) -> T {
-        let mut wide = [C::identity::<T>(); BLOCK];
-        // SAFETY: as the caller promises.
-        unsafe {
-            for _ in 0..count / BLOCK {
-                wide = C::blocks(wide, self.take());
-            }
-            let mut half: [T; 16] = C::halves(wide);
-            if count & 16 != 0 {
-                half = std::hint::black_box(C::blocks(half, self.take()));
-            }
-            let mut quarter: [T; 4] = C::halves(C::halves::<T, 16, 8>(half));
-            for _ in 0..count % 16 / 4 {
-                quarter = std::hint::black_box(C::blocks(quarter, self.take()));
-            }
-            let mut total =
-                [C::combine(C::combine(quarter[0], quarter[1]), C::combine(quarter[2], quarter[3]))];
-            for _ in 0..count % 4 {
-                total = C::blocks(total, self.take());
-            }
-            total[0]
+    fn skip(&mut self, count: isize) {
+        self.0.skip::<T>(count);
+        if PRODUCT {
+            self.1.skip::<T>(count);
         }
+    }
+
+    /// Combines the next `count` into one vector.
+    ///
+    /// The last few are read as a whole vector that starts `back` earlier. `is_last` says which they are.
+    #[inline(always)]
+    unsafe fn combined<C: Combine>(&mut self, count: usize, back: usize, is_last: &[T; LANES]) -> [T; LANES] {
+        let [mut even, mut odd] = [[C::identity::<T>(); LANES]; 2];
+        // SAFETY: the caller promises these vectors.
+        unsafe {
+            for _ in 0..count / (2 * LANES) {
+                (even, odd) = (C::blocks(even, self.take()), C::blocks(odd, self.take()));
+            }
+            if count & LANES != 0 {
+                even = C::blocks(even, self.take());
+            }
+            if !count.is_multiple_of(LANES) {
+                self.skip(-(back as isize));
+                let terms: [T; LANES] = self.take();
+                self.skip((back + count % LANES) as isize - LANES as isize);
+                odd = C::blocks(
+                    odd,
+                    block(
+                        #[inline(always)]
+                        |lane| {
+                            std::hint::select_unpredictable(
+                                is_last[lane] == T::ZERO,
+                                C::identity(),
+                                terms[lane],
+                            )
+                        },
+                    ),
+                );
+            }
+        }
+        C::blocks(even, odd)
     }
 
     /// Combines the next `N` into the next `N` partial results. All must be valid.
@@ -135,12 +145,38 @@ impl<T: Number, C: Combine, Partial: Number + From<T>, const PRODUCT: bool> Work
     #[inline(always)]
     unsafe fn run<I: Isa>(out: isize, [a, b, _]: [Source; 3], extent: &Extent) {
         let (count, mut terms) = (extent.pattern.run(0).count, Terms::<T, PRODUCT>(a, b, PhantomData));
-        extent.pattern.rows(
+        // A row that is shorter than a vector lies in a register, and may be read past its end.
+        let back = if count < LANES { 0 } else { LANES - count % LANES };
+        let is_last = block(
             #[inline(always)]
-            // SAFETY: as the caller promises.
+            |lane| T::from_bool((lane as u32).wrapping_sub(back as u32) < (count % LANES) as u32),
+        );
+        let rows = extent.pattern.run(1);
+        // Rows become a vector each, and those of a batch are then halved together.
+        let mut batch = [[C::identity::<T>(); LANES]; LANES];
+        let batch = batch.as_mut_ptr() as isize;
+        extent.pattern.planes(
+            #[inline(always)]
+            // SAFETY: as the caller promises, and the batch holds a vector for each of its rows.
             |_, offset| unsafe {
-                let total = Partial::from(terms.total::<C>(count));
-                write(out + offset, 0, C::blocks(read(out + offset, 0), [total]));
+                for first in (0..rows.count).step_by(LANES) {
+                    let len = LANES.min(rows.count - first);
+                    for row in 0..len {
+                        write(batch, row * LANES, terms.combined::<C>(count, back, &is_last));
+                    }
+                    for level in 1..=LANES.ilog2() {
+                        for at in (0..(len * LANES) >> level).step_by(LANES) {
+                            write(batch, at, Groups::<T, C, 2>::vector(batch, at));
+                            keep_loop();
+                        }
+                    }
+                    for row in 0..len {
+                        let (to, [total]) =
+                            (out + offset + (first + row) as isize * rows.stride, read::<T, 1>(batch, row));
+                        write(to, 0, C::blocks(read(to, 0), [Partial::from(total)]));
+                        keep_loop();
+                    }
+                }
             },
         );
     }
@@ -192,32 +228,37 @@ impl<T: Number, C: Combine> Work for Clear<T, C> {
 /// Combines each `GROUP` neighbours into one of `len` results.
 struct Groups<T, C, const GROUP: usize>(PhantomData<(T, C)>);
 
-impl<T: Number, C: Combine, const GROUP: usize> Work for Groups<T, C, GROUP> {
+impl<T: Number, C: Combine, const GROUP: usize> Groups<T, C, GROUP> {
+    /// The results from number `at`, whose groups must be readable.
     #[inline(always)]
-    unsafe fn run<I: Isa>(out: isize, [from, ..]: [Source; 3], extent: &Extent) {
-        cover::<GROUPS_AT_ONCE>(
-            extent.len,
-            #[inline(always)]
-            // SAFETY: as the caller promises.
-            |at| unsafe {
-                let groups: [[T; GROUP]; GROUPS_AT_ONCE] = read(from.address, at);
-                let members = |member: usize| {
-                    block::<T, GROUPS_AT_ONCE>(
-                        #[inline(always)]
-                        |lane| groups[lane][member],
-                    )
-                };
-                let mut totals = members(0);
-                for member in 1..GROUP {
-                    totals = C::blocks(totals, members(member));
-                }
-                write(out, at, totals);
-            },
-        );
+    unsafe fn vector(from: isize, at: usize) -> [T; LANES] {
+        // SAFETY: as the caller promises.
+        let groups: [[T; GROUP]; LANES] = unsafe { read(from, at) };
+        let members = |member: usize| {
+            block::<T, LANES>(
+                #[inline(always)]
+                |lane| groups[lane][member],
+            )
+        };
+        let mut totals = members(0);
+        for member in 1..GROUP {
+            totals = C::blocks(totals, members(member));
+        }
+        totals
     }
 }
 
-const GROUPS_AT_ONCE: usize = 16;
+impl<T: Number, C: Combine, const GROUP: usize> Work for Groups<T, C, GROUP> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(out: isize, [from, ..]: [Source; 3], extent: &Extent) {
+        // SAFETY: as the caller promises.
+        cover::<LANES>(
+            extent.len,
+            #[inline(always)]
+            |at| unsafe { write(out, at, Self::vector(from.address, at)) },
+        );
+    }
+}
 
 /// Combines the middle axis of a dense `[outer, len, inner]`. The pattern holds the other two sizes.
 struct Columns<T, C>(PhantomData<(T, C)>);
@@ -331,7 +372,7 @@ macro_rules! accumulating_op {
 impl Reducer {
     /// Whether `rows` of `len` terms are best totalled one by one, rather than folded.
     pub fn totals_rows(rows: usize, len: usize) -> bool {
-        rows == 1 || len >= BLOCK
+        rows == 1 || len > LANES
     }
 
     pub fn is_float_sum(reduction: Reduction, lane: Lane) -> bool {
@@ -341,6 +382,15 @@ impl Reducer {
     /// The lane for long chains of partial results.
     pub fn wide_lane(self) -> Lane {
         if Self::is_float_sum(self.reduction, self.lane) { Lane::F64 } else { self.lane }
+    }
+
+    /// What combines two terms.
+    pub fn primitive(self) -> Primitive {
+        match self.reduction {
+            Reduction::Sum => Primitive::Add,
+            Reduction::Max => Primitive::Maximum,
+            Reduction::Min => Primitive::Minimum,
+        }
     }
 
     pub fn in_lane(self, lane: Lane) -> Self {
@@ -353,7 +403,7 @@ impl Reducer {
 
     /// Combines dense terms into partial results of lane `partial`, at `pattern`.
     pub fn accumulate(self, pattern: Pattern, partial: Lane, product: bool) -> (Op, Extent) {
-        if pattern.run(0).stride == 0 {
+        if pattern.run(0).stride == 0 && pattern.count() > 1 {
             return (accumulating_op!(self, Totals, partial, product), Extent::over(pattern));
         }
         let pattern = pattern.in_dense_rows(partial.dtype().size());
@@ -362,9 +412,8 @@ impl Reducer {
 
     /// A step that combines a factor of the middle axis of a dense `[outer, middle, inner]`, and that factor.
     pub fn fold(self, outer: usize, middle: usize, inner: usize) -> ((Op, Extent), usize) {
-        let fits = |group: usize| {
-            inner == 1 && middle.is_multiple_of(group) && outer * middle >= group * GROUPS_AT_ONCE
-        };
+        let fits =
+            |group: usize| inner == 1 && middle.is_multiple_of(group) && outer * middle >= group * LANES;
         let group = [2, 3, 5, 7].into_iter().find(|&group| fits(group));
         if let Some(group) = group {
             let op = match group {

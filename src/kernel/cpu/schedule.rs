@@ -21,11 +21,18 @@ pub struct Grain {
     pub prefetch_from: u64,
     /// A kernel that moves this much would push its own results out of the cache.
     pub bypass_from: u64,
+    /// The least work that pays for writing machine code.
+    pub native_from: i64,
 }
 
 impl Grain {
-    pub const TUNED: Self =
-        Self { tile_bytes: 2048, task_work: 1 << 18, prefetch_from: 1 << 20, bypass_from: 32 << 20 };
+    pub const TUNED: Self = Self {
+        tile_bytes: 2048,
+        task_work: 1 << 18,
+        prefetch_from: 1 << 20,
+        bypass_from: 32 << 20,
+        native_from: 1 << 16,
+    };
 }
 
 /// The most tiles in a sweep, which bounds the rounding errors of sums held in registers.
@@ -190,14 +197,17 @@ fn grown(mut tile: Dims, shape: &Dims, axes: impl Iterator<Item = usize>, budget
     tile
 }
 
-/// About how many simple steps an element takes.
-fn steps_per_element(kernel: &Kernel) -> i64 {
-    let steps = |instruction: &Instruction| match instruction {
+/// About how many simple steps it takes.
+pub fn steps_of(instruction: &Instruction) -> i64 {
+    match instruction {
         Instruction::Scalar(_) => 0,
         Instruction::Apply(primitive, _) if primitive.class() == Class::Float => 8,
         _ => 1,
-    };
-    kernel.values.iter().map(|value| steps(&value.instruction)).sum::<i64>() + kernel.outputs.len() as i64
+    }
+}
+
+fn steps_per_element(kernel: &Kernel) -> i64 {
+    kernel.values.iter().map(|value| steps_of(&value.instruction)).sum::<i64>() + kernel.outputs.len() as i64
 }
 
 /// Halves the task along the cheapest axis, again and again, while that is worth its price.

@@ -19,10 +19,12 @@ pub enum Purpose {
     Task,
     /// For all tasks of the kernel that it started.
     Kernel,
+    /// For values that a kernel computes ahead of its main pass.
+    Hoisted,
 }
 
 thread_local! {
-    static KEPT: [Cell<Lines>; 2] = const { [Cell::new(Vec::new()), Cell::new(Vec::new())] };
+    static KEPT: [Cell<Lines>; 3] = const { [const { Cell::new(Vec::new()) }; 3] };
 }
 
 /// Memory that starts on a cache line, and holds zeros or what an earlier use left.

@@ -1,25 +1,16 @@
 //! Emits the steps that move, convert and combine tiles.
 
-use super::Phase;
-use super::registers::{Draft, Home};
-use crate::dtype::{DType, Lane};
+use super::{Draft, Phase};
+use crate::dtype::DType;
 use crate::graph::Primitive;
 use crate::kernel::cpu::isa::Level;
 use crate::kernel::cpu::op::{BLOCK, Extent, Op};
 use crate::kernel::cpu::pattern::{Pattern, Run};
 use crate::kernel::cpu::reduce::Reducer;
 use crate::kernel::cpu::scratch::LINE;
+use crate::kernel::cpu::step::{Action, Formula, Home, Tile};
 use crate::kernel::cpu::{elementwise, movement, shuffle};
-
-/// Consecutive elements.
-#[derive(Clone, Copy)]
-pub struct Tile {
-    pub home: Home,
-    pub dtype: DType,
-    pub len: usize,
-    /// All are equal, and the home holds just one block of them.
-    pub is_uniform: bool,
-}
+use smallvec::{SmallVec, smallvec};
 
 /// A tile's elements in a stream.
 #[derive(Clone, Copy)]
@@ -62,12 +53,32 @@ impl Builder {
     }
 
     fn emit(&mut self, op: Op, out: Home, operands: impl IntoIterator<Item = Tile>, mut extent: Extent) {
-        let mut homes = [Some(out), None, None, None];
-        for (number, operand) in operands.into_iter().enumerate() {
-            homes[number + 1] = Some(operand.home);
-            extent.masks[number] = if operand.is_uniform { 0 } else { usize::MAX };
+        let mut homes = smallvec![out];
+        for (operand, mask) in operands.into_iter().zip(&mut extent.masks) {
+            homes.push(operand.home);
+            *mask = if operand.is_uniform { 0 } else { usize::MAX };
         }
-        self.drafts.push(Draft { phase: self.phase, op, homes, extent });
+        self.drafts.push(Draft { phase: self.phase, op, homes, extent, formula: None });
+    }
+
+    /// With an `action`, the step has a formula if `to` is dense.
+    fn emit_into(
+        &mut self,
+        (op, extent): (Op, Extent),
+        action: Option<Action>,
+        to: Memory,
+        operands: &[Tile],
+    ) {
+        self.emit(op, to.home, operands.iter().copied(), extent);
+        if let Some(action) = action.filter(|_| to.pattern.is_dense(to.dtype.size())) {
+            self.describe(action, Tile { len: to.pattern.count(), ..to.first() }, operands);
+        }
+    }
+
+    /// Says what the last step computes.
+    fn describe(&mut self, action: Action, out: Tile, operands: &[Tile]) {
+        self.drafts.last_mut().expect("a step").formula =
+            Some(Formula { action, out, operands: operands.into() });
     }
 
     /// Emits a step that fills a new register with `len` elements like those of `from`.
@@ -77,13 +88,24 @@ impl Builder {
         out
     }
 
-    pub fn elementwise(&mut self, op: Op, out: Tile, operands: impl IntoIterator<Item = Tile>) -> Tile {
-        self.emit(op, out.home, operands, Extent::flat(if out.is_uniform { BLOCK } else { out.len }));
+    pub fn elementwise(&mut self, action: Action, out: Tile, operands: &[Tile]) -> Tile {
+        let op = match action {
+            Action::Apply(primitive) => elementwise::apply(self.level, primitive, out.dtype.lane()),
+            Action::Round(dtype) => elementwise::round(self.level, dtype),
+            _ => elementwise::convert(self.level, operands[0].dtype, out.dtype),
+        };
+        self.emit(
+            op,
+            out.home,
+            operands.iter().copied(),
+            Extent::flat(if out.is_uniform { BLOCK } else { out.len }),
+        );
+        self.describe(action, out, operands);
         out
     }
 
     fn convert_into(&mut self, out: Tile, from: Tile) -> Tile {
-        self.elementwise(elementwise::convert(self.level, from.dtype, out.dtype), out, [from])
+        self.elementwise(Action::Convert, out, &[from])
     }
 
     /// Into a register that holds every element.
@@ -100,7 +122,8 @@ impl Builder {
             tile
         } else if distinct.count() == 1 {
             let out = self.register(from.dtype, len, true);
-            self.elementwise(movement::splat(self.level, size), out, [from.first()])
+            self.emit(movement::splat(self.level, size), out.home, [from.first()], Extent::flat(BLOCK));
+            out
         } else if let Some(step) = shuffle::gather(self.level, pattern, size, false) {
             self.fill(step, from.first(), len)
         } else if distinct.count() < len
@@ -137,28 +160,35 @@ impl Builder {
             self.convert_into(out, value);
             return;
         }
-        self.store_by((movement::scatter(self.level, to.dtype.size()), Extent::over(to.pattern)), to, value);
+        self.store_by(
+            (movement::scatter(self.level, to.dtype.size()), Extent::over(to.pattern)),
+            None,
+            to,
+            value,
+        );
     }
 
     /// With a step that moves every element as it is.
-    pub fn store_by(&mut self, (op, extent): (Op, Extent), to: Memory, mut value: Tile) {
+    pub fn store_by(&mut self, step: (Op, Extent), action: Option<Action>, to: Memory, mut value: Tile) {
         if to.dtype != value.dtype || value.is_uniform {
             value = self.copy(value, to.dtype);
         }
-        self.emit(op, to.home, [value], extent);
+        self.emit_into(step, action, to, &[value]);
     }
 
     /// A register of `len` identities.
     pub fn cleared(&mut self, reducer: Reducer, len: usize) -> Tile {
         let out = self.register(reducer.lane.dtype(), len, false);
-        self.elementwise(reducer.clear(), out, [])
+        self.emit(reducer.clear(), out.home, [], Extent::flat(len));
+        out
     }
 
     /// Combines each term into the partial result at its place in `to`.
     pub fn accumulate(&mut self, reducer: Reducer, terms: Terms, to: Memory) {
         let (Terms(first, second), pattern) = self.fold(reducer, terms, to.pattern);
-        let (op, extent) = reducer.accumulate(pattern, to.dtype.lane(), second.is_some());
-        self.emit(op, to.home, std::iter::once(first).chain(second), extent);
+        let step = reducer.accumulate(pattern, to.dtype.lane(), second.is_some());
+        let terms: SmallVec<[Tile; 2]> = std::iter::once(first).chain(second).collect();
+        self.emit_into(step, Some(Action::Merge(reducer.primitive())), Memory { pattern, ..to }, &terms);
     }
 
     /// Combines the terms that share a place in `pattern`.
@@ -167,18 +197,18 @@ impl Builder {
         let (terms, pattern) = self.fold(reducer, terms, pattern.packed(dtype.size()));
         let len = pattern.without_repeats().count();
         if len == pattern.count() {
-            return self.in_register(reducer.lane, terms);
+            return self.in_register(terms);
         }
         let totals = self.cleared(reducer, len);
         self.accumulate(reducer, terms, Memory { home: totals.home, dtype, pattern });
         totals
     }
 
-    fn in_register(&mut self, lane: Lane, Terms(first, second): Terms) -> Tile {
+    fn in_register(&mut self, Terms(first, second): Terms) -> Tile {
         match second {
             Some(second) => {
                 let out = self.register(first.dtype, first.len, false);
-                self.elementwise(elementwise::apply(self.level, Primitive::Mul, lane), out, [first, second])
+                self.elementwise(Action::Apply(Primitive::Mul), out, &[first, second])
             }
             None if first.is_uniform || !matches!(first.home, Home::Register(_)) => {
                 self.copy(first, first.dtype)
@@ -197,7 +227,7 @@ impl Builder {
             let count = |runs: &[Run]| runs.iter().map(|run| run.count).product();
             let (step, factor) =
                 reducer.fold(count(&runs[depth + 1..]), runs[depth].count, count(&runs[..depth]));
-            let from = self.in_register(reducer.lane, terms);
+            let from = self.in_register(terms);
             terms = Terms(self.fill(step, from, from.len / factor), None);
             let shrunk = |(at, run): (usize, &Run)| Run {
                 count: run.count / if at == depth { factor } else { 1 },

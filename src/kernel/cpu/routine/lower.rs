@@ -1,11 +1,13 @@
 //! Chooses the steps for each value and output of a kernel.
 
-use super::builder::{Builder, Memory, Terms, Tile};
-use super::registers::{Home, assemble};
-use super::{FIRST_STREAM, Phase, Routine};
+use super::builder::{Builder, Memory, Terms};
+use super::join::join;
+use super::registers::assemble;
+use super::{Phase, Piece, Routine};
 use crate::dtype::DType;
 use crate::fuse::{Instruction, Kernel, Output};
 use crate::graph::Primitive;
+use crate::kernel::cpu::bypass;
 use crate::kernel::cpu::isa::Level;
 use crate::kernel::cpu::op::{Extent, Op};
 use crate::kernel::cpu::partials::Partials;
@@ -13,8 +15,9 @@ use crate::kernel::cpu::pattern::Pattern;
 use crate::kernel::cpu::prefetch::{self, Lines};
 use crate::kernel::cpu::reduce::Reducer;
 use crate::kernel::cpu::schedule::Schedule;
-use crate::kernel::cpu::{bypass, elementwise};
+use crate::kernel::cpu::step::{Action, FIRST_STREAM, Home, Tile};
 use crate::shape::Dims;
+use smallvec::SmallVec;
 
 /// Something that has a position in each tile: a load, an index, an output or a box of partial results.
 pub struct Stream {
@@ -37,6 +40,8 @@ pub enum Reach {
 /// What the routines of one kernel share.
 pub struct Layout {
     pub level: Level,
+    /// Whether steps are joined into loops of machine code.
+    pub is_native: bool,
     pub schedule: Schedule,
     /// One for each load and index in order, then one for each output.
     pub streams: Vec<Stream>,
@@ -64,8 +69,10 @@ pub fn lower(kernel: &Kernel, layout: &Layout, extent: Dims, in_place: bool) -> 
             due.iter().for_each(|sink| lowering.output(sink));
         }
     }
-    let lines = (0..layout.streams.len()).flat_map(|stream| lowering.lines_to_prefetch(stream)).collect();
-    assemble(lowering.builder.drafts, &lowering.builder.register_sizes, lines)
+    lowering.builder.drafts.sort_by_key(|draft| draft.phase);
+    // Where the system forbids new code, the steps run one by one.
+    let native = layout.is_native.then(|| lowering.finish(true)).flatten();
+    native.or_else(|| lowering.finish(false)).expect("steps need no executable memory")
 }
 
 /// How an output takes its value.
@@ -114,6 +121,24 @@ struct Lowering<'a> {
 }
 
 impl Lowering<'_> {
+    fn finish(&self, is_native: bool) -> Option<Routine> {
+        let Builder { drafts, register_sizes, .. } = &self.builder;
+        let mut far: Vec<_> = (0..self.layout.streams.len())
+            .filter(|&stream| self.is_prefetched(stream))
+            .map(|stream| Home::Cursor(FIRST_STREAM + stream))
+            .collect();
+        let pieces = match is_native {
+            true => join(drafts, self.in_place, &mut far),
+            false => drafts.iter().map(|draft| (draft.phase, Piece::Step(draft.clone()))).collect(),
+        };
+        let lines = far.into_iter().flat_map(|home| {
+            let (cursor, stream) = (home.cursor() as usize, home.cursor() as usize - FIRST_STREAM);
+            let (strides, axis) = (&self.layout.streams[stream].strides, self.layout.schedule.sweep_axis);
+            prefetch::lines(cursor, strides, &self.extent, axis, self.bypasses(stream))
+        });
+        assemble(pieces, register_sizes, lines.collect())
+    }
+
     fn memory(&self, stream: usize, dtype: DType) -> Memory {
         let pattern = Pattern::new(&self.extent, &self.layout.streams[stream].strides);
         Memory { home: Home::Cursor(FIRST_STREAM + stream), dtype, pattern }
@@ -134,17 +159,14 @@ impl Lowering<'_> {
         }
     }
 
-    fn lines_to_prefetch(&self, stream: usize) -> Vec<Lines> {
-        let (Stream { strides, reach }, axis) =
-            (&self.layout.streams[stream], self.layout.schedule.sweep_axis);
-        let bypasses =
-            stream.checked_sub(self.first_output()).and_then(|output| self.bypass(output)).is_some();
-        match reach {
-            _ if strides[axis] == 0 => Vec::new(),
-            Reach::Near => Vec::new(),
-            Reach::Memory { is_aligned: true } if bypasses => Vec::new(),
-            _ => prefetch::lines(FIRST_STREAM + stream, strides, &self.extent, axis, bypasses),
-        }
+    fn bypasses(&self, stream: usize) -> bool {
+        stream.checked_sub(self.first_output()).and_then(|output| self.bypass(output)).is_some()
+    }
+
+    fn is_prefetched(&self, stream: usize) -> bool {
+        let Stream { strides, reach } = &self.layout.streams[stream];
+        let needs_no_line = *reach == Reach::Memory { is_aligned: true } && self.bypasses(stream);
+        *reach != Reach::Near && strides[self.layout.schedule.sweep_axis] != 0 && !needs_no_line
     }
 
     fn first_output(&self) -> usize {
@@ -161,7 +183,7 @@ impl Lowering<'_> {
     }
 
     fn value(&mut self, number: usize) -> Tile {
-        let (value, level) = (&self.kernel.values[number], self.layout.level);
+        let value = &self.kernel.values[number];
         let dtype = value.lane.dtype();
         let varies_in_sweep = value.varies.contains(self.layout.schedule.sweep_axis);
         self.builder.phase = if varies_in_sweep { Phase::EachTile } else { Phase::Before };
@@ -183,24 +205,22 @@ impl Lowering<'_> {
                 let pattern = Pattern::new(&[self.extent.count()], &[0]);
                 self.builder.load(Memory { home: Home::Scalar(scalar), dtype, pattern })
             }
-            Instruction::Apply(primitive, _) => {
-                self.compute(number, elementwise::apply(level, primitive, value.lane))
-            }
-            Instruction::Convert(from) => self
-                .compute(number, elementwise::convert(level, self.kernel.values[from].lane.dtype(), dtype)),
-            Instruction::Narrow(to, _) => self.compute(number, elementwise::round(level, to)),
+            Instruction::Apply(primitive, _) => self.compute(number, Action::Apply(primitive)),
+            Instruction::Convert(_) => self.compute(number, Action::Convert),
+            Instruction::Narrow(to, _) => self.compute(number, Action::Round(to)),
         }
     }
 
-    fn compute(&mut self, number: usize, op: Op) -> Tile {
+    fn compute(&mut self, number: usize, action: Action) -> Tile {
         let value = &self.kernel.values[number];
         let dtype = value.lane.dtype();
-        let operands = value
+        let operands: SmallVec<[Tile; 3]> = value
             .instruction
             .operands()
             .iter()
-            .map(|&operand| self.tiles[operand].expect("operands come first"));
-        let is_uniform = operands.clone().all(|operand| operand.is_uniform);
+            .map(|&operand| self.tiles[operand].expect("operands come first"))
+            .collect();
+        let is_uniform = operands.iter().all(|operand| operand.is_uniform);
         // Straight into an output that takes the elements as they are.
         let may_store = self.builder.phase == Phase::EachTile && !is_uniform && !self.in_place;
         let direct = self.sinks.iter().enumerate().find_map(|(position, sink)| {
@@ -219,7 +239,7 @@ impl Lowering<'_> {
             }
             None => self.builder.register(dtype, self.extent.count() as usize, is_uniform),
         };
-        self.builder.elementwise(op, out, operands)
+        self.builder.elementwise(action, out, &operands)
     }
 
     fn output(&mut self, &Sink { output, factors, .. }: &Sink) {
@@ -233,7 +253,11 @@ impl Lowering<'_> {
         let memory = self.output_memory(output, to.dtype);
         let Some(reduction) = reduction else {
             return match self.bypass(output) {
-                Some(step) => self.builder.store_by(step, memory, terms.0),
+                Some(step) => {
+                    let is_aligned = self.layout.streams[self.first_output() + output].reach
+                        == Reach::Memory { is_aligned: true };
+                    self.builder.store_by(step, is_aligned.then_some(Action::Bypass), memory, terms.0);
+                }
                 None => self.builder.store(memory, terms.0),
             };
         };

@@ -1,39 +1,19 @@
 //! A kernel as lists of steps, for tiles of one shape.
 
 mod builder;
+mod join;
 mod lower;
 mod registers;
 
 use std::ops::Range;
 
 pub use lower::{Layout, Reach, Stream, lower};
+use smallvec::SmallVec;
 
+use super::native::{Executable, Loop};
 use super::op::{Extent, Op};
 use super::prefetch::{self, Lines};
-
-/// The cursor that points at the registers.
-pub const REGISTERS: usize = 0;
-/// The cursor that points at the launch's scalars.
-pub const SCALARS: usize = 1;
-/// The cursors from here on follow the streams from tile to tile.
-pub const FIRST_STREAM: usize = 2;
-
-/// An address: a cursor's, plus bytes.
-#[derive(Clone, Copy, Default)]
-struct Place {
-    cursor: u32,
-    offset: u32,
-}
-
-#[repr(C)]
-struct Step {
-    op: Op,
-    /// The result, then the operands.
-    places: [Place; 4],
-    /// The part of the routine's lines to prefetch first.
-    lines: Range<u32>,
-    extent: Extent,
-}
+use super::step::{Formula, Home, Place};
 
 /// When, in a sweep of tiles, a step runs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,9 +23,51 @@ pub enum Phase {
     After,
 }
 
+/// A step whose registers have no places yet.
+#[derive(Clone)]
+struct Draft {
+    phase: Phase,
+    op: Op,
+    /// The result, then the operands.
+    homes: SmallVec<[Home; 4]>,
+    extent: Extent,
+    formula: Option<Formula>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "most pieces are steps")]
+enum Piece {
+    Step(Draft),
+    Loop(Loop),
+}
+
+impl Piece {
+    fn registers(&self) -> SmallVec<[usize; 4]> {
+        let register = |home| if let Home::Register(register) = home { Some(register) } else { None };
+        match self {
+            Self::Step(draft) => draft.homes.iter().copied().filter_map(register).collect(),
+            Self::Loop(code) => code.homes().filter_map(register).collect(),
+        }
+    }
+}
+
+struct Step {
+    /// The part of the routine's lines to prefetch first.
+    lines: Range<u32>,
+    call: Call,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a box would cost each step a load")]
+enum Call {
+    /// The places are the result's, then the operands'.
+    Op { op: Op, places: [Place; 4], extent: Extent },
+    /// In the routine's code.
+    Loop { offset: usize },
+}
+
 pub struct Routine {
     phases: [Vec<Step>; 3],
     lines: Vec<Lines>,
+    code: Option<Executable>,
     pub register_bytes: usize,
 }
 
@@ -55,18 +77,21 @@ impl Routine {
     /// stream. `ahead` is as long.
     #[inline(always)]
     pub unsafe fn run(&self, phase: Phase, cursors: &[isize], ahead: &[isize]) {
-        for step in &self.phases[phase as usize] {
-            // SAFETY: `lower` made the steps for these cursors, registers and lines.
+        for Step { lines, call } in &self.phases[phase as usize] {
+            // SAFETY: `lower` made the steps for these cursors, registers, lines and code.
             unsafe {
-                let address = |place: usize| {
-                    let Place { cursor, offset } = step.places[place];
-                    cursors.get_unchecked(cursor as usize).wrapping_add(offset as isize)
-                };
-                prefetch::fetch(
-                    self.lines.get_unchecked(step.lines.start as usize..step.lines.end as usize),
-                    ahead,
-                );
-                (step.op)(address(0), address(1), address(2), address(3), &step.extent);
+                prefetch::fetch(self.lines.get_unchecked(lines.start as usize..lines.end as usize), ahead);
+                match call {
+                    Call::Op { op, places, extent } => {
+                        let [out, a, b, c] = places.map(|Place { cursor, offset }| {
+                            cursors.get_unchecked(cursor as usize).wrapping_add(offset as isize)
+                        });
+                        op(out, a, b, c, extent);
+                    }
+                    &Call::Loop { offset } => {
+                        self.code.as_ref().unwrap_unchecked().entry(offset)(cursors.as_ptr(), ahead.as_ptr());
+                    }
+                }
             }
         }
     }

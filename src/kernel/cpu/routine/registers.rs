@@ -1,77 +1,81 @@
 //! Gives each register a place in scratch, and reuses places so that they stay in the cache.
 
-use super::{Phase, Place, REGISTERS, Routine, SCALARS, Step};
-use crate::kernel::cpu::op::{Extent, Op};
+use super::{Call, Phase, Piece, Routine, Step};
+use crate::kernel::cpu::native::Executable;
 use crate::kernel::cpu::prefetch::Lines;
+use crate::kernel::cpu::scratch::LINE;
+use crate::kernel::cpu::step::{Home, Place};
 
-/// Where a step finds or leaves elements.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Home {
-    Register(usize),
-    Cursor(usize),
-    Scalar(usize),
+struct Places<'a> {
+    sizes: &'a [usize],
+    offsets: Vec<Option<usize>>,
+    /// The size and offset of each place that is free again.
+    free: Vec<(usize, usize)>,
+    end: usize,
 }
 
-/// A step whose registers have no places yet.
-pub struct Draft {
-    pub phase: Phase,
-    pub op: Op,
-    /// The result, then the operands.
-    pub homes: [Option<Home>; 4],
-    pub extent: Extent,
-}
+impl Places<'_> {
+    fn of(&mut self, home: Home) -> Place {
+        let offset = match home {
+            Home::Cursor(_) => 0,
+            Home::Scalar(scalar) => scalar * size_of::<u64>(),
+            Home::Register(register) => *self.offsets[register].get_or_insert_with(|| {
+                match self.free.iter().rposition(|&(size, _)| size == self.sizes[register]) {
+                    Some(position) => self.free.remove(position).1,
+                    None => {
+                        self.end += self.sizes[register];
+                        self.end - self.sizes[register]
+                    }
+                }
+            }),
+        };
+        Place { cursor: home.cursor(), offset: offset as u32 }
+    }
 
-impl Draft {
-    fn registers(&self) -> impl Iterator<Item = usize> {
-        self.homes.into_iter().filter_map(|home| match home {
-            Some(Home::Register(register)) => Some(register),
-            _ => None,
-        })
+    fn release(&mut self, register: usize) {
+        self.free.extend(self.offsets[register].take().map(|offset| (self.sizes[register], offset)));
     }
 }
 
+/// The routine of `pieces`, which are sorted by phase, unless their loops cannot be made executable.
+///
 /// `sizes` has each register's bytes. `lines` are shared out among the steps for each tile.
-pub fn assemble(mut drafts: Vec<Draft>, sizes: &[usize], lines: Vec<Lines>) -> Routine {
-    drafts.sort_by_key(|draft| draft.phase);
+pub fn assemble(pieces: Vec<(Phase, Piece)>, sizes: &[usize], lines: Vec<Lines>) -> Option<Routine> {
     // For each register, its phase and last step. One that outlives its phase is never freed.
     let mut lives: Vec<Option<(Phase, usize)>> = vec![None; sizes.len()];
-    for (number, draft) in drafts.iter().enumerate() {
-        for register in draft.registers() {
-            let (born, _) = lives[register].unwrap_or((draft.phase, number));
-            lives[register] = Some((born, if born == draft.phase { number } else { usize::MAX }));
+    for (number, &(phase, ref piece)) in pieces.iter().enumerate() {
+        for register in piece.registers() {
+            let (born, _) = lives[register].unwrap_or((phase, number));
+            lives[register] = Some((born, if born == phase { number } else { usize::MAX }));
         }
     }
 
-    let tile_steps = drafts.iter().filter(|draft| draft.phase == Phase::EachTile).count();
+    let tile_steps = pieces.iter().filter(|(phase, _)| *phase == Phase::EachTile).count();
     let share = |step: usize| (lines.len() * step / tile_steps) as u32;
-    let mut phases: [Vec<Step>; 3] = Default::default();
-    let (mut offsets, mut free, mut end) = (vec![None; sizes.len()], Vec::<(usize, usize)>::new(), 0);
-    for (number, draft) in drafts.into_iter().enumerate() {
-        let places = draft.homes.map(|home| {
-            let (cursor, offset) = match home {
-                None => (REGISTERS, 0),
-                Some(Home::Cursor(cursor)) => (cursor, 0),
-                Some(Home::Scalar(scalar)) => (SCALARS, scalar * size_of::<u64>()),
-                Some(Home::Register(register)) => {
-                    let place = || match free.iter().rposition(|&(size, _)| size == sizes[register]) {
-                        Some(position) => free.remove(position).1,
-                        None => {
-                            end += sizes[register];
-                            end - sizes[register]
-                        }
-                    };
-                    (REGISTERS, *offsets[register].get_or_insert_with(place))
-                }
-            };
-            Place { cursor: cursor as u32, offset: offset as u32 }
-        });
-        for register in draft.registers().filter(|&register| lives[register] == Some((draft.phase, number))) {
-            free.extend(offsets[register].take().map(|offset| (sizes[register], offset)));
-        }
-        let steps = &mut phases[draft.phase as usize];
-        let lines =
-            if draft.phase == Phase::EachTile { share(steps.len())..share(steps.len() + 1) } else { 0..0 };
-        steps.push(Step { op: draft.op, places, lines, extent: draft.extent });
+    let (mut phases, mut code): ([Vec<Step>; 3], _) = (Default::default(), Vec::new());
+    let mut places = Places { sizes, offsets: vec![None; sizes.len()], free: Vec::new(), end: 0 };
+    for (number, (phase, piece)) in pieces.into_iter().enumerate() {
+        let registers = piece.registers();
+        let call = match piece {
+            Piece::Step(draft) => {
+                let places = std::array::from_fn(|at| {
+                    draft.homes.get(at).map_or_else(Place::default, |&home| places.of(home))
+                });
+                Call::Op { op: draft.op, places, extent: draft.extent }
+            }
+            Piece::Loop(unlinked) => {
+                let offset = code.len().next_multiple_of(LINE);
+                code.resize(offset, 0);
+                code.extend(unlinked.linked(|home| places.of(home)));
+                Call::Loop { offset }
+            }
+        };
+        let ended = registers.into_iter().filter(|&register| lives[register] == Some((phase, number)));
+        ended.for_each(|register| places.release(register));
+        let steps = &mut phases[phase as usize];
+        let lines = if phase == Phase::EachTile { share(steps.len())..share(steps.len() + 1) } else { 0..0 };
+        steps.push(Step { lines, call });
     }
-    Routine { phases, lines, register_bytes: end }
+    let code = if code.is_empty() { None } else { Some(Executable::new(&code)?) };
+    Some(Routine { phases, lines, code, register_bytes: places.end })
 }

@@ -133,12 +133,23 @@ fn sketch(rng: &mut Rng, most: i64) -> Sketch {
 fn check(seed: u64, most: i64, grain: impl Fn(&mut Rng) -> Grain) {
     let rng = &mut Rng::with_seed(seed);
     let (mut sketch, grain) = (sketch(rng, most), grain(rng));
-    let level = rng.choice(Level::available().collect::<Vec<_>>()).unwrap();
+    let level = rng.choice(Level::available().chain(Level::available().last()).collect::<Vec<_>>()).unwrap();
     let (expected, magnitudes) = plain::evaluate(&sketch, level);
     let mut again = sketch.clone();
-    sketch.run(level, grain);
-    again.run(level, grain);
-    assert!(sketch.buffers == again.buffers, "seed {seed} does not repeat");
+    sketch.run(level, grain, 0);
+    again.run(
+        level,
+        Grain { native_from: if rng.bool() { i64::MAX } else { 0 }, ..grain },
+        8 * rng.usize(..8),
+    );
+    for (first, second) in sketch.buffers.iter().zip(&again.buffers) {
+        let bits = |element| match element {
+            Element::Float(x) => if x.is_nan() { f64::NAN } else { x }.to_bits(),
+            Element::Integer(x) => x as u64,
+        };
+        let repeats = (0..first.count()).all(|at| bits(first.get(at)) == bits(second.get(at)));
+        assert!(repeats, "seed {seed} depends on its addresses or on machine code");
+    }
     for (number, (actual, expected)) in sketch.buffers.iter().zip(&expected).enumerate() {
         let output = sketch.kernel.outputs.iter().find(|output| output.to.buffer == number);
         let reduction = output.and_then(|output| output.reduction);
@@ -180,6 +191,7 @@ fn random_kernels_in_tiny_tiles_and_tasks_match_the_plain_evaluator() {
         task_work: 1 << rng.u8(4..16),
         prefetch_from: 64,
         bypass_from: 1 << rng.u8(..20),
+        native_from: 0,
     };
     seeds(0, 1500).for_each(|seed| check(seed, 3000, grain));
 }

@@ -6,8 +6,9 @@ use crate::dtype::{DType, Lane};
 use crate::fuse::{Instruction, Kernel, Operand, Output, Value};
 use crate::graph::{Primitive, Reduction};
 use crate::kernel::cpu::isa::Level;
-use crate::kernel::cpu::program::Plan;
+use crate::kernel::cpu::program::Program;
 use crate::kernel::cpu::schedule::Grain;
+use crate::kernel::cpu::scratch::LINE;
 use crate::shape::{Axes, Dims};
 
 /// An element in its lane. Both float lanes fit an f64.
@@ -165,9 +166,23 @@ impl Sketch {
         to.buffer
     }
 
-    pub fn run(&mut self, level: Level, grain: Grain) {
-        let addresses: Vec<_> = self.buffers.iter_mut().map(Buffer::address).collect();
+    /// On copies of the buffers that start `skew` bytes past a cache line, and checks the bytes around them.
+    pub fn run(&mut self, level: Level, grain: Grain, skew: usize) {
+        const CANARY: u8 = 0xa7;
+        let copy = |buffer: &Buffer| {
+            let mut room = vec![CANARY; buffer.bytes.len() + 4 * LINE];
+            let start = room.as_ptr().align_offset(LINE) + LINE + skew;
+            room[start..][..buffer.bytes.len()].copy_from_slice(&buffer.bytes);
+            (room, start)
+        };
+        let mut copies: Vec<_> = self.buffers.iter().map(copy).collect();
+        let addresses: Vec<_> =
+            copies.iter_mut().map(|(room, start)| room.as_mut_ptr() as usize + *start).collect();
         // SAFETY: the buffers were made for the operands.
-        unsafe { Plan::new(&self.kernel, level, grain).run(&addresses, &self.scalars) }.unwrap();
+        unsafe { Program::with(&self.kernel, Ok(level), grain).run(&addresses, &self.scalars) }.unwrap();
+        for (buffer, (mut room, start)) in self.buffers.iter_mut().zip(copies) {
+            buffer.bytes = room.drain(start..start + buffer.bytes.len()).collect();
+            assert!(room.iter().all(|&byte| byte == CANARY), "a store strayed in {:?}", self.kernel);
+        }
     }
 }

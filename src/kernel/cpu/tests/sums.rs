@@ -11,7 +11,7 @@ use crate::kernel::cpu::{pool, set_thread_count};
 use crate::shape::Axes;
 
 fn run(sketch: &mut Sketch) {
-    sketch.run(Level::chosen().unwrap(), Grain::TUNED);
+    sketch.run(Level::chosen().unwrap(), Grain::TUNED, 0);
 }
 
 fn floats(buffer: &Buffer) -> impl Iterator<Item = f64> {

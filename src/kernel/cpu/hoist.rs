@@ -1,0 +1,88 @@
+//! Moves costly work on broadcast values out of a kernel, into small kernels that run first.
+//!
+//! Steps work on whole tiles, so they would compute `tanh(column)` again for each element of a row,
+//! and transpose a broadcast matrix again for each of its uses.
+
+use super::schedule::{product_over, steps_of};
+use super::scratch::{LINE, Scratch};
+use crate::fuse::{Instruction, Kernel, Operand, Output};
+use crate::shape::Axes;
+
+/// The fewest steps saved for each element that pay for a store and a load.
+const WORTH_STEPS: i64 = 6;
+/// How many times a value must at least be repeated.
+const REPEATS: i64 = 4;
+
+pub struct Stages {
+    /// In order. The last is what remains of the kernel.
+    pub kernels: Vec<Kernel>,
+    /// Where, in scratch, the buffers start that follow the kernel's own.
+    pub offsets: Vec<usize>,
+    pub bytes: usize,
+}
+
+pub fn buffer_count(kernel: &Kernel) -> usize {
+    kernel.operands().map(|operand| operand.buffer + 1).max().unwrap_or(0)
+}
+
+/// `least_work` is the least saving, in elements times steps, that is worth a kernel.
+pub fn hoist(kernel: &Kernel, least_work: i64) -> Stages {
+    let (shape, all) = (&kernel.shape, Axes::all(kernel.shape.len()));
+    let is_repeated = |axes: Axes| product_over(shape, all - axes) >= REPEATS;
+    let most_bytes = kernel
+        .operands()
+        .map(|operand| operand.bytes(shape) as usize)
+        .sum::<usize>()
+        .max(Scratch::MOST_KEPT / 4);
+    let mut stages = Stages { kernels: Vec::new(), offsets: Vec::new(), bytes: 0 };
+    let mut rest = kernel.clone();
+    for (number, value) in kernel.values.iter().enumerate() {
+        let (own, dtype) = (shape.replaced(all - value.varies, 1), value.lane.dtype());
+        let bytes = (own.count() as usize * dtype.size()).next_multiple_of(LINE);
+        let mut users = kernel.values.iter().filter(|user| user.instruction.operands().contains(&number));
+        if value.varies.is_empty() || !is_repeated(value.varies) || users.all(|user| is_repeated(user.varies))
+        {
+            continue;
+        }
+        let steps = match &value.instruction {
+            Instruction::Load(operand) if is_scattered(operand) => WORTH_STEPS,
+            _ => steps_behind(&rest, number),
+        };
+        if steps < WORTH_STEPS
+            || steps.saturating_mul(shape.count()) < least_work
+            || stages.bytes + bytes > most_bytes
+        {
+            continue;
+        }
+        let (buffer, strides) = (
+            buffer_count(kernel) + stages.offsets.len(),
+            own.dense_strides().replaced(all - value.varies, 0),
+        );
+        let to = Operand { buffer, dtype, offset: 0, strides, alignment: 16 };
+        let outputs = vec![Output { value: number, to, reduction: None }];
+        stages.kernels.push(Kernel { shape: own, values: rest.values.clone(), outputs }.tidied());
+        stages.offsets.push(stages.bytes);
+        stages.bytes += bytes;
+        rest.values[number].instruction = Instruction::Load(to);
+    }
+    stages.kernels.push(if stages.offsets.is_empty() { rest } else { rest.tidied() });
+    stages
+}
+
+/// Whether the innermost axis along which it moves jumps through it, as in a transposed matrix.
+fn is_scattered(operand: &Operand) -> bool {
+    operand.varies().iter().next_back().is_some_and(|inner| operand.strides[inner] != 1)
+}
+
+/// The steps that computing a value takes beyond loading it.
+fn steps_behind(kernel: &Kernel, last: usize) -> i64 {
+    let (mut is_needed, mut steps) = (vec![false; last + 1], -1);
+    is_needed[last] = true;
+    for (number, value) in kernel.values[..=last].iter().enumerate().rev() {
+        if is_needed[number] && !value.varies.is_empty() {
+            value.instruction.operands().iter().for_each(|&operand| is_needed[operand] = true);
+            steps += steps_of(&value.instruction);
+        }
+    }
+    steps
+}

@@ -1,0 +1,306 @@
+//! The instructions for each formula. A primitive that has none here stays a step of its own.
+
+use rustc_hash::FxHashMap;
+
+use super::encode::{COMPARISON, Field, Instruction, Listing, Loop, Opcode, UNUSED, Vector};
+use crate::dtype::{DType, Lane};
+use crate::graph::Primitive::{self, *};
+use crate::kernel::cpu::step::{Action, Formula, Home, Tile};
+
+const TRANSLATED: &[Primitive] = &[
+    Add, Sub, Mul, Div, Sqrt, Rsqrt, Maximum, Minimum, Clamp, Less, LessEqual, Equal, NotEqual, Where, Relu,
+    Sign, Neg, Abs,
+];
+
+/// Predicates of vcmpps.
+const EQUAL: u8 = 0x00;
+const UNORDERED: u8 = 0x03;
+const NOT_EQUAL: u8 = 0x04;
+const LESS: u8 = 0x11;
+const LESS_EQUAL: u8 = 0x12;
+
+const fn packed(map: u8, byte: u8) -> Opcode {
+    Opcode { prefix: 1, map, wide: false, byte }
+}
+
+const VPADDD: Opcode = packed(1, 0xfe);
+const VPAND: Opcode = packed(1, 0xdb);
+const VPXOR: Opcode = packed(1, 0xef);
+const VPTESTMB: Opcode = packed(2, 0x26);
+const VPTESTMD: Opcode = packed(2, 0x27);
+const VFIXUPIMMPS: Opcode = packed(3, 0x54);
+const VCVTPH2PS: Opcode = packed(2, 0x13);
+const VCVTPS2PH: Opcode = packed(3, 0x1d);
+const VPMOVZXWD: Opcode = packed(2, 0x33);
+const VPMOVDW: Opcode = Opcode { prefix: 2, ..VPMOVZXWD };
+const VBLENDMPS: Opcode = packed(2, 0x65);
+/// The `reg` field says which.
+const VPSHIFTD: Opcode = packed(1, 0x72);
+const LEFT: Field = Field::Fixed(6);
+const RIGHT: Field = Field::Fixed(2);
+
+pub fn can_translate(Formula { action, out, operands }: &Formula) -> bool {
+    let lane = out.dtype.lane();
+    let has_code = match *action {
+        Action::Apply(primitive) => TRANSLATED.contains(&primitive),
+        Action::Round(dtype) => dtype.is_half(),
+        Action::Convert | Action::Bypass | Action::Merge(_) => true,
+    };
+    has_code
+        && out.dtype.is_float()
+        && !out.is_uniform
+        && operands.iter().all(|operand| operand.dtype.lane() == lane)
+}
+
+/// One loop for `formulas`, which have one length and lane, unless they need too many registers.
+///
+/// It writes only homes that are `needed_elsewhere`, and prefetches those that are `far`.
+pub fn translate(
+    formulas: &[&Formula],
+    needed_elsewhere: impl Fn(Home) -> bool,
+    far: &[Home],
+) -> Option<Loop> {
+    let Tile { dtype, len, .. } = formulas[0].out;
+    let lanes = if dtype.lane() == Lane::F64 { 8 } else { 16 };
+    let listing = Listing { setup: Vec::new(), body: Vec::new(), vector_count: 0, lanes, len };
+    let mut translator = Translator { listing, held: FxHashMap::default(), constants: FxHashMap::default() };
+    let tiles = || formulas.iter().flat_map(|formula| formula.operands.iter().chain([&formula.out]));
+    let prefetches = far.iter().filter_map(|&home| tiles().find(|tile| tile.home == home));
+    translator.listing.body.extend(prefetches.map(|&tile| Instruction::Prefetch(tile)));
+    for formula in formulas {
+        let (from, to) = (translator.formula(formula), formula.out);
+        translator.held.insert(to.home, from);
+        if needed_elsewhere(to.home) {
+            translator.listing.body.push(Instruction::Store {
+                from,
+                to,
+                bypasses: formula.action == Action::Bypass,
+            });
+        }
+    }
+    // A load waits for an earlier store to the same place in another page, and streams keep in step.
+    translator.listing.body.sort_by_key(|instruction| {
+        !matches!(
+            instruction,
+            Instruction::Prefetch(_) | Instruction::Load(_, Tile { home: Home::Cursor(_), .. })
+        )
+    });
+    translator.listing.encode()
+}
+
+struct Translator {
+    listing: Listing,
+    /// The elements that each home holds, or would.
+    held: FxHashMap<Home, Vector>,
+    constants: FxHashMap<u64, Vector>,
+}
+
+impl Translator {
+    fn formula(&mut self, Formula { action, out, operands }: &Formula) -> Vector {
+        let [a, b, c] = [0, 1, 2].map(|number| self.load(operands[number % operands.len()]));
+        match *action {
+            Action::Apply(primitive) => self.apply(primitive, [a, b, c]),
+            Action::Bypass => a,
+            Action::Convert if operands[0].dtype == out.dtype => a,
+            Action::Convert if out.dtype.is_half() => self.narrow(a, out.dtype),
+            Action::Convert => self.widen(a, operands[0].dtype),
+            Action::Round(DType::BF16) => {
+                let (nearest, high_half) = (self.nearest_bf16(a), self.constant(0xffff_0000));
+                self.binary(VPAND, nearest, high_half)
+            }
+            Action::Round(dtype) => {
+                let narrow = self.narrow(a, dtype);
+                self.widen(narrow, dtype)
+            }
+            Action::Merge(primitive) => {
+                let term = if operands.len() == 2 { self.apply(Mul, [a, b, b]) } else { a };
+                let partial = self.load(*out);
+                self.apply(primitive, [partial, term, term])
+            }
+        }
+    }
+
+    fn apply(&mut self, primitive: Primitive, [a, b, c]: [Vector; 3]) -> Vector {
+        let sign = if self.is_wide() { 1 << 63 } else { 1 << 31 };
+        match primitive {
+            Add => self.binary(self.arithmetic(0x58), a, b),
+            Mul => self.binary(self.arithmetic(0x59), a, b),
+            Sub => self.binary(self.arithmetic(0x5c), a, b),
+            Div => self.binary(self.arithmetic(0x5e), a, b),
+            Sqrt => self.unary(self.arithmetic(0x51), a),
+            Rsqrt => {
+                let (one, root) = (self.one(), self.apply(Sqrt, [a; 3]));
+                self.apply(Div, [one, root, root])
+            }
+            Maximum | Minimum => {
+                let extreme =
+                    self.binary(self.arithmetic(if primitive == Maximum { 0x5f } else { 0x5d }), a, b);
+                self.select(UNORDERED, [a, a], a, extreme)
+            }
+            Clamp => {
+                let raised = self.apply(Maximum, [a, b, b]);
+                self.apply(Minimum, [raised, c, c])
+            }
+            Less | LessEqual | Equal | NotEqual => {
+                let predicate = match primitive {
+                    Less => LESS,
+                    LessEqual => LESS_EQUAL,
+                    Equal => EQUAL,
+                    _ => NOT_EQUAL,
+                };
+                let (one, zero) = (self.one(), self.constant(0));
+                self.select(predicate, [a, b], one, zero)
+            }
+            Where | Relu => {
+                let zero = self.constant(0);
+                if primitive == Where {
+                    self.select(NOT_EQUAL, [a, zero], b, c)
+                } else {
+                    self.select(LESS, [a, zero], zero, a)
+                }
+            }
+            Sign => {
+                let zero = self.constant(0);
+                let [above, below] = [[zero, a, a], [a, zero, a]].map(|operands| self.apply(Less, operands));
+                self.apply(Sub, [above, below, below])
+            }
+            Neg | Abs => {
+                let (opcode, bits) = if primitive == Neg { (VPXOR, sign) } else { (VPAND, sign - 1) };
+                let bits = self.constant(bits);
+                self.binary(opcode, a, bits)
+            }
+            _ => unreachable!("{primitive:?} has no instructions"),
+        }
+    }
+
+    /// From a half type or bool to f32.
+    fn widen(&mut self, a: Vector, from: DType) -> Vector {
+        match from {
+            DType::F16 => self.unary(VCVTPH2PS, a),
+            DType::BF16 => {
+                let low = self.unary(VPMOVZXWD, a);
+                self.shift_by_half(LEFT, low)
+            }
+            _ => {
+                let fields = [COMPARISON, Field::Vector(a), Field::Vector(a)];
+                let test = Instruction::Compute {
+                    opcode: VPTESTMB,
+                    fields,
+                    bytes: 16,
+                    where_compared: false,
+                    immediate: None,
+                };
+                self.listing.body.push(test);
+                let (one, zero) = (self.one(), self.constant(0));
+                self.blend(one, zero)
+            }
+        }
+    }
+
+    fn narrow(&mut self, a: Vector, to: DType) -> Vector {
+        const TO_NEAREST: u8 = 0;
+        let (opcode, from, immediate) = if to == DType::F16 {
+            (VCVTPS2PH, a, Some(TO_NEAREST))
+        } else {
+            let nearest = self.nearest_bf16(a);
+            (VPMOVDW, self.shift_by_half(RIGHT, nearest), None)
+        };
+        let out = self.fresh();
+        self.push(opcode, [Field::Vector(from), UNUSED, Field::Vector(out)], false, immediate);
+        out
+    }
+
+    /// In the high half. The low half is of no use.
+    fn nearest_bf16(&mut self, a: Vector) -> Vector {
+        /// For vfixupimmps: both kinds of NaN give the source, made quiet, and all else the destination.
+        const KEEP_NAN: u64 = 0x22;
+        let [odd, below_half, half, keep_nan] =
+            [0x1_0000, 0x7fff, 0x8000, KEEP_NAN].map(|bits| self.constant(bits));
+        self.push(VPTESTMD, [COMPARISON, Field::Vector(a), Field::Vector(odd)], false, None);
+        let out = self.binary(VPADDD, a, below_half);
+        self.push(VPADDD, [out, a, half].map(Field::Vector), true, None);
+        self.push(VFIXUPIMMPS, [out, a, keep_nan].map(Field::Vector), false, Some(0));
+        out
+    }
+
+    fn shift_by_half(&mut self, direction: Field, a: Vector) -> Vector {
+        let out = self.fresh();
+        self.push(VPSHIFTD, [direction, Field::Vector(out), Field::Vector(a)], false, Some(16));
+        out
+    }
+
+    fn select(&mut self, predicate: u8, [a, b]: [Vector; 2], yes: Vector, no: Vector) -> Vector {
+        self.push(
+            self.arithmetic(0xc2),
+            [COMPARISON, Field::Vector(a), Field::Vector(b)],
+            false,
+            Some(predicate),
+        );
+        self.blend(yes, no)
+    }
+
+    /// By the last comparison.
+    fn blend(&mut self, yes: Vector, no: Vector) -> Vector {
+        let out = self.fresh();
+        self.push(
+            Opcode { wide: self.is_wide(), ..VBLENDMPS },
+            [out, no, yes].map(Field::Vector),
+            true,
+            None,
+        );
+        out
+    }
+
+    fn unary(&mut self, opcode: Opcode, a: Vector) -> Vector {
+        let out = self.fresh();
+        self.push(opcode, [Field::Vector(out), UNUSED, Field::Vector(a)], false, None);
+        out
+    }
+
+    fn binary(&mut self, opcode: Opcode, a: Vector, b: Vector) -> Vector {
+        let out = self.fresh();
+        self.push(opcode, [out, a, b].map(Field::Vector), false, None);
+        out
+    }
+
+    fn push(&mut self, opcode: Opcode, fields: [Field; 3], where_compared: bool, immediate: Option<u8>) {
+        self.listing.body.push(Instruction::Compute { opcode, fields, bytes: 64, where_compared, immediate });
+    }
+
+    fn is_wide(&self) -> bool {
+        self.listing.lanes == 8
+    }
+
+    /// The `ps` or `pd` form of an instruction.
+    fn arithmetic(&self, byte: u8) -> Opcode {
+        Opcode { prefix: self.is_wide().into(), map: 1, wide: self.is_wide(), byte }
+    }
+
+    fn fresh(&mut self) -> Vector {
+        self.listing.vector_count += 1;
+        self.listing.vector_count - 1
+    }
+
+    fn one(&mut self) -> Vector {
+        self.constant(if self.is_wide() { 1_f64.to_bits() } else { 1_f32.to_bits().into() })
+    }
+
+    fn constant(&mut self, bits: u64) -> Vector {
+        self.constants.get(&bits).copied().unwrap_or_else(|| {
+            let vector = self.fresh();
+            self.listing.setup.push(Instruction::Constant(vector, bits));
+            self.constants.insert(bits, vector);
+            vector
+        })
+    }
+
+    fn load(&mut self, tile: Tile) -> Vector {
+        self.held.get(&tile.home).copied().unwrap_or_else(|| {
+            let vector = self.fresh();
+            let part = if tile.is_uniform { &mut self.listing.setup } else { &mut self.listing.body };
+            part.push(Instruction::Load(vector, tile));
+            self.held.insert(tile.home, vector);
+            vector
+        })
+    }
+}

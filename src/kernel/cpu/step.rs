@@ -1,0 +1,69 @@
+//! What a step of a routine works on, before and after its registers have places.
+
+use smallvec::SmallVec;
+
+use crate::dtype::DType;
+use crate::graph::Primitive;
+
+/// The cursor that points at the registers.
+pub const REGISTERS: usize = 0;
+/// The cursor that points at the launch's scalars.
+pub const SCALARS: usize = 1;
+/// The cursors from here on follow the streams from tile to tile.
+pub const FIRST_STREAM: usize = 2;
+
+/// Where a step finds or leaves elements.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Home {
+    Register(usize),
+    Cursor(usize),
+    Scalar(usize),
+}
+
+impl Home {
+    pub fn cursor(self) -> u32 {
+        (match self {
+            Self::Register(_) => REGISTERS,
+            Self::Scalar(_) => SCALARS,
+            Self::Cursor(cursor) => cursor,
+        }) as u32
+    }
+}
+
+/// An address: a cursor's, plus bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Place {
+    pub cursor: u32,
+    pub offset: u32,
+}
+
+/// Consecutive elements.
+#[derive(Clone, Copy)]
+pub struct Tile {
+    pub home: Home,
+    pub dtype: DType,
+    pub len: usize,
+    /// All are equal, and the home holds just one block of them.
+    pub is_uniform: bool,
+}
+
+/// What a step computes, if each element of its result comes from the same element of its operands.
+#[derive(Clone)]
+pub struct Formula {
+    pub action: Action,
+    pub out: Tile,
+    pub operands: SmallVec<[Tile; 3]>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Action {
+    Apply(Primitive),
+    /// To the result's type.
+    Convert,
+    /// To the nearest value of this type, staying in the lane.
+    Round(DType),
+    /// Combines the operand, or the product of two, into the result.
+    Merge(Primitive),
+    /// Copies around the caches, to the start of a line.
+    Bypass,
+}
