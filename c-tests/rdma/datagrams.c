@@ -105,8 +105,8 @@ static void a_failed_unreliable_send_stops_the_send_queue(void) {
   gpurdma_sge data = part(&a.memory, 0, 8);
   data.key ^= 1;
   post(a.qp, request(1, GPURDMA_WR_SEND, &data));
-  EXPECT(a.cq, 1, LOCAL_PROTECTION);
-  bool has_sqe = a.info.vendor_id != 0xffffff;
+  EXPECT(a.cq, 1, BAD_LOCAL_KEY);
+  bool has_sqe = !is_soft_roce();
   await_state(a.qp, has_sqe ? GPURDMA_QP_SQE : GPURDMA_QP_ERR);
   if (has_sqe) {
     post(a.qp, request(2, GPURDMA_WR_SEND, NULL));

@@ -128,6 +128,8 @@ void close_both(void) {
   end_close(&b);
 }
 
+bool is_soft_roce(void) { return a.info.vendor_id == 0xffffff; }
+
 gpurdma_qp_info qp_info(gpurdma_qp *qp) {
   QUERY(gpurdma_qp_info, info, gpurdma_qp_query(qp, &info));
   return info;

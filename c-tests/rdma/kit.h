@@ -56,6 +56,7 @@ extern end a, b;
 void open_both(const gpurdma_qp_options *options, const gpurdma_qp_attributes *overrides);
 void close_both(void);
 
+bool is_soft_roce(void);
 gpurdma_qp_info qp_info(gpurdma_qp *qp);
 void set_state(gpurdma_qp *qp, uint32_t state);
 void await_state(gpurdma_qp *qp, uint32_t state);
@@ -67,6 +68,8 @@ void post(gpurdma_qp *qp, gpurdma_send_request request);
 
 #define EXPECT(cq, id, status) expect_at(__FILE__, __LINE__, cq, id, GPURDMA_WC_##status)
 gpurdma_completion expect_at(const char *file, int line, gpurdma_cq *cq, uint64_t id, uint32_t status);
+/* Soft-RoCE calls a wrong local key an operation error. */
+#define GPURDMA_WC_BAD_LOCAL_KEY (is_soft_roce() ? GPURDMA_WC_LOCAL_OPERATION : GPURDMA_WC_LOCAL_PROTECTION)
 #define EXPECT_NOTHING(cq) \
   FAILS(gpurdma_cq_wait(cq, QUIET_MS, 1, &(gpurdma_completion){0}, NULL), TIMEOUT, "")
 

@@ -101,7 +101,7 @@ static void values_out_of_range_are_refused_with_the_range(void) {
 static void an_unreachable_route_names_both_ends(void) {
   open_for_modifying();
   OK(go(GPURDMA_QP_INIT, TO_INIT, NULL, NULL));
-  if (a.info.provider == GPURDMA_PROVIDER_SHM || a.info.vendor_id == 0xffffff) {
+  if (a.info.provider == GPURDMA_PROVIDER_SHM || is_soft_roce()) {
     /* From a range for documentation, to which the test's guest has no route. */
     memcpy(by_hand.route.gid, (uint8_t[16]){[10] = 0xff, 0xff, 198, 51, 100, 7}, 16);
     CHECK(go(GPURDMA_QP_RTR, TO_RTR, NULL, NULL) != GPURDMA_OK);

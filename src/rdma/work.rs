@@ -104,7 +104,7 @@ pub fn status_text(status: u32) -> &'static CStr {
     match status {
         GPURDMA_WC_SUCCESS => c"success",
         GPURDMA_WC_LOCAL_LENGTH => c"local length error: the message is longer than the receive's buffers (UD needs 40 bytes more), or than the port's limit",
-        GPURDMA_WC_LOCAL_OPERATION => c"local operation error: the queue pair cannot carry out this request; check its opcode, and the key of an invalidation",
+        GPURDMA_WC_LOCAL_OPERATION => c"local operation error: the queue pair cannot carry out this request; check its opcode, and its keys",
         GPURDMA_WC_LOCAL_PROTECTION => c"local protection error: a buffer has a wrong or destroyed key, leaves its region, or is written without LOCAL_WRITE",
         GPURDMA_WC_FLUSHED => c"flushed: the queue pair was already in an error state; the cause is an earlier completion, an event, or a peer that has gone",
         GPURDMA_WC_BIND_ERROR => c"bind error: the region lacks WINDOW_BIND or LOCAL_WRITE, the range leaves it, or a type 2 window is still bound",

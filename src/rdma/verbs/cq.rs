@@ -215,20 +215,28 @@ impl Shared {
     /// As [`Shared::fetch_basic`].
     fn fetch_extended(&self, state: &State, out: &mut [Completion], kept: &mut usize) -> Result<()> {
         let queue = self.queue.get().cast::<ibv_cq_ex>();
-        // SAFETY: the queue is extended, and a poll that has started is ended.
-        let code = unsafe {
-            let mut code = sys::ibv_start_poll(queue, &mut sys::ibv_poll_cq_attr { comp_mask: 0 });
-            if code == 0 {
+        // When Soft-RoCE's ibv_next_poll finds nothing, its ibv_end_poll skips the next completion.
+        let one_at_a_time = self.card.is_soft_roce();
+        let mut code = 0;
+        while code == 0 && *kept < out.len() {
+            // SAFETY: the queue is extended, and a poll that has started is ended.
+            unsafe {
+                code = sys::ibv_start_poll(queue, &mut sys::ibv_poll_cq_attr { comp_mask: 0 });
+                if code != 0 {
+                    break;
+                }
                 while code == 0 {
                     out[*kept] = self.read_current(queue);
                     *kept += usize::from(state.sources.translate(&mut out[*kept]));
-                    code = if *kept == out.len() { libc::ENOENT } else { sys::ibv_next_poll(queue) };
+                    if one_at_a_time || *kept == out.len() {
+                        break;
+                    }
+                    code = sys::ibv_next_poll(queue);
                 }
                 sys::ibv_end_poll(queue);
             }
-            code
-        };
-        if code == libc::ENOENT { Ok(()) } else { Err(poll_failure(code)) }
+        }
+        if code == 0 || code == libc::ENOENT { Ok(()) } else { Err(poll_failure(code)) }
     }
 
     fn fetch(&self, state: &mut State, out: &mut [Completion], kept: &mut usize) -> Result<()> {

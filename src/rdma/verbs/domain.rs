@@ -10,7 +10,7 @@ use sideway::ibverbs::protection_domain::ProtectionDomain;
 use super::call::{Owned, blank, call, cause_of, destroyer, failure};
 use super::card::Card;
 use super::convert::{explain_route, route_from_raw, route_to_raw};
-use super::memory::{Region, Window};
+use super::memory::{self, Region};
 use super::qp::Qp;
 use super::receive::Srq;
 use crate::device::Span;
@@ -51,7 +51,7 @@ impl provider::Domain for Domain {
     }
 
     fn window(&self, window_type: u32) -> Result<Box<dyn Object>> {
-        Ok(Box::new(Window::new(self.get(), window_type)?))
+        Ok(Box::new(memory::window(self.get(), window_type)?))
     }
 
     fn address_handle(&self, route: &Route) -> Result<Box<dyn Object>> {

@@ -3,7 +3,6 @@
 use std::ffi::c_void;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use rdma_mummy_sys::{self as sys, ibv_mr, ibv_mw, ibv_pd};
 
@@ -94,28 +93,8 @@ impl provider::Region for Region {
     }
 }
 
-pub struct Window {
-    pub raw: Owned<ibv_mw>,
-    /// That of its latest bind, for type 2, whose keys the caller of libibverbs picks.
-    key: AtomicU32,
+pub fn window(domain: *mut ibv_pd, window_type: u32) -> Result<Owned<ibv_mw>> {
+    // SAFETY: the domain is live.
+    let create = || unsafe { sys::ibv_alloc_mw(domain, window_type) };
+    Owned::create("create a memory window", create, destroyer!(ibv_dealloc_mw))
 }
-
-impl Window {
-    pub fn new(domain: *mut ibv_pd, window_type: u32) -> Result<Self> {
-        // SAFETY: the domain is live.
-        let create = || unsafe { sys::ibv_alloc_mw(domain, window_type) };
-        let raw = Owned::create("create a memory window", create, destroyer!(ibv_dealloc_mw))?;
-        // SAFETY: the window is live.
-        Ok(Self { key: unsafe { (*raw.get()).rkey }.into(), raw })
-    }
-
-    /// Only the low byte of a key is the caller's. Binds of one window do not overlap.
-    pub fn next_key(&self) -> u32 {
-        let last = self.key.load(Ordering::Relaxed);
-        let next = last & !0xff | last.wrapping_add(1) & 0xff;
-        self.key.store(next, Ordering::Relaxed);
-        next
-    }
-}
-
-impl Object for Window {}

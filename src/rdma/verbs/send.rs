@@ -7,12 +7,11 @@ use rdma_mummy_sys::{self as sys, ibv_qp, ibv_qp_ex, ibv_send_wr};
 use super::call::{blank, failure, outcome};
 use super::cq::Feed;
 use super::lane::{Lane, Slot};
-use super::memory::Window;
 use crate::error::{Error, Result, error};
 use crate::fault::{self, Site};
 use crate::rdma::abi::*;
 use crate::rdma::latch::Latch;
-use crate::rdma::provider::{Bind, own, queue_full};
+use crate::rdma::provider::{Bind, queue_full};
 use crate::rdma::{QpType, SendRequest};
 
 /// How many of a list came before the one that the driver refused.
@@ -400,19 +399,19 @@ impl SendQueue {
     /// Returns the window's new key.
     pub fn bind(&self, bind: &Bind) -> Result<u32> {
         fault::check(Site::Verbs)?;
-        let (_scratch, lane, window) = (self.scratch.lock(), &*self.feed.lane, own::<Window>(bind.window));
+        let (_scratch, lane) = (self.scratch.lock(), &*self.feed.lane);
         let (count, room) = lane.room();
         if room == 0 {
             return Err(queue_full("send", lane.depth));
         }
-        let (mw, mr) = (window.raw.get(), bind.region.raw().cast());
+        let (mw, mr) = (bind.window.raw().cast::<sys::ibv_mw>(), bind.region.raw().cast());
         let bind_info = sys::ibv_mw_bind_info {
             mr,
             addr: bind.address,
             length: bind.length,
             mw_access_flags: bind.access,
         };
-        // SAFETY: we hold the latch, there is room, and the window and the region are live.
+        // SAFETY: we hold the latch, there is room, the region is live, and the window is ours alone.
         let (code, key) = unsafe {
             let (wr_id, send_flags) =
                 self.enter(lane, count, Slot { id: bind.id, opcode: GPURDMA_WR_BIND, flags: bind.flags });
@@ -422,13 +421,16 @@ impl SendQueue {
                     (*mw).rkey,
                 )
             } else {
-                // An extended queue pair takes this too.
-                let (rkey, mut link) = (
-                    window.next_key(),
-                    ibv_send_wr { wr_id, send_flags, opcode: GPURDMA_WR_BIND, ..blank() },
-                );
+                // The low byte of a type 2 key is ours to pick, and drivers expect it noted in the window.
+                let rkey = (*mw).rkey & !0xff | (*mw).rkey.wrapping_add(1) & 0xff;
+                let mut link = ibv_send_wr { wr_id, send_flags, opcode: GPURDMA_WR_BIND, ..blank() };
                 link.bind_mw_tso_union.bind_mw = sys::bind_mw_t { mw, rkey, bind_info };
-                (sys::ibv_post_send(self.pair, &mut link, &mut std::ptr::null_mut()), rkey)
+                // An extended queue pair takes this too.
+                let code = sys::ibv_post_send(self.pair, &mut link, &mut std::ptr::null_mut());
+                if code == 0 {
+                    (*mw).rkey = rkey;
+                }
+                (code, rkey)
             }
         };
         if code != 0 {
