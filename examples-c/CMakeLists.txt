@@ -7,3 +7,6 @@ gpurdma_program(train train.c)
 
 gpurdma_program(fit fit.c)
 gpurdma_test(example-fit fit ON cpu cuda)
+gpurdma_program(connect connect.c)
+gpurdma_test(example-connect connect ON cpu verbs)
+gpurdma_program(pingpong pingpong.c)

@@ -9,5 +9,6 @@
 #include "gpurdma/exchange.hpp"
 #include "gpurdma/group.hpp"
 #include "gpurdma/ops.hpp"
+#include "gpurdma/rdma.hpp"
 
 #endif

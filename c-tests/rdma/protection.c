@@ -81,13 +81,14 @@ static void a_successor_at_the_same_address_has_another_key(void) {
 }
 
 static void local_buffers_are_checked_too(void) {
-  for (int fault = 0; fault < 2; fault++) {
+  for (int overruns = 0; overruns < 2; overruns++) {
     open_both(NULL, NULL);
     fill(a.memory.bytes, REGION_BYTES, 4);
-    gpurdma_sge data = part(&a.memory, fault ? REGION_BYTES - 7 : 0, 8);
-    data.key ^= !fault;
+    gpurdma_sge data = part(&a.memory, overruns ? REGION_BYTES - 7 : 0, 8);
+    data.key ^= !overruns;
     post(a.qp, request(1, GPURDMA_WR_WRITE, &data));
-    CHECK(EXPECT(a.cq, 1, BAD_LOCAL_KEY).opcode == GPURDMA_WC_WRITE && is_zero(b.memory.bytes, 8));
+    gpurdma_completion failed = overruns ? EXPECT(a.cq, 1, LOCAL_PROTECTION) : EXPECT(a.cq, 1, BAD_LOCAL_KEY);
+    CHECK(failed.opcode == GPURDMA_WC_WRITE && is_zero(b.memory.bytes, 8));
     await_state(a.qp, GPURDMA_QP_ERR);
     close_both();
   }

@@ -1,0 +1,34 @@
+/* Stand-ins for libibverbs and libcuda, for what no test machine has. They show that the library makes
+ * the right calls, as the manuals describe them, and nothing about how a real card behaves.
+ *
+ * The cards are down0, far0 and near0. Work is carried out during the post, within the process.
+ */
+#ifndef GPURDMA_TESTS_STAND_IN_H
+#define GPURDMA_TESTS_STAND_IN_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+extern struct stand_in_card {
+  /* Set by tests. */
+  const char *sysfs;
+  bool lacks_extended_pairs, lacks_dma_buf, lacks_peer_memory, is_infiniband, fails_polls;
+  int refuses_request;                        /* from 1: that request of the next post fails */
+  void (*copy)(void *, const void *, size_t); /* how the card moves bytes */
+  uintptr_t gpu_memory;                       /* what only peer memory can register */
+  /* Read by tests. */
+  int live_objects, doorbells;
+  struct {
+    uint64_t offset, iova, file_size;
+    int fd;
+  } dma_buf;
+  struct {
+    uint64_t address, length;
+    int type, level;
+  } flush;
+} stand_in_card;
+
+extern struct stand_in_gpu { void (*on_flush)(void); } stand_in_gpu;
+
+#endif
