@@ -96,7 +96,10 @@ static void making_and_accessing() {
   here.begin_write<float>()[0] = 5;
   eval({here, doubled});
   HOLDS(concat({here, doubled}), 5, 2, 2, 4);
-  CHECK(!explain({exp(t)}).empty());
+  t.set_name("*/ ../name");
+  std::string plan = explain({exp(t)});
+  CHECK((plan.find("__global__") != plan.npos) == (t.info().device == GPURDMA_DEVICE_CUDA));
+  CHECK(plan.find("step 1") != plan.npos && plan.find("../name") == plan.npos);
   std::ostringstream printed;
   printed << arange(cpu, 0, 500, 1, GPURDMA_I32);
   CHECK(printed.str().find("498, 499]") != std::string::npos);

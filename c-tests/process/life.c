@@ -69,6 +69,38 @@ static void nap(void *unused) {
   usleep(100000);
 }
 
+/* Leaves a connection with a send that waits, a group with a receive that waits, and a long kernel. */
+static void start_the_other_parts(void) {
+  gpurdma_nic *nic;
+  gpurdma_domain *domain;
+  gpurdma_cq *cq;
+  gpurdma_qp *qp;
+  gpurdma_region *region;
+  gpurdma_address address;
+  OK(gpurdma_nic_open(NULL, &nic));
+  OK(gpurdma_domain_create(nic, &domain));
+  OK(gpurdma_cq_create(nic, NULL, &cq));
+  OK(gpurdma_qp_create(domain, cq, NULL, &qp));
+  OK(gpurdma_region_allocate(domain, NULL, BYTES, GPURDMA_ACCESS_ALL, &region));
+  OK(gpurdma_qp_export(qp, &address));
+  OK(gpurdma_qp_connect(qp, &address, NULL));
+  OK(gpurdma_qp_send(qp, 0, region, 0, BYTES));
+
+  static float received;
+  gpurdma_group *group;
+  gpurdma_request *request;
+  OK(gpurdma_group_join(NULL, &group));
+  OK(gpurdma_group_receive(
+      group, 0, 0, &(gpurdma_payload){.data = &received, .count = 1, .dtype = GPURDMA_F32}, &request));
+
+  gpurdma_scope *s;
+  OK(gpurdma_scope_create(context_or_skip(), &s));
+  gpurdma_tensor *row = gpurdma_op_uniform(s, GPURDMA_F32, GPURDMA_DIMS(1 << 14), 0, 1, 1);
+  gpurdma_tensor *total =
+      gpurdma_op_sum(s, gpurdma_op_pow(s, row, gpurdma_op_unsqueeze(s, row, 1)), NULL, 0, false);
+  OK(gpurdma_tensor_eval(s, &total, 1));
+}
+
 /* Before this process makes a handle, so that its children may. */
 static void exit_with_work_in_flight(void) {
   for (int cleans_up = 0; cleans_up < 2; cleans_up++) {
@@ -78,6 +110,7 @@ static void exit_with_work_in_flight(void) {
       continue;
     }
     alarm(30);
+    start_the_other_parts();
     left_behind = stalled_job();
     OK(gpurdma_stream_launch_host(left_behind.stream, nap, NULL));
     if (cleans_up) atexit(finish_at_exit);

@@ -20,3 +20,7 @@ endif()
 
 gpurdma_program(test-scale scale.cpp)
 gpurdma_test(scale test-scale ON cpu LABELS long)
+
+# By its path, so that the memory checkers, which cannot live under its cap, leave it out.
+gpurdma_program(test-limits limits.cpp)
+gpurdma_test(limits $<TARGET_FILE:test-limits> ON cpu)
