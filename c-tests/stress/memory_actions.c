@@ -38,7 +38,7 @@ static gpurdma_status trim_pool(void) {
 static gpurdma_status create_exchange(void) {
   gpurdma_buffer buffers[] = {{.offset = 0, .bytes = some_bytes()},
                               {.offset = 8, .bytes = some_bytes(), .direction = below(4)}};
-  gpurdma_exchange_options options = {.struct_size = sizeof options, .flags = below(8)};
+  gpurdma_exchange_options options = {.struct_size = sizeof options, .flags = below(4)};
   return MAKE(EXCHANGE, gpurdma_exchange_create, any(CONTEXT), 24, buffers, COUNT(buffers), &options);
 }
 

@@ -4,11 +4,12 @@
 
 #include "leaks.h"
 
+/* clang-format off */
 #define EACH_KIND(X) \
-  X(CONTEXT, context) \
-  X(STREAM, stream) X(EXCHANGE, exchange) X(SCOPE, scope) X(TENSOR, tensor) X(NIC, nic) X(DOMAIN, domain) \
-      X(REGION, region) X(CQ, cq) X(SRQ, srq) X(QP, qp) X(GROUP, group) X(REQUEST, request) \
-          X(WINDOW, window)
+  X(CONTEXT, context) X(STREAM, stream) X(EXCHANGE, exchange) X(SCOPE, scope) X(TENSOR, tensor) \
+  X(NIC, nic) X(DOMAIN, domain) X(REGION, region) X(CQ, cq) X(SRQ, srq) X(QP, qp) \
+  X(GROUP, group) X(REQUEST, request) X(WINDOW, window)
+/* clang-format on */
 
 #define ENUMERATOR(NAME, name) NAME,
 typedef enum { EACH_KIND(ENUMERATOR) KINDS } kind;
