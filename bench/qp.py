@@ -40,7 +40,7 @@ def output_of(process: subprocess.Popen[str]) -> list[str]:
 
 
 def time_ours(case: str, options: argparse.Namespace) -> dict[str, float]:
-    flags = ["--json", "--device", "cpu", "--case", f"{case},malloc_{case}", "--time", options.time]
+    flags = ["--json", "--pin", "--device", "cpu", "--case", f"{case},malloc_{case}", "--time", options.time]
     lines = output_of(start(options.perf, "qp", *flags))
     return {row["case"]: row["us"] for row in (json.loads(line) for line in lines if line.startswith("{"))}
 
@@ -51,10 +51,11 @@ def time_ucx(case: str, options: argparse.Namespace) -> float:
     count = max(int(1000 * options.time / guess), 10)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    server = start(options.ucx, "-p", port)
+    first, second, *_ = sorted(os.sched_getaffinity(0))
+    server = start(options.ucx, "-p", port, "-c", second)
     try:
         time.sleep(0.3)
-        flags = ["-p", port, "-t", test, "-s", size, "-n", count, "-w", count // 10, "-f", "-v"]
+        flags = ["-p", port, "-c", first, "-t", test, "-s", size, "-n", count, "-w", count // 10, "-f", "-v"]
         last = output_of(start(options.ucx, "127.0.0.1", *flags))[-1]
     finally:
         server.kill()

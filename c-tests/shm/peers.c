@@ -97,6 +97,26 @@ static void a_peer_that_leaves_in_order_fails_only_later_requests(void) {
   close_end(&own);
 }
 
+static void reset(const end *own) {
+  gpurdma_qp_attributes attributes = {
+      .struct_size = sizeof attributes, .mask = GPURDMA_ATTR_STATE, .state = GPURDMA_QP_RESET};
+  OK(gpurdma_qp_modify(own->qp, &attributes, NULL, NULL));
+}
+
+static void the_ends_can_be_reconnected_one_after_the_other(void) {
+  end own = open_end(LIBRARY, 8), other = open_end(LIBRARY, 8);
+  for (int round = 0; round < 3; round++) {
+    reset(&own);
+    connect_to(&own, card_of(&other));
+    usleep(20000);
+    reset(&other);
+    connect_to(&other, card_of(&own));
+    OK(gpurdma_qp_receive(other.qp, 0, other.region, 0, 8));
+    CHECK(!status_of(&own, GPURDMA_WR_SEND, 0, 0, 8) && !next_completion(&other).status);
+  }
+  close_end(&own), close_end(&other);
+}
+
 static void a_fork_leaves_the_parent_connected(void) {
   end own = open_end(LIBRARY, 8);
   peer other = start_peer(&own, (peer_plan){.kind = MALLOC, .length = 8});
@@ -136,6 +156,7 @@ int main(int argc, char **argv) {
                                     CASE(a_kill_at_any_moment_ends_a_stream_and_leaves_nothing),
                                     CASE(the_last_message_of_a_peer_that_exits_arrives),
                                     CASE(a_peer_that_leaves_in_order_fails_only_later_requests),
+                                    CASE(the_ends_can_be_reconnected_one_after_the_other),
                                     CASE(a_fork_leaves_the_parent_connected),
                                     CASE(a_long_message_travels_while_neither_side_polls)};
   return run_suite(cases, COUNT(cases), argc, argv);

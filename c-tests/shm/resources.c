@@ -101,6 +101,12 @@ static void a_thousand_connections_need_few_descriptors_and_leave_nothing(void) 
         CHECK(!next_completion(&own).status && !next_completion(&other).status);
   }
   CHECK(!memcmp(own.bytes, other.bytes, own.length));
+  /* By now polls pass over most of them, and must still find their next messages. */
+  for (size_t i = 0; i < PAIRS; i += 7) {
+    OK(gpurdma_qp_receive(pairs[i][0], i, own.region, 0, 8));
+    OK(gpurdma_qp_send(pairs[i][1], i, other.region, 0, 8));
+    CHECK(next_completion(&own).id == i && next_completion(&other).id == i);
+  }
   for (size_t i = 0; i < 2 * PAIRS; i++) OK(gpurdma_qp_destroy(pairs[i / 2][i % 2]));
   close_end(&own), close_end(&other);
   CHECK(count_entries("/proc/self/fd") == descriptors && count_channels() == 0);

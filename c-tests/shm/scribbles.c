@@ -13,7 +13,7 @@ enum {
   MARK = 0xc3,
   REQUESTS = 12,
   /* Of a channel: the counters and the first loans, and then where its cells start. */
-  HEAD_WORDS = 104,
+  HEAD_WORDS = 136,
   FIRST_CELL = 4096,
   CELL = 128,
 };

@@ -18,7 +18,7 @@ static bool has_gpu(void) {
 
 /* Around the sizes at which the way changes: a cell, a packet, a probe, a piece and the ring. */
 static size_t random_length(uint64_t *seed) {
-  static const size_t edges[] = {2, 8, 16, 88, 112, 256, 4096, 32768, 65536, 131072, 524288, 900000};
+  static const size_t edges[] = {2, 8, 16, 88, 112, 256, 4096, 32768, 65536, 262144, 524288, 900000};
   size_t edge = edges[next_random(seed) % COUNT(edges)];
   return next_random(seed) % 2 ? edge - 2 + next_random(seed) % 5 : next_random(seed) % edge;
 }

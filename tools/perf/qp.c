@@ -1,4 +1,5 @@
 /* gpurdma-perf qp: two processes on one reliable connection. Each request is posted by a call of its own. */
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,6 +9,7 @@ enum { SIGNAL_EVERY = 32, POLL_BATCH = 32, MOST_INLINE = 64, MOST_SAMPLES = 1024
 static const double SAMPLE_US = 2000;
 
 static uint64_t chosen_bytes, chosen_iterations, depth = 128;
+static bool pins;
 static int rank;
 static gpurdma_nic *nic;
 static gpurdma_domain *domain;
@@ -247,6 +249,16 @@ static void run_case(const qp_case *test, const gpurdma_nic_info *device) {
   free(link.allocation);
 }
 
+/* Binds this thread, and not the library's, to the rank's place among the processors that it may use. */
+static void pin(void) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) < 2)
+    cli_exit(1, "--pin needs two processors");
+  for (int cpu = 0, place = 0; cpu < CPU_SETSIZE; cpu++)
+    if (CPU_ISSET(cpu, &allowed) && place++ != rank) CPU_CLR(cpu, &allowed);
+  if (sched_setaffinity(0, sizeof allowed, &allowed)) cli_exit(1, "cannot bind to a processor");
+}
+
 static void run(void) {
   static const qp_case cases[] = {
       {"send_lat", ping_pong, GPURDMA_WR_SEND, 8, LIBRARY},
@@ -270,6 +282,7 @@ static void run(void) {
   TRY(gpurdma_nic_open(NULL, &nic));
   TRY(gpurdma_nic_query(nic, &device));
   TRY(gpurdma_domain_create(nic, &domain));
+  if (pins) pin();
   if (chosen_bytes > device.max_message)
     cli_exit(2, "--bytes is past the limit of %s, %llu", device.name, (unsigned long long)device.max_message);
   if (!rank) perf_note("queue pairs on %s (%s)", device.name, device.reason);
@@ -283,6 +296,7 @@ static void run(void) {
 static const cli_flag flags[] = {
     {"bytes", "N", "The size of a message (8, 4M, or 256M on a GPU)", .number = &chosen_bytes},
     {"depth", "N", "Requests in flight (128)", .number = &depth},
+    {"pin", NULL, "Bind the ranks to the first two processors", .on = &pins},
     {"iterations", "N", "Messages in each timed sample (enough for 2 ms)", .number = &chosen_iterations},
     {0}};
 

@@ -2,7 +2,9 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+
+use parking_lot::Mutex;
 
 use super::socket::adopt;
 use crate::error::{Error, Result};
@@ -31,11 +33,14 @@ impl Bell {
     }
 }
 
-/// A completion queue's bell, which rings once each time that it is armed.
+/// How queue pairs get the attention of a completion queue. Its bell rings once each time that it is armed.
 #[derive(Default)]
 pub struct Alarm {
     armed: AtomicU8,
     bell: OnceLock<Bell>,
+    /// Dormant queue pairs that have to be polled again.
+    stirred: Mutex<Vec<u32>>,
+    has_stirred: AtomicBool,
 }
 
 impl Alarm {
@@ -60,6 +65,24 @@ impl Alarm {
     #[inline(always)]
     pub fn is_armed(&self) -> bool {
         self.armed.load(Ordering::Acquire) != 0
+    }
+
+    pub fn stir(&self, qp_number: u32) {
+        let mut stirred = self.stirred.lock();
+        stirred.push(qp_number);
+        self.has_stirred.store(true, Ordering::SeqCst);
+    }
+
+    #[inline(always)]
+    pub fn has_stirred(&self) -> bool {
+        self.has_stirred.load(Ordering::SeqCst)
+    }
+
+    #[cold]
+    pub fn take_stirred(&self) -> Vec<u32> {
+        let mut stirred = self.stirred.lock();
+        self.has_stirred.store(false, Ordering::SeqCst);
+        std::mem::take(&mut stirred)
     }
 
     /// `urgent` is for failures and solicited messages.

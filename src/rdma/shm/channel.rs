@@ -80,6 +80,24 @@ impl Cell {
     }
 
     #[inline(always)]
+    pub fn prefetch(&self) {
+        // SAFETY: a prefetch has no effect but on timing.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetcht0 [{}]", in(reg) self, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) self, options(nostack, readonly, preserves_flags));
+        }
+    }
+
+    /// Writes to a free cell.
+    #[inline(always)]
+    pub fn touch(&self) {
+        // SAFETY: the body is mapped, and no reference to it exists.
+        unsafe { self.body.get().cast::<u8>().write_volatile(0) }
+    }
+
+    #[inline(always)]
     pub fn holds(&self, number: u32) -> bool {
         self.stamp.load(Ordering::Acquire) == number.wrapping_add(1)
     }
@@ -153,12 +171,14 @@ pub struct Layout {
     abandoned: AtomicU32,
     pub wake_responder: WakeFlag,
     pub wake_requester: WakeFlag,
+    /// How many packets the requester has published. It is only a hint.
+    pub sent: Alone,
     /// How many packets the responder has carried out.
     pub consumed: Alone,
     /// The key of the loan that the requester is touching.
-    pub using: Alone,
+    using: Alone,
     /// The keys of the loans that still hold, and zeros.
-    pub loans: [AtomicU32; 928],
+    pub loans: [AtomicU32; 896],
     cells: [Cell; CELLS as usize],
     data: UnsafeCell<[u8; DATA_BYTES as usize]>,
 }
@@ -211,6 +231,29 @@ impl Layout {
 
     pub fn is_closed(&self) -> bool {
         matches!(self.standing(), Standing::Closed(_))
+    }
+
+    /// Returns whether the loan still holds. The borrower announces the key and then checks its slot. The
+    /// owner clears the slot and then checks [`Layout::is_using`], so one of them sees the other.
+    #[inline(always)]
+    pub fn start_using(&self, key: u32, slot: usize, right: u32) -> bool {
+        self.using.0.store(key, Ordering::SeqCst);
+        let holds = self.loans.get(slot).is_some_and(|slot| slot.load(Ordering::SeqCst) == key)
+            && self.access.load(Ordering::SeqCst) & right != 0
+            && self.is_listening();
+        if !holds {
+            self.stop_using();
+        }
+        holds
+    }
+
+    #[inline(always)]
+    pub fn stop_using(&self) {
+        self.using.0.store(0, Ordering::Release);
+    }
+
+    pub fn is_using(&self, key: u32) -> bool {
+        self.using.0.load(Ordering::SeqCst) == key
     }
 
     pub fn abandon(&self) {

@@ -3,6 +3,8 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use super::bell::Alarm;
 use super::engine::Pair;
 use crate::error::Result;
@@ -10,44 +12,75 @@ use crate::rdma::latch::Latch;
 use crate::rdma::provider::{self, Object};
 use crate::rdma::{Completion, Kind};
 
+/// From this many on, a poll passes over the quiet queue pairs, whose next message the service thread takes.
+const CROWD: usize = 16;
+
 pub struct Member {
     pub pair: Arc<Pair>,
+    pub number: u32,
     /// Which of its completions come here.
     pub sends: bool,
     pub receives: bool,
 }
 
-impl Member {
-    #[inline(always)]
-    fn poll(&self, out: &mut [Completion]) -> usize {
-        let engine = &mut *self.pair.lock_politely();
-        engine.context.activity.polled = true;
-        engine.advance(if self.receives { out.len() } else { usize::MAX });
-        let (number, mut count) = (engine.context.number, 0);
-        if self.sends {
-            count += engine.requester.harvest(number, out);
-        }
-        if self.receives {
-            count += engine.responder.inbox.harvest(number, &mut out[count..]);
-        }
-        count
-    }
-}
-
 #[derive(Default)]
 pub struct Members {
-    list: Vec<Member>,
+    lively: Vec<Member>,
+    dormant: FxHashMap<u32, Member>,
     /// Where the next poll starts, so that a busy queue pair cannot starve the others.
     next: usize,
 }
 
 impl Members {
     pub fn add(&mut self, member: Member) {
-        self.list.push(member);
+        self.lively.push(member);
     }
 
-    pub fn remove(&mut self, pair: &Arc<Pair>) {
-        self.list.retain(|member| !Arc::ptr_eq(&member.pair, pair));
+    pub fn remove(&mut self, number: u32) {
+        if self.dormant.remove(&number).is_none() {
+            self.lively.retain(|member| member.number != number);
+        }
+    }
+
+    #[inline(always)]
+    fn take_back_stirred(&mut self, alarm: &Alarm) {
+        if alarm.has_stirred() {
+            self.lively.extend(alarm.take_stirred().iter().filter_map(|number| self.dormant.remove(number)));
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, out: &mut [Completion], should_yield: &mut bool) -> usize {
+        let mut count = 0;
+        for _ in 0..self.lively.len() {
+            let index = if self.next < self.lively.len() { self.next } else { 0 };
+            let member = &self.lively[index];
+            let mut engine = member.pair.lock_politely();
+            engine.advance(if member.receives { out.len() - count } else { usize::MAX });
+            if member.sends {
+                count += engine.requester.harvest(member.number, &mut out[count..]);
+            }
+            if member.receives {
+                count += engine.responder.inbox.harvest(member.number, &mut out[count..]);
+            }
+            *should_yield |= engine.requester.should_yield();
+            let retires = self.lively.len() > CROWD && engine.try_lie_dormant();
+            drop(engine);
+            self.next = index + usize::from(!retires);
+            if retires {
+                self.set_aside(index);
+            }
+            if count == out.len() {
+                break;
+            }
+        }
+        count
+    }
+
+    #[cold]
+    fn set_aside(&mut self, index: usize) {
+        let member = self.lively.swap_remove(index);
+        self.dormant.insert(member.number, member);
     }
 }
 
@@ -69,13 +102,12 @@ impl provider::Cq for Cq {
     }
 
     fn poll(&self, out: &mut [Completion]) -> Result<usize> {
-        let (Members { list, next }, mut count) = (&mut *self.members.lock_politely(), 0);
-        for _ in 0..list.len() {
-            *next = if *next + 1 < list.len() { *next + 1 } else { 0 };
-            count += list[*next].poll(&mut out[count..]);
-            if count == out.len() {
-                break;
-            }
+        let (mut members, mut should_yield) = (self.members.lock_politely(), false);
+        members.take_back_stirred(&self.alarm);
+        let count = members.poll(out, &mut should_yield);
+        drop(members);
+        if should_yield && count == 0 {
+            std::thread::yield_now();
         }
         Ok(count)
     }
@@ -86,7 +118,9 @@ impl provider::Cq for Cq {
 
     fn arm(&self, solicited_only: bool) -> Result<()> {
         self.alarm.arm(solicited_only)?;
-        for member in &self.members.lock().list {
+        let mut members = self.members.lock();
+        members.take_back_stirred(&self.alarm);
+        for member in &members.lively {
             let mut engine = member.pair.lock();
             engine.raise_wake_flags();
             if engine.requester.is_copying() {

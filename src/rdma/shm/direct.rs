@@ -3,17 +3,17 @@
 //! Whatever is doubtful is declined and goes through the channel, so that only the responder refuses.
 
 use std::fs::File;
-use std::sync::atomic::Ordering;
 
 use rustc_hash::FxHashMap;
 
 use super::Failure;
+use super::channel::Layout;
 use super::engine::Context;
-use super::keys::{LENDABLE, is_within};
+use super::keys::{Extent, LENDABLE};
 use super::link::{BORROW, Message, Terms};
 use super::mapping::MappedRegion;
 use super::outbound::Outbound;
-use super::reach::{Way, apply_atomic, general_failure};
+use super::reach::{Way, apply_atomic, copy_on_host, general_failure};
 use super::requester::Work;
 use crate::device::cuda::Gpu;
 use crate::error::Result;
@@ -34,9 +34,37 @@ pub enum Borrowing {
     Held(Box<Borrowed>),
 }
 
+/// A loan that is mapped, by the addresses of its owner.
+#[derive(Clone, Copy, Default)]
+struct Lease {
+    extent: Extent,
+    mapped_at: usize,
+    slot: usize,
+}
+
+impl Lease {
+    fn new(key: u32, terms: &Terms, view: &MappedRegion) -> Self {
+        // The mapping is read-only without LOCAL_WRITE, whatever other rights the owner claims.
+        let access = terms.access & if terms.access & WRITING == 0 { GPURDMA_ACCESS_REMOTE_READ } else { !0 };
+        let extent = Extent { key, access, address: terms.address, length: view.len() as u64, gpu: None };
+        Self { extent, mapped_at: view.address(), slot: terms.slot as usize }
+    }
+
+    /// The target's address here, if it may be touched. It then stays lent until [`Layout::stop_using`].
+    #[inline(always)]
+    fn enter(&self, channel: &Layout, target: &Target) -> Option<usize> {
+        let Buffer { address, length, key } = target.bytes;
+        let allowed = self.extent.allows(address, length.into(), target.right)
+            && channel.start_using(key, self.slot, target.right);
+        allowed.then(|| self.mapped_at + address.wrapping_sub(self.extent.address) as usize)
+    }
+}
+
 #[derive(Default)]
 pub struct Borrowings {
     by_key: FxHashMap<u32, Borrowing>,
+    /// The host memory that was used last.
+    latest: Lease,
     /// What the GPU is copying to or from.
     pub copying: Option<MappedRegion>,
 }
@@ -74,6 +102,7 @@ impl Borrowings {
     }
 
     pub fn give_back(&mut self, key: u32) -> Option<Borrowing> {
+        self.latest = Lease::default();
         self.by_key.remove(&key)
     }
 }
@@ -146,6 +175,24 @@ impl Outbound {
         }
     }
 
+    /// The quick way for host memory and the loan that was used last. Returns whether it has copied.
+    ///
+    /// # Safety
+    /// `own` has as many bytes as the target.
+    #[inline(always)]
+    pub unsafe fn try_latest_loan(&self, own: usize, way: Way, target: &Target) -> bool {
+        let lease = &self.borrowings.latest;
+        let is_usable = lease.extent.key == target.bytes.key && self.is_drained() && !self.link.is_dead();
+        let Some(there) = is_usable.then(|| lease.enter(&self.channel, target)).flatten() else {
+            return false;
+        };
+        let (from, to) = way.order(own, there);
+        // SAFETY: as the caller promises, and the mapping stays while we hold the latch.
+        unsafe { copy_on_host(from, to, target.bytes.length as usize) };
+        self.channel.stop_using();
+        true
+    }
+
     /// The channel is drained. `gpu` is what the survey of the work's buffers found.
     pub fn go_direct(
         &mut self,
@@ -154,52 +201,41 @@ impl Outbound {
         target: &Target,
         gpu: Option<&'static Gpu>,
     ) -> std::result::Result<Attempt, Failure> {
-        let Buffer { address, length, key } = target.bytes;
-        let is_atomic = work.is_atomic();
         if !self.is_sound() {
             return Ok(Attempt::Later);
         }
-        let (terms, view) = match self.borrow(context.number, key, gpu.filter(|_| !is_atomic)) {
-            Ok(loan) => loan,
+        let (key, gpu) = (target.bytes.key, gpu.filter(|_| !work.is_atomic()));
+        let (lease, on_gpu) = match self.borrow(context.number, key, gpu) {
+            Ok((terms, view)) => (Lease::new(key, terms, view), gpu.map(|gpu| (gpu, view.clone()))),
             Err(attempt) => return Ok(attempt),
         };
-        let rights = target.right | if target.right == GPURDMA_ACCESS_REMOTE_READ { 0 } else { WRITING };
-        let there = view.address().wrapping_add(address.wrapping_sub(terms.address) as usize);
-        let fits = is_within(address, length.into(), terms.address, view.len() as u64)
-            && !(is_atomic && there % 8 != 0);
-        if !fits || terms.access & rights != rights {
-            return Ok(Attempt::Declined);
-        }
-        let (slot, on_gpu) = (terms.slot as usize, gpu.filter(|_| !is_atomic).map(|gpu| (gpu, view.clone())));
-
-        let channel = &self.channel;
-        channel.using.0.store(key, Ordering::SeqCst);
-        let holds = channel.loans.get(slot).is_some_and(|slot| slot.load(Ordering::SeqCst) == key)
-            && channel.access.load(Ordering::SeqCst) & target.right != 0
-            && channel.is_listening();
+        let Some(there) = lease.enter(&self.channel, target) else { return Ok(Attempt::Declined) };
         let (reach, way) = (&mut context.reach, work.way());
-        // SAFETY: `there` has as many bytes as the list, in a mapping that allows the access. It stays
-        // while we hold the latch, and for the GPU while `copying` has it.
+        if let Some((gpu, view)) = on_gpu {
+            self.borrowings.copying = Some(view);
+            // SAFETY: `there` has as many bytes as the list, and `copying` keeps it mapped.
+            unsafe { reach.start_list(gpu, work.buffers, way, there) }.map_err(general_failure)?;
+            context.note_traffic();
+            context.summon_service();
+            return Ok(Attempt::Later);
+        }
+        self.borrowings.latest = lease;
+        // SAFETY: `there` has as many bytes as the list, and stays mapped while we hold the latch.
         let outcome = unsafe {
-            match on_gpu {
-                _ if !holds => Ok(Attempt::Declined),
-                Some((gpu, view)) => {
-                    self.borrowings.copying = Some(view);
-                    reach.start_list(gpu, work.buffers, way, there).map_err(general_failure)?;
-                    context.note_traffic();
-                    context.summon_service();
-                    return Ok(Attempt::Later);
+            match work.is_atomic() {
+                false => {
+                    reach.copy_list(work.buffers, way, 0, there, target.bytes.length).map(|()| Attempt::Done)
                 }
-                None if is_atomic => {
+                true if there % 8 != 0 => Ok(Attempt::Declined),
+                true => {
                     let old = apply_atomic(work.request.opcode, there, work.operands());
                     reach
                         .copy_list(work.buffers, Way::Scatter, 0, (&raw const old) as usize, 8)
                         .map(|()| Attempt::Done)
                 }
-                None => reach.copy_list(work.buffers, way, 0, there, length).map(|()| Attempt::Done),
             }
         };
-        channel.using.0.store(0, Ordering::Release);
+        self.channel.stop_using();
         outcome
     }
 
@@ -207,7 +243,7 @@ impl Outbound {
     pub fn finish_copy(&mut self, context: &Context) -> std::result::Result<bool, Failure> {
         let done = context.reach.copies_are_done().map_err(general_failure)?;
         if done {
-            self.channel.using.0.store(0, Ordering::Release);
+            self.channel.stop_using();
             self.borrowings.copying = None;
         }
         Ok(done)

@@ -25,7 +25,7 @@ pub type Pair = Latch<Engine>;
 /// What has happened since the service thread's last visit.
 #[derive(Default)]
 pub struct Activity {
-    pub polled: bool,
+    polled: bool,
     traffic: bool,
     /// Long messages are on their way.
     bulk: bool,
@@ -86,7 +86,10 @@ pub struct Engine {
     link: Option<Arc<Link>>,
     /// Whether all that follows from ERR has been done.
     is_wound_up: bool,
+    /// Whether a completion queue has stopped polling it.
+    is_dormant: bool,
     pub peer_is_gone: bool,
+    last_poll: Option<Instant>,
     last_traffic: Instant,
     last_bulk: Option<Instant>,
     last_raised_flags: Instant,
@@ -96,7 +99,7 @@ impl Engine {
     /// How long after the last packet a program that polls is trusted to go on doing so.
     const TRUST: Duration = Duration::from_millis(50);
     /// How long the service thread spins for the next piece of a long message.
-    const LINGER: Duration = Duration::from_micros(100);
+    const LINGER: Duration = Duration::from_micros(30);
 
     pub fn new(context: Context, responder: Responder) -> Self {
         let now = Instant::now();
@@ -106,7 +109,9 @@ impl Engine {
             responder,
             link: None,
             is_wound_up: false,
+            is_dormant: false,
             peer_is_gone: false,
+            last_poll: None,
             last_traffic: now,
             last_bulk: None,
             last_raised_flags: now,
@@ -116,6 +121,11 @@ impl Engine {
     /// The work of a poll that has room for `enough` receive completions.
     #[inline(always)]
     pub fn advance(&mut self, enough: usize) {
+        self.context.activity.polled = true;
+        if self.is_dormant {
+            // Its other completion queue has set it aside, so the service thread takes the next message.
+            return;
+        }
         self.responder.advance(&mut self.context, enough);
         if self.requester.awaits_news() {
             self.requester.advance(&mut self.context);
@@ -124,6 +134,7 @@ impl Engine {
     }
 
     pub fn advance_all(&mut self) {
+        self.stir();
         self.responder.advance(&mut self.context, usize::MAX);
         if self.context.attributes.state != GPURDMA_QP_ERR {
             self.requester.advance(&mut self.context);
@@ -136,6 +147,25 @@ impl Engine {
     pub fn settle(&mut self) {
         if self.context.attributes.state >= GPURDMA_QP_SQD {
             self.settle_unusual_state();
+        }
+    }
+
+    /// Returns whether nothing can come of polling until [`Engine::stir`].
+    pub fn try_lie_dormant(&mut self) -> bool {
+        let is_quiet = !self.context.is_watched && self.requester.is_idle();
+        let may = is_quiet && !self.requester.has_completions() && self.responder.inbox.completions() == 0;
+        self.is_dormant |= may;
+        may
+    }
+
+    /// Comes before anything that could give a completion, so that a poll finds it once the alarm has gone off.
+    #[inline(always)]
+    pub fn stir(&mut self) {
+        if self.is_dormant {
+            self.is_dormant = false;
+            let Context { send_alarm, receive_alarm, number, .. } = &self.context;
+            send_alarm.stir(*number);
+            receive_alarm.stir(*number);
         }
     }
 
@@ -200,8 +230,7 @@ impl Engine {
     pub fn reset(&mut self) {
         self.requester.await_copy(&self.context);
         self.requester = Requester::default();
-        self.responder.disconnect();
-        self.responder.inbox.clear();
+        self.responder.reset();
         self.context.attributes =
             Attributes { capacity: self.context.attributes.capacity, ..Default::default() };
         (self.link, self.is_wound_up, self.peer_is_gone) = (None, false, false);
@@ -250,9 +279,13 @@ impl Engine {
 
     pub fn note_hang_up(&mut self, link: &Arc<Link>) {
         let is_ours = self.link.as_ref().is_some_and(|own| Arc::ptr_eq(own, link));
-        // A peer that leaves in good order closes our channel first. Then only new requests fail.
-        let was_killed =
-            is_ours && self.requester.outbound.as_ref().is_none_or(|outbound| !outbound.channel.is_closed());
+        // A peer that leaves in good order ends its channels first. Then only new requests fail.
+        let is_cut_off =
+            |inbound: &Inbound| Arc::ptr_eq(&inbound.link, link) && !inbound.channel.is_abandoned();
+        let was_killed = match &self.requester.outbound {
+            Some(outbound) => is_ours && !outbound.channel.is_closed(),
+            None => self.responder.inbounds.iter().any(is_cut_off),
+        };
         self.peer_is_gone |= is_ours;
         self.advance_all();
         self.responder.prune();
@@ -285,7 +318,10 @@ impl Engine {
         self.last_bulk =
             activity.bulk.then_some(now).or(self.last_bulk.filter(|&last| now - last < Self::LINGER));
         let is_awaited = self.context.send_alarm.is_armed() || self.context.receive_alarm.is_armed();
-        if activity.polled && !is_awaited && now - self.last_traffic < Self::TRUST {
+        // Visits can follow each other too closely for a poll to come in between.
+        self.last_poll =
+            activity.polled.then_some(now).or(self.last_poll.filter(|&last| now - last < TICK / 2));
+        if self.last_poll.is_some() && !is_awaited && now - self.last_traffic < Self::TRUST {
             self.last_bulk = None;
             return Next::Tick;
         }

@@ -27,15 +27,12 @@ pub struct Extent {
     pub gpu: Option<&'static Gpu>,
 }
 
-#[inline(always)]
-pub fn is_within(address: u64, length: u64, start: u64, room: u64) -> bool {
-    length <= room && address.wrapping_sub(start) <= room - length
-}
-
 impl Extent {
     #[inline(always)]
     pub fn allows(&self, address: u64, length: u64, rights: u32) -> bool {
-        self.access & rights == rights && is_within(address, length, self.address, self.length)
+        self.access & rights == rights
+            && length <= self.length
+            && address.wrapping_sub(self.address) <= self.length - length
     }
 }
 
@@ -52,11 +49,10 @@ impl Loan {
     const PATIENCE: Duration = Duration::from_secs(10);
 
     fn is_in_use(&self, key: u32) -> bool {
-        self.channel.using.0.load(Ordering::SeqCst) == key && !self.link.is_dead()
+        self.channel.is_using(key) && !self.link.is_dead()
     }
 
-    /// The borrower announces a key and then checks its slot. We clear the slot and then check for
-    /// the announcement, so one of us sees the other.
+    /// Returns once no borrower touches the region.
     pub fn recall_all(loans: &[Self], key: u32) -> Result<()> {
         for loan in loans {
             loan.channel.loans[loan.slot].store(0, Ordering::SeqCst);

@@ -187,17 +187,24 @@ impl Link {
         unsent.is_empty()
     }
 
-    /// The next message, if one has come. An error means that none ever will.
-    pub fn receive(&self) -> io::Result<Option<(Message, Option<File>)>> {
+    /// `None` if no message has come yet. An error means that none ever will.
+    pub fn next_brings_file(&self) -> io::Result<Option<bool>> {
+        match self.socket.peek() {
+            Ok((length, brings_file)) if length == size_of::<Message>() => Ok(Some(brings_file)),
+            Ok(_) => Err(ErrorKind::UnexpectedEof.into()),
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(None),
+            // A reset is reported once, ahead of what the peer sent before it closed.
+            Err(cause) if cause.kind() == ErrorKind::ConnectionReset => self.next_brings_file(),
+            Err(cause) => Err(cause),
+        }
+    }
+
+    /// The message that [`Link::next_brings_file`] has found.
+    pub fn receive(&self) -> io::Result<(Message, Option<File>)> {
         let mut message = Message::zeroed();
         match self.socket.receive(bytemuck::bytes_of_mut(&mut message)) {
-            Ok((length, file)) if length == size_of::<Message>() => Ok(Some((message, file.map(File::from)))),
-            Ok(_) => Err(ErrorKind::UnexpectedEof.into()),
-            // A reset is reported once, ahead of what the peer sent before it closed.
-            Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::ConnectionReset) => {
-                Ok(None)
-            }
-            Err(cause) => Err(cause),
+            Err(cause) if cause.kind() == ErrorKind::ConnectionReset => self.receive(),
+            received => Ok((message, received?.map(File::from))),
         }
     }
 

@@ -28,7 +28,7 @@ pub fn open() -> Result<Box<dyn provider::Nic>> {
     let hub = Arc::new(Hub::new()?);
     let listener = Socket::listen(&socket_name(&hub.gid))
         .map_err(|cause| Error::os("create the shm device's socket", cause))?;
-    let service = Service::new(Arc::clone(&hub), listener);
+    let service = Service::new(Arc::clone(&hub), listener)?;
     Ok(Box::new(Nic { hub, service: Some(wait::spawn("gpurdma-shm", move || service.run())?) }))
 }
 

@@ -30,6 +30,7 @@ pub struct Outbound {
     /// Counts of packets.
     pub sent: u32,
     pub acknowledged: u32,
+    announced: u32,
     /// Running positions in the data ring, and for each packet that uses it, its number and end.
     data_head: u32,
     data_tail: u32,
@@ -37,6 +38,8 @@ pub struct Outbound {
     pub fetches: VecDeque<Fetch>,
     /// How the first packet that is not acknowledged has failed.
     pub broken: Option<Failure>,
+    /// Unreliable messages have waited for it in vain, and wait no more until one gets through.
+    pub is_unresponsive: bool,
     pub borrowings: Borrowings,
 }
 
@@ -47,6 +50,8 @@ pub fn has_reached(count: u32, goal: u32) -> bool {
 }
 
 impl Outbound {
+    const CLAIMED_AT_ONCE: u32 = 16;
+
     pub fn attach(context: &mut Context, link: Arc<Link>, to: Endpoint, psn: u32) -> Result<Self> {
         let (channel, file) = Channel::create()?;
         let (from, gid, qp_type) = (context.number, context.hub.gid, context.qp_type as u32);
@@ -61,11 +66,13 @@ impl Outbound {
             to,
             sent: 0,
             acknowledged: 0,
+            announced: 0,
             data_head: 0,
             data_tail: 0,
             data_ends: VecDeque::new(),
             fetches: VecDeque::new(),
             broken: None,
+            is_unresponsive: false,
             borrowings: Borrowings::default(),
         })
     }
@@ -121,11 +128,32 @@ impl Outbound {
     pub fn publish(&mut self, head: Head) {
         self.next_cell().publish(self.sent, head);
         self.sent = self.sent.wrapping_add(1);
+        if self.sent.is_multiple_of(Self::CLAIMED_AT_ONCE) {
+            self.claim_cells();
+        }
     }
 
-    /// Follows a batch of packets.
+    /// Takes the cache lines of coming cells from the responder in one go. Each post ends in a locked
+    /// instruction, which would wait for its own line. A prefetch does not take a line that is shared.
+    #[inline(never)]
+    fn claim_cells(&self) {
+        let ahead = 2 * Self::CLAIMED_AT_ONCE..3 * Self::CLAIMED_AT_ONCE;
+        if self.sent.wrapping_sub(self.acknowledged) + ahead.end <= CELLS {
+            ahead.for_each(|ahead| self.channel.cell(self.sent.wrapping_add(ahead)).touch());
+        }
+    }
+
+    /// Follows a batch of requests.
     #[inline(always)]
-    pub fn ring_doorbell(&self) {
+    pub fn ring_doorbell(&mut self) {
+        if std::mem::replace(&mut self.announced, self.sent) != self.sent {
+            self.channel.sent.0.store(self.sent, Ordering::Release);
+            self.wake_responder();
+        }
+    }
+
+    #[inline(always)]
+    fn wake_responder(&self) {
         if self.channel.wake_responder.take() {
             self.link.wake(self.to.number);
         }
@@ -168,8 +196,8 @@ impl Outbound {
 
 impl Drop for Outbound {
     fn drop(&mut self) {
-        self.channel.using.0.store(0, Ordering::Release);
+        self.channel.stop_using();
         self.channel.abandon();
-        self.ring_doorbell();
+        self.wake_responder();
     }
 }

@@ -81,7 +81,7 @@ impl Qp {
         let distinct = if std::ptr::eq(send, receive) { &[send][..] } else { &[send, receive] };
         let join = |cq: &&Cq| {
             let (sends, receives) = (std::ptr::eq(*cq, send), std::ptr::eq(*cq, receive));
-            cq.members.lock().add(Member { pair: Arc::clone(&pair), sends, receives });
+            cq.members.lock().add(Member { pair: Arc::clone(&pair), number, sends, receives });
             Arc::clone(&cq.members)
         };
         let completion_queues = distinct.iter().map(join).collect();
@@ -96,7 +96,9 @@ impl Qp {
         if state < GPURDMA_QP_RTS {
             return Err(not_ready("sends", state, "RTS"));
         }
+        engine.stir();
         let outcome = post(engine);
+        engine.responder.pace.reset();
         engine.requester.ring_doorbell(&mut engine.context);
         engine.settle();
         outcome
@@ -105,7 +107,7 @@ impl Qp {
 
 impl Drop for Qp {
     fn drop(&mut self) {
-        self.completion_queues.iter().for_each(|members| members.lock().remove(&self.pair));
+        self.completion_queues.iter().for_each(|members| members.lock().remove(self.number));
         let mut engine = self.pair.lock();
         engine.reset();
         engine.responder.withdraw_offers();
@@ -169,6 +171,7 @@ impl provider::Qp for Qp {
         if state == GPURDMA_QP_RESET {
             return Err(not_ready("receives", state, "INIT"));
         }
+        engine.stir();
         if engine.context.qp_type != QpType::Rc && engine.responder.inbox.own.posted.is_empty() {
             // What came too early is lost, as on a card.
             engine.advance_all();

@@ -34,7 +34,7 @@ pub enum Way {
 
 impl Way {
     #[inline(always)]
-    fn order(self, own: usize, other: usize) -> (usize, usize) {
+    pub fn order(self, own: usize, other: usize) -> (usize, usize) {
         if self == Self::Scatter { (other, own) } else { (own, other) }
     }
 }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::bell::Bell;
 use super::channel::Channel;
 use super::engine::Pair;
 use super::hub::Hub;
@@ -42,19 +43,23 @@ pub struct Service {
     hub: Arc<Hub>,
     listener: Socket,
     accepts_from: Instant,
+    /// Makes room for the file that a message brings, even if the program has used up its descriptors.
+    spare_descriptor: Option<Bell>,
     accepted: Vec<Arc<Link>>,
     watched: FxHashMap<u32, Watched>,
 }
 
 impl Service {
-    pub fn new(hub: Arc<Hub>, listener: Socket) -> Self {
-        Self {
+    pub fn new(hub: Arc<Hub>, listener: Socket) -> Result<Self> {
+        let (spare_descriptor, accepts_from) = (Some(Bell::new()?), Instant::now());
+        Ok(Self {
             hub,
             listener,
-            accepts_from: Instant::now(),
+            accepts_from,
+            spare_descriptor,
             accepted: Vec::new(),
             watched: FxHashMap::default(),
-        }
+        })
     }
 
     pub fn run(mut self) {
@@ -140,11 +145,17 @@ impl Service {
     fn read(&mut self, link: &Arc<Link>) {
         const AT_A_TIME: usize = 256;
         for _ in 0..AT_A_TIME {
-            match link.receive() {
-                Ok(Some((message, file))) => self.deliver(link, &message, file),
+            let brings_file = match link.next_brings_file() {
+                Ok(Some(brings_file)) => brings_file,
                 Ok(None) => return,
                 Err(_) => return self.bury(link),
+            };
+            self.spare_descriptor.take_if(|_| brings_file);
+            match link.receive() {
+                Ok((message, file)) => self.deliver(link, &message, file),
+                Err(_) => link.hang_up(),
             }
+            self.spare_descriptor = self.spare_descriptor.take().or_else(|| Bell::new().ok());
         }
     }
 

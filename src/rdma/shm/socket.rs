@@ -153,17 +153,25 @@ impl Socket {
         checked(unsafe { libc::sendmsg(self.0, &envelope, libc::MSG_NOSIGNAL) }).map(drop)
     }
 
-    /// The packet's length, which is 0 at the end. Its descriptor is lost if this process may have no more.
-    pub fn receive(&self, bytes: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
+    /// The next packet's length, which is 0 at the end, and whether it has a descriptor.
+    pub fn peek(&self) -> io::Result<(usize, bool)> {
+        let mut nothing = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 };
+        let mut envelope = envelope(&mut nothing, None);
+        // SAFETY: the envelope has room for nothing.
+        let length =
+            checked(unsafe { libc::recvmsg(self.0, &mut envelope, libc::MSG_PEEK | libc::MSG_TRUNC) })?;
+        Ok((length, envelope.msg_flags & libc::MSG_CTRUNC != 0))
+    }
+
+    /// The packet's descriptor is lost if this process may have no more.
+    pub fn receive(&self, bytes: &mut [u8]) -> io::Result<Option<OwnedFd>> {
         let mut content = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         let mut enclosure = Enclosure::new(-1);
         let mut envelope = envelope(&mut content, Some(&mut enclosure));
         // SAFETY: all that the envelope points at is live and of the lengths given.
-        let length = checked(unsafe {
-            libc::recvmsg(self.0, &mut envelope, libc::MSG_CMSG_CLOEXEC | libc::MSG_TRUNC)
-        })?;
+        checked(unsafe { libc::recvmsg(self.0, &mut envelope, libc::MSG_CMSG_CLOEXEC) })?;
         // SAFETY: descriptors are the only control data that this socket takes, and the kernel has made it for us.
-        Ok((length, unsafe { adopt(enclosure.descriptor) }.ok()))
+        Ok(unsafe { adopt(enclosure.descriptor) }.ok())
     }
 
     /// Ends the connection for both sides, while the descriptor may still be in use.

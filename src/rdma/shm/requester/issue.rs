@@ -21,8 +21,9 @@ use crate::rdma::{Buffer, QpType, SendRequest};
 
 /// Up to this length, following earlier packets is quicker than waiting for them to go direct.
 const WORTH_A_PACKET: u32 = 4 << 10;
-/// From this length, a send from the GPU asks for the receive's address and is copied straight there.
-const WORTH_A_PROBE: u32 = 32 << 10;
+/// From these lengths, a send asks for the receive's address and is copied straight there.
+const WORTH_A_PROBE: u32 = 256 << 10;
+const WORTH_A_PROBE_ON_GPU: u32 = 32 << 10;
 /// How long an unreliable message waits for room before it is lost.
 const PATIENCE_WITH_LOSS: Duration = Duration::from_secs(2);
 
@@ -115,25 +116,52 @@ impl Cursor {
 }
 
 impl Requester {
-    /// The way of small reliable sends from host memory. It changes nothing unless it succeeds.
+    /// The way of the commonest reliable requests on one buffer of host memory: small sends, and writes and
+    /// reads on the latest loan. It changes nothing unless it succeeds.
     #[inline(always)]
-    pub(super) fn try_short_send(&mut self, context: &mut Context, work: &Work) -> bool {
-        let (Some(outbound), [buffer]) = (&mut self.outbound, work.buffers) else { return false };
-        let is_plain = matches!(work.request.opcode, GPURDMA_WR_SEND | GPURDMA_WR_SEND_IMMEDIATE)
-            && work.request.flags & GPURDMA_SEND_FENCE == 0
-            && context.qp_type == QpType::Rc;
-        if !is_plain || buffer.length > SHORT_BYTES || !outbound.has_free_cell() {
+    pub(super) fn try_shortcut(&mut self, context: &mut Context, work: &Work) -> bool {
+        let (Some(outbound), [buffer], request) = (&mut self.outbound, work.buffers, work.request) else {
+            return false;
+        };
+        if request.flags & GPURDMA_SEND_FENCE != 0 || context.qp_type != QpType::Rc {
             return false;
         }
-        let way = if work.request.flags & GPURDMA_SEND_INLINE != 0 { Way::Inline } else { Way::Gather };
+        let way = work.way();
         let Ok(Place { address, gpu: None }) = context.reach.local(buffer, way) else { return false };
-        let (head, ticket) =
-            (work.head(context, buffer.length, SHORT), work.ticket(context, outbound.sent.wrapping_add(1)));
-        // SAFETY: the buffer has been checked, and fits the body of a cell.
-        unsafe { copy_on_host(address, outbound.next_cell().body(), buffer.length as usize) };
-        outbound.publish(head);
-        self.launch(ticket);
-        true
+        match request.opcode {
+            GPURDMA_WR_SEND | GPURDMA_WR_SEND_IMMEDIATE
+                if buffer.length <= SHORT_BYTES && outbound.has_free_cell() =>
+            {
+                let (head, ticket) = (
+                    work.head(context, buffer.length, SHORT),
+                    work.ticket(context, outbound.sent.wrapping_add(1)),
+                );
+                // SAFETY: the buffer has been checked, and fits the body of a cell.
+                unsafe { copy_on_host(address, outbound.next_cell().body(), buffer.length as usize) };
+                outbound.publish(head);
+                self.launch(ticket);
+                true
+            }
+            GPURDMA_WR_WRITE | GPURDMA_WR_READ if self.in_flight.is_empty() => {
+                let bytes = Buffer {
+                    address: request.remote_address,
+                    length: buffer.length,
+                    key: request.remote_key,
+                };
+                let right = if way == Way::Scatter {
+                    GPURDMA_ACCESS_REMOTE_READ
+                } else {
+                    GPURDMA_ACCESS_REMOTE_WRITE
+                };
+                // SAFETY: the buffer has been checked.
+                let copied = unsafe { outbound.try_latest_loan(address, way, &Target { bytes, right }) };
+                if copied {
+                    self.end(context, work.ticket(context, 0), GPURDMA_WC_SUCCESS);
+                }
+                copied
+            }
+            _ => false,
+        }
     }
 
     /// Takes the oldest request that is not in flight as far as it can go now.
@@ -167,8 +195,10 @@ impl Requester {
             return Err(GPURDMA_WC_LOCAL_LENGTH);
         }
         let gpu = context.reach.survey(work.buffers, work.way())?;
-        if context.qp_type == QpType::Ud {
-            self.turn_to(context, work.destination)?;
+        match context.qp_type {
+            QpType::Ud => self.turn_to(context, work.destination)?,
+            QpType::Uc => self.turn_to(context, context.peer())?,
+            _ => {}
         }
         let is_reliable = context.qp_type == QpType::Rc;
         let Some(outbound) = &mut self.outbound else { return Ok(!is_reliable) };
@@ -182,26 +212,26 @@ impl Requester {
             };
         }
         let (is_sound, before) = (transmission.outbound.is_sound(), *transmission.stage);
-        let is_unseen = transmission.outbound.channel.standing() == Standing::Unseen
-            && !transmission.outbound.link.is_dead();
         if is_sound && transmission.advance(context)? {
-            self.stall = Stall::default();
+            (outbound.is_unresponsive, self.stall) = Default::default();
             return Ok(true);
         }
-        if *transmission.stage != before || self.is_copying() {
-            self.stall = Stall::default();
+        if *transmission.stage != before || outbound.borrowings.copying.is_some() {
+            (outbound.is_unresponsive, self.stall) = Default::default();
         }
         context.summon_service();
-        let is_lost = !(is_sound || is_unseen) || self.stall.duration() > PATIENCE_WITH_LOSS;
+        let is_unseen = outbound.channel.standing() == Standing::Unseen && !outbound.link.is_dead();
+        outbound.is_unresponsive |= self.stall.duration() > PATIENCE_WITH_LOSS;
+        let is_lost = !(is_sound || is_unseen) || outbound.is_unresponsive;
         if is_lost {
             self.await_copy(context);
         }
         Ok(is_lost)
     }
 
-    /// Makes `outbound` the way to a datagram's destination, or `None` if there is no such device.
+    /// Makes `outbound` the way to an unreliable message's destination, or `None` if there is no such device.
     fn turn_to(&mut self, context: &mut Context, destination: Endpoint) -> Result<(), Failure> {
-        if let Some(other) = self.outbound.take_if(|outbound| outbound.to != destination) {
+        if let Some(mut other) = self.outbound.take_if(|outbound| outbound.to != destination) {
             other.ring_doorbell();
             self.other_destinations.insert(other.to, other);
             self.stall = Stall::default();
@@ -209,10 +239,11 @@ impl Requester {
         if self.outbound.is_none() {
             self.outbound = self.other_destinations.remove(&destination);
         }
-        // A queue pair that has been reset since an earlier datagram needs a new channel.
+        // A queue pair that has been reset since an earlier message needs a new channel.
         if self.cursor.has_begun() || self.outbound.as_ref().is_some_and(|outbound| !outbound.is_closed()) {
             return Ok(());
         }
+        self.await_copy(context);
         self.other_destinations.retain(|_, outbound| !outbound.is_closed());
         self.outbound = match context.hub.link_to(&destination.gid) {
             Ok(link) => Some(Outbound::attach(context, link, destination, 0).map_err(general_failure)?),
@@ -260,7 +291,8 @@ impl Transmission<'_> {
         }
         let right = right_for(request.opcode);
         let is_candidate = match right {
-            None => self.gpu.is_some() && self.total >= WORTH_A_PROBE && context.qp_type == QpType::Rc,
+            None if context.qp_type != QpType::Rc => false,
+            None => self.total >= if self.gpu.is_some() { WORTH_A_PROBE_ON_GPU } else { WORTH_A_PROBE },
             Some(_) => request.remote_key & LENDABLE != 0 && self.total != 0,
         };
         if !is_candidate {

@@ -87,6 +87,7 @@ struct Stall {
     polls: u32,
     since: Option<Instant>,
     nudged: bool,
+    should_yield: bool,
 }
 
 impl Stall {
@@ -124,7 +125,7 @@ impl Requester {
         }
         self.occupied += 1;
         let is_next = self.backlog.is_empty() && context.attributes.state == GPURDMA_QP_RTS;
-        if !(is_next && self.try_short_send(context, work)) {
+        if !(is_next && self.try_shortcut(context, work)) {
             self.post_in_general(context, work, is_next);
         }
         Ok(())
@@ -146,7 +147,7 @@ impl Requester {
     /// Follows a batch of posts.
     #[inline(always)]
     pub fn ring_doorbell(&mut self, context: &mut Context) {
-        if let Some(outbound) = &self.outbound {
+        if let Some(outbound) = &mut self.outbound {
             outbound.ring_doorbell();
             if !outbound.is_sound() {
                 context.summon_service();
@@ -299,7 +300,7 @@ impl Requester {
             }
         }
         self.backlog = backlog;
-        self.outbound.iter().for_each(Outbound::ring_doorbell);
+        self.outbound.iter_mut().for_each(Outbound::ring_doorbell);
     }
 
     fn connection_failure(&mut self, context: &Context) -> Option<Failure> {
@@ -320,14 +321,22 @@ impl Requester {
     fn nudge(&mut self) {
         let stall = &mut self.stall;
         stall.polls = stall.polls.wrapping_add(1);
-        if let Some(outbound) = self.outbound.as_ref().filter(|outbound| !outbound.is_drained())
+        if let Some(outbound) =
+            self.outbound.as_ref().filter(|outbound| outbound.borrowings.copying.is_none())
             && stall.polls.is_multiple_of(32)
-            && !stall.nudged
             && stall.duration() > Self::NUDGE_AFTER
         {
-            stall.nudged = true;
-            outbound.link.wake(outbound.to.number);
+            stall.should_yield = true;
+            if !std::mem::replace(&mut stall.nudged, true) {
+                outbound.link.wake(outbound.to.number);
+            }
         }
+    }
+
+    /// Whether the thread that it waits for may be waiting for this core.
+    #[inline(always)]
+    pub fn should_yield(&mut self) -> bool {
+        self.stall.should_yield && std::mem::take(&mut self.stall.should_yield)
     }
 
     #[inline(always)]

@@ -1,0 +1,282 @@
+//! Matching packets with receives, and keeping the completions until they are polled.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::Inbound;
+use super::packet::{Hitch, INVALID, Packet, right_for, serve_one_sided};
+use crate::rdma::abi::*;
+use crate::rdma::shm::channel::{Cell, Head, PIECE, PROBE, SHORT, SHORT_BYTES, SOLICITED};
+use crate::rdma::shm::engine::Context;
+use crate::rdma::shm::link::Endpoint;
+use crate::rdma::shm::reach::{Place, Way, copy_on_host};
+use crate::rdma::shm::receives::{Receive, Receives, SharedReceives};
+use crate::rdma::shm::{Failure, MTU};
+use crate::rdma::work::total_length;
+use crate::rdma::{Completion, QpType};
+
+/// A receive that has ended.
+#[derive(Clone, Copy)]
+struct Arrival {
+    id: u64,
+    length: u32,
+    immediate: u32,
+    source: u32,
+    status: u8,
+    opcode: u8,
+    flags: u8,
+}
+
+impl Arrival {
+    #[inline(always)]
+    fn of(id: u64, head: &Head, source: u32) -> Self {
+        let (opcode, flags) = match head.opcode.into() {
+            GPURDMA_WR_SEND => (GPURDMA_WC_RECEIVE, 0),
+            GPURDMA_WR_SEND_IMMEDIATE => (GPURDMA_WC_RECEIVE, GPURDMA_WC_HAS_IMMEDIATE),
+            GPURDMA_WR_SEND_INVALIDATE => (GPURDMA_WC_RECEIVE, GPURDMA_WC_HAS_INVALIDATED),
+            _ => (GPURDMA_WC_RECEIVE_WRITE_IMMEDIATE, GPURDMA_WC_HAS_IMMEDIATE),
+        };
+        let immediate = if flags == 0 { 0 } else { head.immediate };
+        Self {
+            id,
+            length: head.total,
+            immediate,
+            source,
+            status: 0,
+            opcode: opcode as u8,
+            flags: flags as u8,
+        }
+    }
+
+    fn failed(id: u64, failure: Failure) -> Self {
+        Self {
+            id,
+            length: 0,
+            immediate: 0,
+            source: 0,
+            status: failure as u8,
+            opcode: GPURDMA_WC_RECEIVE as u8,
+            flags: 0,
+        }
+    }
+}
+
+/// The receive queue, and what has come of its requests.
+pub struct Inbox {
+    pub own: Receives,
+    pub shared: Option<Arc<SharedReceives>>,
+    /// The receive that a message in pieces is filling.
+    filling: Option<Receive>,
+    arrivals: VecDeque<Arrival>,
+}
+
+impl Inbox {
+    pub fn new(depth: u32, shared: Option<Arc<SharedReceives>>) -> Self {
+        Self { own: Receives::new(depth), shared, filling: None, arrivals: VecDeque::new() }
+    }
+
+    #[inline(always)]
+    fn arrive(&mut self, context: &Context, arrival: Arrival, head_flags: u8) {
+        self.arrivals.push_back(arrival);
+        context.receive_alarm.note_completion(arrival.status != 0 || head_flags & SOLICITED != 0);
+    }
+
+    fn claim(&mut self, context: &Context) -> Result<Receive, Hitch> {
+        let next = self.filling.take().or_else(|| match &self.shared {
+            Some(shared) => shared.take(&context.hub),
+            None => self.own.posted.pop_front(),
+        });
+        next.ok_or(Hitch::NoReceive)
+    }
+
+    /// The way of a small send into one buffer of host memory. It changes nothing unless it succeeds.
+    #[inline(always)]
+    pub(super) fn try_short_send(
+        &mut self,
+        context: &mut Context,
+        cell: &Cell,
+        head: &Head,
+        source: u32,
+    ) -> bool {
+        let Some(Receive { id, buffers }) = self.own.posted.front() else { return false };
+        let is_short = head.flags & !SOLICITED == SHORT
+            && matches!(head.opcode.into(), GPURDMA_WR_SEND | GPURDMA_WR_SEND_IMMEDIATE)
+            && context.qp_type == QpType::Rc;
+        let [buffer] = &buffers[..] else { return false };
+        if !is_short || head.total > SHORT_BYTES.min(buffer.length) || self.filling.is_some() {
+            return false;
+        }
+        let Ok(Place { address, gpu: None }) = context.reach.local(buffer, Way::Scatter) else {
+            return false;
+        };
+        // SAFETY: the length fits both the cell's body and the checked buffer.
+        unsafe { copy_on_host(cell.body(), address, head.total as usize) };
+        self.arrive(context, Arrival::of(*id, head, source), head.flags);
+        self.own.posted.pop_front();
+        true
+    }
+
+    #[inline(never)]
+    pub(super) fn carry_out(
+        &mut self,
+        context: &mut Context,
+        inbound: &Inbound,
+        head: Head,
+    ) -> Result<(), Hitch> {
+        let packet =
+            Packet::read(&inbound.channel, inbound.channel.cell(inbound.consumed), head).ok_or(INVALID)?;
+        if packet.detail.length >= PIECE / 4 {
+            context.note_bulk();
+        }
+        let opcode = head.opcode.into();
+        match (opcode, context.qp_type) {
+            (GPURDMA_WR_SEND | GPURDMA_WR_SEND_IMMEDIATE, QpType::Ud) => {
+                let fits = packet.detail.key == context.attributes.qkey
+                    && packet.detail.length == head.total
+                    && head.total <= MTU;
+                if fits { self.take_send(context, &packet, &inbound.from) } else { Err(INVALID) }
+            }
+            (_, QpType::Ud) => Err(INVALID),
+            (GPURDMA_WR_SEND | GPURDMA_WR_SEND_IMMEDIATE | GPURDMA_WR_SEND_INVALIDATE, _) => {
+                self.take_send(context, &packet, &inbound.from)
+            }
+            (GPURDMA_WR_WRITE | GPURDMA_WR_WRITE_IMMEDIATE, _) | (_, QpType::Rc) => {
+                serve_one_sided(context, &packet, right_for(opcode).ok_or(INVALID)?)?;
+                if opcode == GPURDMA_WR_WRITE_IMMEDIATE && packet.is_last() {
+                    let receive = self.claim(context)?;
+                    self.arrive(context, Arrival::of(receive.id, &head, inbound.from.number), head.flags);
+                }
+                Ok(())
+            }
+            _ => Err(INVALID),
+        }
+    }
+
+    fn take_send(&mut self, context: &mut Context, packet: &Packet, from: &Endpoint) -> Result<(), Hitch> {
+        if packet.detail.offset != 0 && self.filling.is_none() {
+            return Err(INVALID);
+        }
+        let receive = self.claim(context)?;
+        match fill(context, packet, &receive, from) {
+            Ok(None) => self.filling = Some(receive),
+            Ok(Some(arrival)) => self.arrive(context, arrival, packet.head.flags),
+            Err(failure) => {
+                self.arrive(context, Arrival::failed(receive.id, failure), 0);
+                let is_too_long = failure == GPURDMA_WC_LOCAL_LENGTH;
+                return Err(Hitch::ReceiveFailed(if is_too_long {
+                    GPURDMA_WC_REMOTE_INVALID_REQUEST
+                } else {
+                    GPURDMA_WC_REMOTE_OPERATION
+                }));
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    pub fn flush(&mut self, context: &Context) {
+        while let Some(receive) = self.filling.take().or_else(|| self.own.posted.pop_front()) {
+            self.arrive(context, Arrival::failed(receive.id, GPURDMA_WC_FLUSHED), 0);
+        }
+    }
+
+    /// Forgets every receive, with no completion.
+    pub fn clear(&mut self) {
+        let taken = self.arrivals.drain(..).count()
+            + self.filling.take().iter().count()
+            + self.own.posted.drain(..).count();
+        self.vacate(taken);
+    }
+
+    #[inline(always)]
+    fn vacate(&mut self, places: usize) {
+        match &self.shared {
+            Some(shared) => shared.vacate(places as u32),
+            None => self.own.occupied -= places as u32,
+        }
+    }
+
+    #[inline(always)]
+    pub fn completions(&self) -> usize {
+        self.arrivals.len()
+    }
+
+    #[inline(always)]
+    pub fn harvest(&mut self, qp_number: u32, out: &mut [Completion]) -> usize {
+        let mut count = 0;
+        while count < out.len()
+            && let Some(Arrival { id, length, immediate, source, status, opcode, flags }) =
+                self.arrivals.pop_front()
+        {
+            let (status, opcode, flags) = (status.into(), opcode.into(), flags.into());
+            out[count] = Completion {
+                id,
+                status,
+                opcode,
+                length,
+                immediate,
+                qp_number,
+                source_qp_number: source,
+                flags,
+                ..Default::default()
+            };
+            count += 1;
+        }
+        if count != 0 {
+            self.vacate(count);
+        }
+        count
+    }
+}
+
+/// Copies a piece of a send into its receive, and gives the arrival if it was the last.
+fn fill(
+    context: &mut Context,
+    packet: &Packet,
+    receive: &Receive,
+    from: &Endpoint,
+) -> Result<Option<Arrival>, Failure> {
+    let Packet { head, detail, .. } = packet;
+    let lead = if context.qp_type == QpType::Ud { GPURDMA_GRH_BYTES } else { 0 };
+    if u64::from(head.total) + u64::from(lead) > total_length(&receive.buffers) {
+        return Err(GPURDMA_WC_LOCAL_LENGTH);
+    }
+    if head.flags & PROBE != 0 {
+        let whole = receive.buffers.first().filter(|buffer| buffer.length >= head.total);
+        packet.cell.set_words(whole.map_or([0; 2], |buffer| [buffer.address, buffer.key.into()]));
+        return Ok(None);
+    }
+    let mut arrival = Arrival::of(receive.id, head, from.number);
+    // SAFETY: the packet has that much data.
+    unsafe {
+        context.reach.copy_list(
+            &receive.buffers,
+            Way::Scatter,
+            lead + detail.offset,
+            packet.data,
+            detail.length,
+        )
+    }?;
+    if lead != 0 {
+        let header = route_header(from, context, head.total);
+        // SAFETY: the header has that many bytes.
+        unsafe {
+            context.reach.copy_list(&receive.buffers, Way::Scatter, 0, header.as_ptr() as usize, lead)
+        }?;
+        (arrival.length, arrival.flags) = (head.total + lead, arrival.flags | GPURDMA_WC_HAS_GRH as u8);
+    }
+    let invalidates = packet.is_last() && u32::from(head.opcode) == GPURDMA_WR_SEND_INVALIDATE;
+    if invalidates && !context.reach.keys.lock().invalidate(context.reach.domain, head.immediate) {
+        return Err(GPURDMA_WC_LOCAL_OPERATION);
+    }
+    Ok(packet.is_last().then_some(arrival))
+}
+
+/// An InfiniBand global route header.
+fn route_header(from: &Endpoint, context: &Context, length: u32) -> [u8; GPURDMA_GRH_BYTES as usize] {
+    let ([_, _, high, low], mut header) = (length.to_be_bytes(), [0; GPURDMA_GRH_BYTES as usize]);
+    header[..8].copy_from_slice(&[0x60, 0, 0, 0, high, low, 0x1b, 1]);
+    header[8..24].copy_from_slice(&from.gid);
+    header[24..].copy_from_slice(&context.hub.gid);
+    header
+}

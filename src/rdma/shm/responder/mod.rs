@@ -1,0 +1,285 @@
+//! Carrying out the packets that come to a queue pair.
+
+mod inbox;
+mod pace;
+mod packet;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use self::inbox::Inbox;
+use self::pace::Pace;
+use self::packet::Hitch;
+pub use self::packet::right_for;
+use super::Failure;
+use super::channel::{CELLS, Channel, Head, Standing};
+use super::engine::Context;
+use super::link::{Endpoint, Link};
+use super::receives::SharedReceives;
+use crate::rdma::QpType;
+use crate::rdma::abi::*;
+
+/// The pause that a `min_rnr_timer` stands for: 0.01 ms, 0.02, 0.03, 0.04, 0.06, 0.08, 0.12 and so on.
+fn rnr_pause(code: u32) -> Duration {
+    let code = if code == 0 { 32 } else { code };
+    Duration::from_micros(if code == 1 { 10 } else { (10 + 5 * u64::from(code % 2)) << (code / 2) })
+}
+
+/// The responder's end of a channel.
+pub struct Inbound {
+    pub channel: Channel,
+    pub link: Arc<Link>,
+    pub from: Endpoint,
+    pub psn: u32,
+    consumed: u32,
+    /// What the requester learns when this end is dropped.
+    farewell: Failure,
+}
+
+impl Inbound {
+    pub fn new(channel: Channel, link: Arc<Link>, from: Endpoint, psn: u32) -> Self {
+        Self { channel, link, from, psn, consumed: 0, farewell: GPURDMA_WC_RETRY_EXCEEDED }
+    }
+
+    pub fn announce(&self, standing: Standing) {
+        self.channel.set_standing(standing);
+        self.link.wake(self.from.number);
+    }
+
+    #[inline(always)]
+    fn has_packet(&self) -> bool {
+        self.channel.cell(self.consumed).holds(self.consumed)
+    }
+
+    fn is_deserted(&self) -> bool {
+        self.channel.is_abandoned() || self.link.is_dead()
+    }
+}
+
+impl Drop for Inbound {
+    fn drop(&mut self) {
+        self.channel.set_standing(Standing::Closed(self.farewell));
+        if !self.channel.is_abandoned() {
+            self.link.wake(self.from.number);
+        }
+    }
+}
+
+pub struct Responder {
+    /// At most one, unless the queue pair is UD.
+    pub inbounds: Vec<Inbound>,
+    /// Channels that the queue pair is not ready for.
+    offers: Vec<Inbound>,
+    pub inbox: Inbox,
+    /// Since when the next packet has lacked a receive.
+    starved_since: Option<Instant>,
+    pub pace: Pace,
+    /// Whether the first packet in RTR is still to come.
+    pub awaits_first: bool,
+}
+
+impl Responder {
+    pub fn new(depth: u32, shared: Option<Arc<SharedReceives>>) -> Self {
+        let inbox = Inbox::new(depth, shared);
+        Self {
+            inbounds: Vec::new(),
+            offers: Vec::new(),
+            inbox,
+            starved_since: None,
+            pace: Pace::default(),
+            awaits_first: false,
+        }
+    }
+
+    pub fn offer(&mut self, context: &mut Context, inbound: Inbound) {
+        let Some(inbound) = self.try_accept(context, inbound) else { return };
+        inbound.announce(Standing::Waiting);
+        self.offers.push(inbound);
+    }
+
+    /// Follows a change of the queue pair's attributes.
+    pub fn reconsider(&mut self, context: &mut Context) {
+        let offers = std::mem::take(&mut self.offers).into_iter().filter(|offer| !offer.is_deserted());
+        self.offers = offers.filter_map(|offer| self.try_accept(context, offer)).collect();
+        self.inbounds.iter().for_each(|inbound| self.publish_access(context, inbound));
+    }
+
+    fn try_accept(&mut self, context: &mut Context, inbound: Inbound) -> Option<Inbound> {
+        let is_peer = match context.qp_type {
+            QpType::Ud => true,
+            QpType::Rc => inbound.from == context.peer() && inbound.psn == context.attributes.rq_psn,
+            _ => inbound.from == context.peer(),
+        };
+        if !is_peer || !(GPURDMA_QP_RTR..GPURDMA_QP_ERR).contains(&context.attributes.state) {
+            return Some(inbound);
+        }
+        if context.qp_type != QpType::Ud {
+            self.disconnect();
+        }
+        self.publish_access(context, &inbound);
+        inbound.announce(Standing::Listening);
+        self.inbounds.push(inbound);
+        context.summon_service();
+        None
+    }
+
+    /// The first request has to be a packet, or there would be no event for it.
+    fn publish_access(&self, context: &Context, inbound: &Inbound) {
+        let access =
+            if self.awaits_first { 0 } else { context.attributes.access | GPURDMA_ACCESS_LOCAL_WRITE };
+        inbound.channel.access.store(access, Ordering::SeqCst);
+    }
+
+    pub fn disconnect(&mut self) {
+        self.inbounds.clear();
+        self.pace.reset();
+        self.starved_since = None;
+    }
+
+    /// A peer that was reset first may have made its new channel already. That one waits for our new life.
+    pub fn reset(&mut self) {
+        let unused = self.inbounds.extract_if(.., |inbound| inbound.consumed == 0);
+        self.offers.extend(unused.inspect(|inbound| inbound.announce(Standing::Waiting)));
+        self.disconnect();
+        self.inbox.clear();
+    }
+
+    pub fn withdraw_offers(&mut self) {
+        self.offers.clear();
+    }
+
+    /// Drops the channels that nothing more will come through.
+    pub fn prune(&mut self) {
+        self.offers.retain(|offer| !offer.is_deserted());
+        self.inbounds.retain(|inbound| !inbound.is_deserted() || inbound.has_packet());
+    }
+
+    #[inline(always)]
+    pub fn is_starved(&self) -> bool {
+        self.starved_since.is_some()
+    }
+
+    /// Carries out packets until `enough` receives have ended, or a ring's worth of each channel is done.
+    #[inline(always)]
+    pub fn advance(&mut self, context: &mut Context, enough: usize) {
+        if let [inbound] = &self.inbounds[..] {
+            let most = if enough == usize::MAX {
+                CELLS
+            } else {
+                self.pace.allowance(&inbound.channel, inbound.consumed)
+            };
+            if most != 0 && inbound.has_packet() {
+                self.consume(context, 0, enough, most);
+            }
+        } else {
+            self.advance_datagrams(context);
+        }
+    }
+
+    /// Every channel is served, so that none starves.
+    #[inline(never)]
+    fn advance_datagrams(&mut self, context: &mut Context) {
+        for index in 0..self.inbounds.len() {
+            if self.inbounds[index].has_packet() {
+                self.consume(context, index, usize::MAX, CELLS);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn consume(&mut self, context: &mut Context, index: usize, enough: usize, most: u32) {
+        if (self.awaits_first || self.is_starved()) && !self.resume(context, index) {
+            return;
+        }
+        let (inbound, inbox) = (&mut self.inbounds[index], &mut self.inbox);
+        let (first, mut hitch) = (inbound.consumed, None);
+        loop {
+            let cell = inbound.channel.cell(inbound.consumed);
+            let head = cell.head();
+            let is_short = inbox.try_short_send(context, cell, &head, inbound.from.number);
+            if !is_short
+                && let Err(cause) = inbox.carry_out(context, inbound, head)
+                && context.qp_type == QpType::Rc
+            {
+                hitch = Some((cause, head));
+                break;
+            }
+            inbound.consumed = inbound.consumed.wrapping_add(1);
+            if !is_short {
+                inbound.channel.consumed.0.store(inbound.consumed, Ordering::Release);
+            }
+            if inbox.completions() >= enough
+                || inbound.consumed.wrapping_sub(first) == most
+                || !inbound.has_packet()
+            {
+                break;
+            }
+        }
+        if inbound.consumed != first {
+            inbound.channel.consumed.0.store(inbound.consumed, Ordering::Release);
+            if inbound.channel.wake_requester.take() {
+                inbound.link.wake(inbound.from.number);
+            }
+            self.starved_since = None;
+            context.note_traffic();
+            self.pace.note_packets(inbound.consumed.wrapping_sub(first));
+        }
+        if let Some((hitch, head)) = hitch {
+            self.handle(context, hitch, &head);
+        }
+    }
+
+    /// Returns whether the channel is still there.
+    #[cold]
+    fn resume(&mut self, context: &mut Context, index: usize) -> bool {
+        if std::mem::take(&mut self.awaits_first) {
+            context.raise(GPURDMA_EVENT_ESTABLISHED);
+            self.publish_access(context, &self.inbounds[index]);
+        }
+        // A requester that has given up would not have sent the message again.
+        if self.is_starved() && self.inbounds[index].channel.is_abandoned() {
+            self.disconnect();
+        }
+        !self.inbounds.is_empty()
+    }
+
+    /// Only a reliable connection stops for a hitch. The others lose the packet.
+    #[cold]
+    fn handle(&mut self, context: &mut Context, hitch: Hitch, head: &Head) {
+        self.inbounds[0].farewell = match hitch {
+            Hitch::NoReceive => {
+                let since = *self.starved_since.get_or_insert_with(Instant::now);
+                let pause = rnr_pause(context.attributes.min_rnr_timer);
+                if head.rnr_retry >= 7 || since.elapsed() < pause * head.rnr_retry.into() {
+                    return context.summon_service();
+                }
+                GPURDMA_WC_RNR_RETRY_EXCEEDED
+            }
+            Hitch::Refused(failure) => {
+                let is_access = failure == GPURDMA_WC_REMOTE_ACCESS;
+                context.attributes.state = GPURDMA_QP_ERR;
+                context.raise(if is_access {
+                    GPURDMA_EVENT_QP_ACCESS_ERROR
+                } else {
+                    GPURDMA_EVENT_QP_REQUEST_ERROR
+                });
+                failure
+            }
+            Hitch::ReceiveFailed(failure) => {
+                context.attributes.state = GPURDMA_QP_ERR;
+                failure
+            }
+        };
+        self.disconnect();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rnr_pauses_are_those_of_infiniband() {
+        let pauses = [1, 2, 3, 4, 5, 12, 13, 31, 0].map(|code| super::rnr_pause(code).as_micros());
+        assert_eq!(pauses, [10, 20, 30, 40, 60, 640, 960, 491_520, 655_360]);
+    }
+}
