@@ -56,13 +56,7 @@ impl Members {
             let index = if self.next < self.lively.len() { self.next } else { 0 };
             let member = &self.lively[index];
             let mut engine = member.pair.lock_politely();
-            engine.advance(if member.receives { out.len() - count } else { usize::MAX });
-            if member.sends {
-                count += engine.requester.harvest(member.number, &mut out[count..]);
-            }
-            if member.receives {
-                count += engine.responder.inbox.harvest(member.number, &mut out[count..]);
-            }
+            count += engine.poll(member.sends, member.receives, &mut out[count..]);
             *should_yield |= engine.requester.should_yield();
             let retires = self.lively.len() > CROWD && engine.try_lie_dormant();
             drop(engine);

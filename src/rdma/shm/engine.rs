@@ -18,7 +18,7 @@ use crate::device::cpu;
 use crate::error::Result;
 use crate::rdma::abi::*;
 use crate::rdma::latch::Latch;
-use crate::rdma::{Attributes, QpType};
+use crate::rdma::{Attributes, Completion, QpType};
 
 pub type Pair = Latch<Engine>;
 
@@ -118,24 +118,48 @@ impl Engine {
         }
     }
 
-    /// The work of a poll that has room for `enough` receive completions.
+    /// The work of a poll, by the queue that gets the completions of its `sends`, its `receives` or both.
     #[inline(always)]
-    pub fn advance(&mut self, enough: usize) {
+    pub fn poll(&mut self, sends: bool, receives: bool, out: &mut [Completion]) -> usize {
         self.context.activity.polled = true;
         if self.is_dormant {
             // Its other completion queue has set it aside, so the service thread takes the next message.
-            return;
+            return 0;
         }
-        self.responder.advance(&mut self.context, enough);
+        let mut count = if sends { self.requester.harvest(self.context.number, out) } else { 0 };
+        let (delivered, is_left) =
+            if receives { self.responder.deliver(&mut self.context, &mut out[count..]) } else { (0, true) };
+        count += delivered;
+        if count == out.len() || !(is_left || self.requester.awaits_news()) {
+            return count;
+        }
+        count + self.poll_in_general(sends, receives, is_left, &mut out[count..])
+    }
+
+    #[inline(never)]
+    fn poll_in_general(
+        &mut self,
+        sends: bool,
+        receives: bool,
+        is_left: bool,
+        out: &mut [Completion],
+    ) -> usize {
+        // Earlier completions go out first, which opens the quick way again.
+        if is_left && !(receives && self.responder.inbox.has_completions()) {
+            self.responder.advance(&mut self.context);
+        }
         if self.requester.awaits_news() {
             self.requester.advance(&mut self.context);
         }
         self.settle();
+        let number = self.context.number;
+        let count = if sends { self.requester.harvest(number, out) } else { 0 };
+        count + if receives { self.responder.inbox.harvest(number, &mut out[count..]) } else { 0 }
     }
 
     pub fn advance_all(&mut self) {
         self.stir();
-        self.responder.advance(&mut self.context, usize::MAX);
+        self.responder.advance(&mut self.context);
         if self.context.attributes.state != GPURDMA_QP_ERR {
             self.requester.advance(&mut self.context);
         }
@@ -151,9 +175,10 @@ impl Engine {
     }
 
     /// Returns whether nothing can come of polling until [`Engine::stir`].
+    #[inline(never)]
     pub fn try_lie_dormant(&mut self) -> bool {
         let is_quiet = !self.context.is_watched && self.requester.is_idle();
-        let may = is_quiet && !self.requester.has_completions() && self.responder.inbox.completions() == 0;
+        let may = is_quiet && !self.requester.has_completions() && !self.responder.inbox.has_completions();
         self.is_dormant |= may;
         may
     }

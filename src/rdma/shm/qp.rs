@@ -7,11 +7,11 @@ use super::domain::{Domain, Window};
 use super::engine::{Context, Engine, Pair};
 use super::hub::Hub;
 use super::keys::{Binding, Extent};
-use super::link::{Endpoint, Gid};
+
 use super::mapping::MappedRegion;
 use super::reach::Reach;
 use super::receives::Srq;
-use super::requester::Work;
+
 use super::responder::Responder;
 use crate::device::Device;
 use crate::error::{Error, Result, bail, ensure, error};
@@ -150,15 +150,8 @@ impl provider::Qp for Qp {
     unsafe fn post_send(&self, requests: &[SendRequest], posted: &mut usize) -> Result<()> {
         self.post(|engine| {
             for request in requests {
-                let mut destination = Endpoint::default();
-                if engine.context.qp_type == QpType::Ud {
-                    // SAFETY: it is the `raw` of a live address handle of ours.
-                    let gid = unsafe { *request.ah.cast::<Gid>() };
-                    destination = Endpoint { gid, number: request.remote_number };
-                }
-                // SAFETY: as the caller promises.
-                let work = Work { request, buffers: unsafe { request.list() }, destination, binding: None };
-                engine.requester.post(&mut engine.context, &work)?;
+                // SAFETY: as the caller promises. A datagram has the `raw` of a live address handle of ours.
+                unsafe { engine.requester.post(&mut engine.context, request, None) }?;
                 *posted += 1;
             }
             Ok(())
@@ -200,13 +193,11 @@ impl provider::Qp for Qp {
             qp_number: self.number,
         };
         let request = SendRequest { flags: bind.flags, ..SendRequest::new(bind.id, GPURDMA_WR_BIND) };
-        let work = Work {
-            request: &request,
-            buffers: &[],
-            destination: Endpoint::default(),
-            binding: Some(&binding),
-        };
-        self.post(|engine| engine.requester.post(&mut engine.context, &work)).map(|()| key)
+        self.post(|engine| {
+            // SAFETY: it has no buffers, and UD has no binds.
+            unsafe { engine.requester.post(&mut engine.context, &request, Some(&binding)) }
+        })?;
+        Ok(key)
     }
 
     fn map_remote(

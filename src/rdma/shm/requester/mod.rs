@@ -118,17 +118,43 @@ impl Requester {
     /// The least that a responder gets to notice a new channel, since a thread has to run for that.
     const TIME_TO_NOTICE: Duration = Duration::from_secs(10);
 
+    /// # Safety
+    /// The request's list and inline data are valid, and a datagram's `ah` points at a GID.
     #[inline(always)]
-    pub fn post(&mut self, context: &mut Context, work: &Work) -> Result<()> {
+    pub unsafe fn post(
+        &mut self,
+        context: &mut Context,
+        request: &SendRequest,
+        binding: Option<&Binding>,
+    ) -> Result<()> {
         if self.occupied == context.attributes.capacity.send_depth {
-            return Err(queue_full("send", self.occupied));
+            self.make_room(context)?;
         }
         self.occupied += 1;
         let is_next = self.backlog.is_empty() && context.attributes.state == GPURDMA_QP_RTS;
-        if !(is_next && self.try_shortcut(context, work)) {
-            self.post_in_general(context, work, is_next);
+        // SAFETY: as the caller promises.
+        let work =
+            Work { request, buffers: unsafe { request.list() }, destination: Endpoint::default(), binding };
+        if !(is_next && self.try_shortcut(context, &work)) {
+            let is_datagram = context.qp_type == QpType::Ud;
+            // SAFETY: as the caller promises.
+            let gid = if is_datagram { unsafe { *request.ah.cast() } } else { Default::default() };
+            self.post_in_general(
+                context,
+                &Work { destination: Endpoint { gid, number: request.remote_number }, ..work },
+                is_next,
+            );
         }
         Ok(())
+    }
+
+    /// Frees the places of unsignaled requests that have ended, and that no completion stands for.
+    #[cold]
+    fn make_room(&mut self, context: &mut Context) -> Result<()> {
+        self.advance(context);
+        let freed = std::mem::take(&mut self.ended_unsignaled);
+        self.occupied -= freed;
+        if freed == 0 { Err(queue_full("send", self.occupied)) } else { Ok(()) }
     }
 
     #[inline(never)]

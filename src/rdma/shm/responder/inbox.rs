@@ -48,6 +48,23 @@ impl Arrival {
         }
     }
 
+    #[inline(always)]
+    fn completion(self, qp_number: u32) -> Completion {
+        let Self { id, length, immediate, source: source_qp_number, status, opcode, flags } = self;
+        let (status, opcode, flags) = (status.into(), opcode.into(), flags.into());
+        Completion {
+            id,
+            status,
+            opcode,
+            length,
+            immediate,
+            qp_number,
+            source_qp_number,
+            flags,
+            ..Default::default()
+        }
+    }
+
     fn failed(id: u64, failure: Failure) -> Self {
         Self {
             id,
@@ -89,21 +106,28 @@ impl Inbox {
         next.ok_or(Hitch::NoReceive)
     }
 
-    /// The way of a small send into one buffer of host memory. It changes nothing unless it succeeds.
+    /// Whether a new completion would be the next to be polled.
+    #[inline(always)]
+    pub(super) fn is_plain(&self) -> bool {
+        self.arrivals.is_empty() && self.filling.is_none()
+    }
+
+    /// Takes a small send into one buffer of host memory. It changes nothing unless it succeeds.
     #[inline(always)]
     pub(super) fn try_short_send(
         &mut self,
         context: &mut Context,
         cell: &Cell,
-        head: &Head,
         source: u32,
+        out: &mut Completion,
     ) -> bool {
-        let Some(Receive { id, buffers }) = self.own.posted.front() else { return false };
+        let (head, Some(Receive { id, buffers })) = (cell.head(), self.own.posted.front()) else {
+            return false;
+        };
         let is_short = head.flags & !SOLICITED == SHORT
-            && matches!(head.opcode.into(), GPURDMA_WR_SEND | GPURDMA_WR_SEND_IMMEDIATE)
-            && context.qp_type == QpType::Rc;
+            && matches!(head.opcode.into(), GPURDMA_WR_SEND | GPURDMA_WR_SEND_IMMEDIATE);
         let [buffer] = &buffers[..] else { return false };
-        if !is_short || head.total > SHORT_BYTES.min(buffer.length) || self.filling.is_some() {
+        if !is_short || head.total > SHORT_BYTES.min(buffer.length) {
             return false;
         }
         let Ok(Place { address, gpu: None }) = context.reach.local(buffer, Way::Scatter) else {
@@ -111,12 +135,12 @@ impl Inbox {
         };
         // SAFETY: the length fits both the cell's body and the checked buffer.
         unsafe { copy_on_host(cell.body(), address, head.total as usize) };
-        self.arrive(context, Arrival::of(*id, head, source), head.flags);
+        *out = Arrival::of(*id, &head, source).completion(context.number);
         self.own.posted.pop_front();
+        self.own.occupied -= 1;
         true
     }
 
-    #[inline(never)]
     pub(super) fn carry_out(
         &mut self,
         context: &mut Context,
@@ -196,33 +220,16 @@ impl Inbox {
         }
     }
 
-    #[inline(always)]
-    pub fn completions(&self) -> usize {
-        self.arrivals.len()
+    pub fn has_completions(&self) -> bool {
+        !self.arrivals.is_empty()
     }
 
-    #[inline(always)]
     pub fn harvest(&mut self, qp_number: u32, out: &mut [Completion]) -> usize {
-        let mut count = 0;
-        while count < out.len()
-            && let Some(Arrival { id, length, immediate, source, status, opcode, flags }) =
-                self.arrivals.pop_front()
-        {
-            let (status, opcode, flags) = (status.into(), opcode.into(), flags.into());
-            out[count] = Completion {
-                id,
-                status,
-                opcode,
-                length,
-                immediate,
-                qp_number,
-                source_qp_number: source,
-                flags,
-                ..Default::default()
-            };
-            count += 1;
-        }
+        let count = out.len().min(self.arrivals.len());
         if count != 0 {
+            out.iter_mut()
+                .zip(self.arrivals.drain(..count))
+                .for_each(|(out, arrival)| *out = arrival.completion(qp_number));
             self.vacate(count);
         }
         count

@@ -17,8 +17,8 @@ use super::channel::{CELLS, Channel, Head, Standing};
 use super::engine::Context;
 use super::link::{Endpoint, Link};
 use super::receives::SharedReceives;
-use crate::rdma::QpType;
 use crate::rdma::abi::*;
+use crate::rdma::{Completion, QpType};
 
 /// The pause that a `min_rnr_timer` stands for: 0.01 ms, 0.02, 0.03, 0.04, 0.06, 0.08, 0.12 and so on.
 fn rnr_pause(code: u32) -> Duration {
@@ -50,6 +50,15 @@ impl Inbound {
     #[inline(always)]
     fn has_packet(&self) -> bool {
         self.channel.cell(self.consumed).holds(self.consumed)
+    }
+
+    #[inline(always)]
+    fn acknowledge(&self, context: &mut Context) {
+        self.channel.consumed.0.store(self.consumed, Ordering::Release);
+        if self.channel.wake_requester.take() {
+            self.link.wake(self.from.number);
+        }
+        context.note_traffic();
     }
 
     fn is_deserted(&self) -> bool {
@@ -160,78 +169,63 @@ impl Responder {
         self.starved_since.is_some()
     }
 
-    /// Carries out packets until `enough` receives have ended, or a ring's worth of each channel is done.
+    /// The quick way from small reliable sends to completions, and whether other packets may be waiting.
     #[inline(always)]
-    pub fn advance(&mut self, context: &mut Context, enough: usize) {
-        if let [inbound] = &self.inbounds[..] {
-            let most = if enough == usize::MAX {
-                CELLS
-            } else {
-                self.pace.allowance(&inbound.channel, inbound.consumed)
-            };
-            if most != 0 && inbound.has_packet() {
-                self.consume(context, 0, enough, most);
-            }
-        } else {
-            self.advance_datagrams(context);
-        }
-    }
-
-    /// Every channel is served, so that none starves.
-    #[inline(never)]
-    fn advance_datagrams(&mut self, context: &mut Context) {
-        for index in 0..self.inbounds.len() {
-            if self.inbounds[index].has_packet() {
-                self.consume(context, index, usize::MAX, CELLS);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn consume(&mut self, context: &mut Context, index: usize, enough: usize, most: u32) {
-        if (self.awaits_first || self.is_starved()) && !self.resume(context, index) {
-            return;
-        }
-        let (inbound, inbox) = (&mut self.inbounds[index], &mut self.inbox);
-        let (first, mut hitch) = (inbound.consumed, None);
-        loop {
+    pub fn deliver(&mut self, context: &mut Context, out: &mut [Completion]) -> (usize, bool) {
+        let is_plain = context.qp_type == QpType::Rc
+            && !self.awaits_first
+            && !self.is_starved()
+            && self.inbox.is_plain()
+            && !context.receive_alarm.is_armed();
+        let ([inbound], true) = (&mut self.inbounds[..], is_plain) else { return (0, true) };
+        let most = out.len().min(self.pace.allowance(&inbound.channel, inbound.consumed) as usize);
+        let (mut count, mut is_left) = (0, false);
+        while count < most && inbound.has_packet() {
             let cell = inbound.channel.cell(inbound.consumed);
-            let head = cell.head();
-            let is_short = inbox.try_short_send(context, cell, &head, inbound.from.number);
-            if !is_short
-                && let Err(cause) = inbox.carry_out(context, inbound, head)
-                && context.qp_type == QpType::Rc
-            {
-                hitch = Some((cause, head));
+            is_left = !self.inbox.try_short_send(context, cell, inbound.from.number, &mut out[count]);
+            if is_left {
                 break;
             }
             inbound.consumed = inbound.consumed.wrapping_add(1);
-            if !is_short {
-                inbound.channel.consumed.0.store(inbound.consumed, Ordering::Release);
-            }
-            if inbox.completions() >= enough
-                || inbound.consumed.wrapping_sub(first) == most
-                || !inbound.has_packet()
-            {
-                break;
-            }
+            count += 1;
         }
-        if inbound.consumed != first {
-            inbound.channel.consumed.0.store(inbound.consumed, Ordering::Release);
-            if inbound.channel.wake_requester.take() {
-                inbound.link.wake(inbound.from.number);
-            }
-            self.starved_since = None;
-            context.note_traffic();
-            self.pace.note_packets(inbound.consumed.wrapping_sub(first));
+        if count != 0 {
+            inbound.acknowledge(context);
+            self.pace.note_packets(count as u32);
         }
-        if let Some((hitch, head)) = hitch {
-            self.handle(context, hitch, &head);
+        (count, is_left)
+    }
+
+    /// Carries out up to a ring's worth of packets from each channel.
+    #[inline(never)]
+    pub fn advance(&mut self, context: &mut Context) {
+        let mut index = 0;
+        while let Some(inbound) = self.inbounds.get(index) {
+            if inbound.has_packet() && self.resume(context, index) {
+                self.consume(context, index);
+            }
+            index += 1;
+        }
+    }
+
+    fn consume(&mut self, context: &mut Context, index: usize) {
+        self.pace.reset();
+        let inbound = &mut self.inbounds[index];
+        for _ in 0..CELLS {
+            let head = inbound.channel.cell(inbound.consumed).head();
+            match self.inbox.carry_out(context, inbound, head) {
+                Err(hitch) if context.qp_type == QpType::Rc => return self.handle(context, hitch, &head),
+                _ => self.starved_since = None,
+            }
+            inbound.consumed = inbound.consumed.wrapping_add(1);
+            inbound.acknowledge(context);
+            if !inbound.has_packet() {
+                return;
+            }
         }
     }
 
     /// Returns whether the channel is still there.
-    #[cold]
     fn resume(&mut self, context: &mut Context, index: usize) -> bool {
         if std::mem::take(&mut self.awaits_first) {
             context.raise(GPURDMA_EVENT_ESTABLISHED);
