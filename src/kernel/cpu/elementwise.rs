@@ -7,6 +7,7 @@ use half::{bf16, f16};
 
 use super::isa::{Isa, Level};
 use super::lane::{Float, Number, random_bits};
+use super::math::double::LARGEST_ANGLE;
 use super::op::{BLOCK, Extent, Op, Source, Work, block, map_blocks};
 use crate::dtype::{DType, Lane};
 use crate::graph::{Primitive, primitives};
@@ -48,6 +49,9 @@ macro_rules! implement_primitive {
                     map_blocks::<$type, $type, { Primitive::$name.arity() }>(out, operands, extent.len, #[inline(always)] |[a, b, c]| {
                         block(#[inline(always)] |lane| $name::element::<I, $type>([a[lane], b[lane], c[lane]]))
                     });
+                    if const { matches!(Primitive::$name, Primitive::Sin | Primitive::Cos) && size_of::<$type>() == 8 } {
+                        redo_large_angles(Primitive::$name, out, operands[0], extent.len);
+                    }
                 }
             }
         })+
@@ -66,6 +70,31 @@ macro_rules! implement_primitives {
     };
 }
 primitives!(implement_primitives);
+
+/// Mends the f64 sines or cosines at `out` whose angles are too large for the vector code.
+///
+/// # Safety
+/// As for [`map_blocks`].
+#[inline(always)]
+unsafe fn redo_large_angles(primitive: Primitive, out: isize, angles: Source, len: usize) {
+    let function = if primitive == Primitive::Sin { libm::sin } else { libm::cos };
+    let is_large = |angle: f64| angle.abs() > LARGEST_ANGLE;
+    // SAFETY: as the caller promises.
+    unsafe {
+        map_blocks::<f64, f64, 2>(
+            out,
+            [angles, Source::dense(out), angles],
+            len,
+            #[inline(always)]
+            |[angles, results, _]| match angles.iter().fold(false, |any, &angle| any | is_large(angle)) {
+                true => {
+                    block(|lane| if is_large(angles[lane]) { function(angles[lane]) } else { results[lane] })
+                }
+                false => results,
+            },
+        );
+    }
+}
 
 /// A bool in memory, where any byte may stand.
 #[derive(Clone, Copy, Default)]

@@ -11,12 +11,21 @@ use super::scratch::LINE;
 use crate::error::{Result, ensure};
 use crate::settings;
 
+/// A cache line's worth of bits.
+#[cfg(target_arch = "x86_64")]
+pub type Line = std::arch::x86_64::__m512i;
+#[cfg(not(target_arch = "x86_64"))]
+pub type Line = [u64; 8];
+
 pub trait Isa: 'static {
     /// Whether `mul_add` is one instruction. Otherwise it is a slow library call.
     const FUSES: bool;
 
     /// How many 32-bit words `permute` moves, or 0 if there is no such instruction.
     const PERMUTED_WORDS: usize = 0;
+
+    /// Whether there is a `zip`.
+    const ZIPS: bool = false;
 
     /// Runs `work`, which must be inlined, with this set's instructions.
     ///
@@ -27,6 +36,11 @@ pub trait Isa: 'static {
     /// Writes a vector at `to` whose words are those at `from` that `lanes` names.
     unsafe fn permute(_to: isize, _from: isize, _lanes: &[u8; 16]) {
         unreachable!("it permutes no words");
+    }
+
+    /// Takes elements of `size` bytes, at least 2, from each line in turn.
+    unsafe fn zip(_lines: [Line; 2], _size: usize) -> [Line; 2] {
+        unreachable!("it zips no lines");
     }
 
     /// Writes the cache line at `to` without fetching it, where the CPU can.
@@ -78,7 +92,7 @@ mod x86 {
 
     use bytemuck::cast;
 
-    use super::{BLOCK, Isa, LINE, f16};
+    use super::{BLOCK, Isa, LINE, Line, f16};
 
     // pulp's own levels leave out F16C.
     pulp::simd_type! {
@@ -97,8 +111,10 @@ mod x86 {
     }
 
     macro_rules! implement {
-        ($isa:ident, $vectors:literal x ($halves:ty, $floats:ty), $widen:ident, $narrow:ident, $permute:expr, $stream:ident) => {
+        ($isa:ident, $vectors:literal x ($halves:ty, $floats:ty), $widen:ident, $narrow:ident, $permute:expr, $stream:ident $(, $more:item)*) => {
             impl Isa for $isa {
+                $($more)*
+
                 const FUSES: bool = true;
                 const PERMUTED_WORDS: usize = BLOCK / $vectors;
 
@@ -152,7 +168,35 @@ mod x86 {
         };
     }
     implement!(Avx2, 4 x (__m128i, __m256), _mm256_cvtph_ps, _mm256_cvtps_ph, permute_8, _mm256_stream_ps);
-    implement!(Avx512, 2 x (__m256i, __m512), _mm512_cvtph_ps, _mm512_cvtps_ph, permute_16, _mm512_stream_ps);
+    implement!(Avx512, 2 x (__m256i, __m512), _mm512_cvtph_ps, _mm512_cvtps_ph, permute_16, _mm512_stream_ps,
+        const ZIPS: bool = true;,
+        #[inline(always)]
+        unsafe fn zip([a, b]: [Line; 2], size: usize) -> [Line; 2] {
+            // SAFETY: the caller promises AVX-512.
+            unsafe { [zip_half::<0>(a, b, size), zip_half::<1>(a, b, size)] }
+        }
+    );
+
+    #[inline(always)]
+    unsafe fn zip_half<const HALF: usize>(a: Line, b: Line, size: usize) -> Line {
+        /// Where each of `N` elements comes from, in the low byte of its place.
+        const fn sources<const N: usize>(half: usize) -> [u8; LINE] {
+            let (mut bytes, mut lane) = ([0; LINE], 0);
+            while lane < N {
+                bytes[lane * LINE / N] = (lane % 2 * N + half * N / 2 + lane / 2) as u8;
+                lane += 1;
+            }
+            bytes
+        }
+        // SAFETY: the caller promises AVX-512.
+        unsafe {
+            match size {
+                2 => _mm512_permutex2var_epi16(a, cast(const { sources::<32>(HALF) }), b),
+                4 => _mm512_permutex2var_epi32(a, cast(const { sources::<16>(HALF) }), b),
+                _ => _mm512_permutex2var_epi64(a, cast(const { sources::<8>(HALF) }), b),
+            }
+        }
+    }
 
     #[inline(always)]
     unsafe fn permute_8(words: __m256, lanes: __m128i) -> __m256 {

@@ -89,7 +89,7 @@ impl Number for i64 {
 }
 
 macro_rules! float {
-    ($float:ty, $sin:expr, $cos:expr, $erf:expr, $pow:expr) => {
+    ($float:ty, $sin:expr, $cos:expr, $pow:expr) => {
         impl Number for $float {
             const ZERO: Self = 0.0;
             const LOWEST: Self = Self::NEG_INFINITY;
@@ -121,14 +121,14 @@ macro_rules! float {
                 fn tanh(self) -> Self = math::tanh::<I, _>(self);
                 fn sin(self) -> Self = $sin(self);
                 fn cos(self) -> Self = $cos(self);
-                fn erf(self) -> Self = $erf(self);
+                fn erf(self) -> Self = math::erf::<I, _>(self);
                 fn pow(self, exponent: Self) -> Self = $pow(self, exponent);
             }
         }
     };
 }
-float!(f32, math::sin::<I>, math::cos::<I>, math::erf::<I>, math::pow::<I>);
-float!(f64, libm::sin, libm::cos, libm::erf, libm::pow);
+float!(f32, math::sin::<I>, math::cos::<I>, math::pow::<I>);
+float!(f64, math::double::sin::<I>, math::double::cos::<I>, math::double::pow::<I>);
 
 /// The top `bits` bits of SplitMix64's output number `index`, counted from 0, from `seed`.
 #[inline(always)]

@@ -2,16 +2,21 @@
 
 use std::marker::PhantomData;
 
-use super::isa::{Isa, Level};
+use super::isa::{Isa, Level, Line};
 use super::op::{BLOCK, Extent, Op, Source, Work, block, cover, keep_loop, read, write};
 use super::pattern::Pattern;
+use super::scratch::LINE;
 
 /// Copies each row of `pattern` at `memory` from or to its place in `dense`.
 ///
 /// # Safety
 /// Both hold all of the pattern's elements.
 #[inline(always)]
-unsafe fn copy_rows<E: Copy + Default, const GATHER: bool>(dense: isize, memory: isize, pattern: &Pattern) {
+unsafe fn copy_rows<I: Isa, E: Copy + Default, const GATHER: bool>(
+    dense: isize,
+    memory: isize,
+    pattern: &Pattern,
+) {
     let (row, size) = (pattern.run(0), size_of::<E>() as isize);
     let ends = |in_dense: isize, in_memory: isize| {
         if GATHER { (in_memory, in_dense) } else { (in_dense, in_memory) }
@@ -32,70 +37,135 @@ unsafe fn copy_rows<E: Copy + Default, const GATHER: bool>(dense: isize, memory:
             )
         };
     }
+    macro_rules! in_squares_of {
+        ($side:literal, $square:expr) => {
+            // SAFETY: as the caller promises, and squares lie within the pattern.
+            unsafe {
+                transpose::<E, GATHER, $side>(
+                    dense,
+                    memory,
+                    pattern,
+                    #[inline(always)]
+                    |from, to| $square(from, to),
+                )
+            }
+        };
+    }
     let across = pattern.run(1);
+    let side = if across.stride == size { row.count.min(across.count) } else { 0 };
     match (row.stride == size, row.count) {
-        // SAFETY: as the caller promises.
-        (false, 4..) if across.stride == size && across.count >= 4 => unsafe {
-            transpose::<E, GATHER>(dense, memory, pattern)
-        },
         (true, 16..) => in_blocks_of!(16),
         (true, 4..) => in_blocks_of!(4),
-        _ => pattern.rows(
-            #[inline(always)]
-            |index, offset| {
-                let (mut in_dense, mut in_memory) = (dense + index as isize * size, memory + offset);
-                for _ in 0..row.count {
-                    let (from, to) = ends(in_dense, in_memory);
-                    // SAFETY: both are this element's places.
-                    unsafe { write::<E, 1>(to, 0, read(from, 0)) };
-                    keep_loop();
-                    in_dense += size;
-                    in_memory += row.stride;
-                }
-            },
-        ),
+        _ if I::ZIPS && size == 2 && side >= 32 => in_squares_of!(32, square_of_lines::<I, 32>),
+        _ if I::ZIPS && size == 4 && side >= 16 => in_squares_of!(16, square_of_lines::<I, 16>),
+        _ if I::ZIPS && size == 8 && side >= 8 => in_squares_of!(8, square_of_lines::<I, 8>),
+        _ if side >= 4 => in_squares_of!(4, small_square::<E>),
+        _ => {
+            // Each run with its step in the dense tile. The longer one is the inner loop.
+            let mut runs = [(row, size), (across, row.count as isize * size)];
+            if row.count < across.count.min(8) {
+                runs.reverse();
+            }
+            let [(inner, inner_step), (outer, outer_step)] = runs;
+            pattern.planes(
+                #[inline(always)]
+                |index, offset| {
+                    for at in 0..outer.count as isize {
+                        let (mut in_dense, mut in_memory) = (
+                            dense + index as isize * size + at * outer_step,
+                            memory + offset + at * outer.stride,
+                        );
+                        for _ in 0..inner.count {
+                            let (from, to) = ends(in_dense, in_memory);
+                            // SAFETY: both are this element's places.
+                            unsafe { write::<E, 1>(to, 0, read(from, 0)) };
+                            keep_loop();
+                            in_dense += inner_step;
+                            in_memory += inner.stride;
+                        }
+                    }
+                },
+            );
+        }
     }
 }
 
-/// [`copy_rows`] where the pattern's second run is the dense one, and both are at least 4 long.
+/// [`copy_rows`] where the pattern's second run is the dense one, in squares that both runs can hold.
+///
+/// `square` takes the address and pitch of its source, then of its destination.
 #[inline(always)]
-unsafe fn transpose<E: Copy + Default, const GATHER: bool>(dense: isize, memory: isize, pattern: &Pattern) {
+unsafe fn transpose<E, const GATHER: bool, const SIDE: usize>(
+    dense: isize,
+    memory: isize,
+    pattern: &Pattern,
+    square: impl Fn([isize; 2], [isize; 2]),
+) {
     let (row, across, size) = (pattern.run(0), pattern.run(1), size_of::<E>() as isize);
     let pitch = row.count as isize * size;
-    let (from_pitch, to_pitch) = if GATHER { (row.stride, pitch) } else { (pitch, row.stride) };
     pattern.planes(
         #[inline(always)]
         |index, offset| {
             // Memory is walked along its lines, since lines a power of two apart evict each other.
-            cover::<4>(
+            cover::<SIDE>(
                 row.count,
                 #[inline(always)]
                 |column| {
-                    cover::<4>(
+                    cover::<SIDE>(
                         across.count,
                         #[inline(always)]
                         |line| {
-                            let in_dense = dense + (index + column) as isize * size + line as isize * pitch;
-                            let in_memory =
-                                memory + offset + column as isize * row.stride + line as isize * size;
-                            let (from, to) =
-                                if GATHER { (in_memory, in_dense) } else { (in_dense, in_memory) };
-                            // SAFETY: the square lies within the pattern.
-                            unsafe {
-                                let square = transposed::<E>(block(
-                                    #[inline(always)]
-                                    |at| read(from + at as isize * from_pitch, 0),
-                                ));
-                                for (at, line) in square.into_iter().enumerate() {
-                                    write(to + at as isize * to_pitch, 0, line);
-                                }
-                            }
+                            let in_dense =
+                                [dense + (index + column) as isize * size + line as isize * pitch, pitch];
+                            let in_memory = [
+                                memory + offset + column as isize * row.stride + line as isize * size,
+                                row.stride,
+                            ];
+                            if GATHER { square(in_memory, in_dense) } else { square(in_dense, in_memory) }
                         },
                     );
                 },
             );
         },
     );
+}
+
+/// Transposes a square of 4.
+#[inline(always)]
+unsafe fn small_square<E: Copy + Default>([from, from_pitch]: [isize; 2], [to, to_pitch]: [isize; 2]) {
+    // SAFETY: the caller promises both squares.
+    unsafe {
+        let square = transposed::<E>(block(
+            #[inline(always)]
+            |at| read(from + at as isize * from_pitch, 0),
+        ));
+        for (at, line) in square.into_iter().enumerate() {
+            write(to + at as isize * to_pitch, 0, line);
+        }
+    }
+}
+
+/// Transposes a square of `SIDE` whole lines. Each round of zips moves one bit from column to row.
+#[inline(always)]
+unsafe fn square_of_lines<I: Isa, const SIDE: usize>(
+    [from, from_pitch]: [isize; 2],
+    [to, to_pitch]: [isize; 2],
+) {
+    // SAFETY: the caller promises both squares, and `zip`.
+    unsafe {
+        let mut lines = [bytemuck::Zeroable::zeroed(); SIDE];
+        for (at, line) in lines.iter_mut().enumerate() {
+            [*line] = read::<Line, 1>(from + at as isize * from_pitch, 0);
+        }
+        for _ in 0..SIDE.ilog2() {
+            let before = lines;
+            for at in 0..SIDE / 2 {
+                [lines[2 * at], lines[2 * at + 1]] = I::zip([before[at], before[at + SIDE / 2]], LINE / SIDE);
+            }
+        }
+        for (at, &line) in lines.iter().enumerate() {
+            write(to + at as isize * to_pitch, 0, [line]);
+        }
+    }
 }
 
 #[inline(always)]
@@ -136,7 +206,7 @@ impl<E: Copy + Default> Work for Gather<E> {
                 write(out, 0, [E::default(); BLOCK]);
             }
             if row.stride != 0 {
-                return copy_rows::<E, true>(out, from.address, &extent.pattern);
+                return copy_rows::<I, E, true>(out, from.address, &extent.pattern);
             }
             extent.pattern.rows(
                 #[inline(always)]
@@ -159,7 +229,7 @@ impl<E: Copy + Default> Work for Scatter<E> {
     #[inline(always)]
     unsafe fn run<I: Isa>(out: isize, [from, ..]: [Source; 3], extent: &Extent) {
         // SAFETY: as the caller promises.
-        unsafe { copy_rows::<E, false>(from.address, out, &extent.pattern) }
+        unsafe { copy_rows::<I, E, false>(from.address, out, &extent.pattern) }
     }
 }
 

@@ -2,8 +2,7 @@
 //!
 //! Otherwise memory would idle while the steps compute, and they would wait while it loads.
 
-use super::pattern::{Pattern, Run};
-use super::schedule::memory_order;
+use super::schedule::as_stored;
 use super::scratch::LINE;
 use crate::shape::Dims;
 
@@ -17,9 +16,7 @@ pub struct Lines {
 
 /// The lines of a tile of `extent` at `cursor`, or with `only_ends` those at the ends of its rows.
 pub fn lines(cursor: usize, strides: &Dims, extent: &Dims, sweep_axis: usize, only_ends: bool) -> Vec<Lines> {
-    let axes = memory_order(strides).into_iter();
-    let pattern: Pattern =
-        axes.map(|axis| Run { count: extent[axis] as usize, stride: strides[axis] as isize }).collect();
+    let pattern = as_stored(extent, strides);
     let (row, line) = (pattern.run(0), LINE as isize);
     let (span, step) = (row.count as isize * row.stride.abs(), row.stride.abs().max(line));
     // A row may straddle one more line than its length suggests, unless the next tile takes that one.

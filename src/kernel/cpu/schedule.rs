@@ -4,6 +4,7 @@
 
 use smallvec::SmallVec;
 
+use super::pattern::{Pattern, Run};
 use super::scratch::{LINE, Scratch};
 use crate::dtype::Lane;
 use crate::fuse::{Instruction, Kernel, Operand};
@@ -80,7 +81,7 @@ impl Schedule {
     /// Whether all rows of all tiles start on a cache line, in a buffer that does. All three are in bytes.
     pub fn keeps_to_lines(&self, first: i64, strides: &Dims, size: usize) -> bool {
         let (mut row, mut starts) = (size as i64, first);
-        for axis in (0..self.shape.len()).rev() {
+        for axis in memory_order(strides) {
             let is_in_row = strides[axis] == row;
             if is_in_row {
                 row *= self.tile[axis];
@@ -146,6 +147,14 @@ pub fn memory_order(strides: &Dims) -> SmallVec<[usize; MAX_RANK]> {
     axes
 }
 
+/// A box of `extent`, in the order in which memory holds it.
+pub fn as_stored(extent: &Dims, strides: &Dims) -> Pattern {
+    memory_order(strides)
+        .into_iter()
+        .map(|axis| Run { count: extent[axis] as usize, stride: strides[axis] as isize })
+        .collect()
+}
+
 /// The operands that tiles read and write, which leaves out reductions.
 fn streams(kernel: &Kernel) -> impl Iterator<Item = &Operand> {
     kernel
@@ -162,20 +171,21 @@ fn choose_tile(kernel: &Kernel, grain: Grain) -> Dims {
     let inner_first = || (0..shape.len()).rev();
     let natural = grown(Dims::filled(shape.len(), 1), shape, inner_first(), budget);
 
-    let side = (budget * 2).isqrt();
+    // Such a tile outgrows the first-level cache, but memory serves its longer rows faster.
+    let side = (budget * 8).isqrt();
     let is_crossed = |operand: &&Operand| {
         let touched = product_over(&natural, operand.varies());
         let order = memory_order(&operand.strides);
         let unbroken =
             order.iter().position(|&axis| natural[axis] < shape[axis]).map_or(order.len(), |last| last + 1);
         let run: i64 = order[..unbroken].iter().map(|&axis| natural[axis]).product();
-        run < side / 2 && touched > run * side / 2 && operand.bytes(shape) as i64 > 16 * grain.tile_bytes
+        run < side / 4 && touched > run * side / 4 && operand.bytes(shape) as i64 > 16 * grain.tile_bytes
     };
     let Some(crossed) = streams(kernel).filter(is_crossed).max_by_key(|operand| operand.bytes(shape)) else {
         return natural;
     };
     let across = grown(Dims::filled(shape.len(), 1), shape, memory_order(&crossed.strides).into_iter(), side);
-    grown(across, shape, inner_first(), budget * 2)
+    grown(across, shape, inner_first(), budget * 8)
 }
 
 /// Grows `tile` along `axes` in turn to about `budget` elements. At most one axis is left in part.

@@ -14,7 +14,7 @@ use crate::kernel::cpu::partials::Partials;
 use crate::kernel::cpu::pattern::Pattern;
 use crate::kernel::cpu::prefetch::{self, Lines};
 use crate::kernel::cpu::reduce::Reducer;
-use crate::kernel::cpu::schedule::Schedule;
+use crate::kernel::cpu::schedule::{Schedule, as_stored, memory_order};
 use crate::kernel::cpu::step::{Action, FIRST_STREAM, Home, Tile};
 use crate::shape::Dims;
 use smallvec::SmallVec;
@@ -147,11 +147,12 @@ impl Lowering<'_> {
     /// The step that writes this output around the caches, if one should.
     fn bypass(&self, output: usize) -> Option<(Op, Extent)> {
         let Output { to, reduction, .. } = self.kernel.outputs[output];
-        match self.layout.streams[self.first_output() + output].reach {
+        let Stream { strides, reach } = &self.layout.streams[self.first_output() + output];
+        match *reach {
             // In place, the lines have just been read.
             Reach::Memory { is_aligned } if reduction.is_none() && !self.in_place => bypass::store(
                 self.layout.level,
-                self.output_memory(output, to.dtype).pattern,
+                as_stored(&self.extent, strides),
                 to.dtype.size(),
                 is_aligned,
             ),
@@ -252,18 +253,34 @@ impl Lowering<'_> {
         }
         let memory = self.output_memory(output, to.dtype);
         let Some(reduction) = reduction else {
-            return match self.bypass(output) {
-                Some(step) => {
-                    let is_aligned = self.layout.streams[self.first_output() + output].reach
-                        == Reach::Memory { is_aligned: true };
-                    self.builder.store_by(step, is_aligned.then_some(Action::Bypass), memory, terms.0);
-                }
-                None => self.builder.store(memory, terms.0),
-            };
+            return self.store(output, memory, terms.0);
         };
         let reducer = Reducer { level: self.layout.level, reduction, lane: to.dtype.lane() };
         let totals = self.builder.total(reducer, terms, memory.pattern);
         self.builder.store(Memory { pattern: memory.pattern.without_repeats(), ..memory }, totals);
+    }
+
+    fn store(&mut self, output: usize, to: Memory, mut value: Tile) {
+        let Some(step) = self.bypass(output) else { return self.builder.store(to, value) };
+        let Stream { strides, reach } = &self.layout.streams[self.first_output() + output];
+        // Whole lines can only be written from a tile that has the order of memory.
+        let (mut packed, mut size) = (*strides, to.dtype.size() as i64);
+        for axis in memory_order(strides) {
+            (packed[axis], size) = (size, size * self.extent[axis]);
+        }
+        let pattern = Pattern::new(&self.extent, &packed);
+        if !pattern.is_dense(to.dtype.size()) {
+            let reordered = self.builder.register(to.dtype, value.len, false);
+            self.builder.store(Memory { home: reordered.home, pattern, ..to }, value);
+            value = reordered;
+        }
+        let action = (*reach == Reach::Memory { is_aligned: true }).then_some(Action::Bypass);
+        self.builder.store_by(
+            step,
+            action,
+            Memory { pattern: as_stored(&self.extent, strides), ..to },
+            value,
+        );
     }
 
     fn accumulate(&mut self, partials: &Partials, terms: Terms, to: Memory) {

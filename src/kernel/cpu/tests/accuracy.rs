@@ -1,18 +1,25 @@
 //! Error bounds of the elementary functions in units in the last place, on every instruction set.
 
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_PI_2};
+
 use bytemuck::Pod;
 use fastrand::Rng;
+use parking_lot::Mutex;
 
 use crate::dtype::Lane;
 use crate::graph::Primitive::{self, *};
-use crate::kernel::cpu::elementwise;
 use crate::kernel::cpu::isa::Level;
 use crate::kernel::cpu::op::Extent;
+use crate::kernel::cpu::{elementwise, pool};
 
 type Exact = fn(f64) -> f64;
 
 /// Each function, its bound in f32 against the exact result, and in f64 against the C library's.
-const BOUNDS: [(Primitive, Exact, f64, f64); 9] = [
+const BOUNDS: [(Primitive, Exact, f64, f64); 14] = [
+    (Neg, |x| -x, 0.0, 0.0),
+    (Abs, f64::abs, 0.0, 0.0),
+    (Relu, |x| if x < 0.0 { 0.0 } else { x }, 0.0, 0.0),
+    (Sqrt, f64::sqrt, 0.5, 0.0),
     (Exp, f64::exp, 1.1, 1.0),
     (Log, f64::ln, 1.5, 1.0),
     (Log1p, f64::ln_1p, 1.5, 1.0),
@@ -22,6 +29,7 @@ const BOUNDS: [(Primitive, Exact, f64, f64); 9] = [
     (Erf, libm::erf, 1.5, 1.0),
     (Rsqrt, |x| x.sqrt().recip(), 1.5, 0.0),
     (Sigmoid, |x| 1.0 / (1.0 + (-x).exp()), 2.5, 4.0),
+    (Gelu, |x| x * 0.5 * libm::erfc(-x * FRAC_1_SQRT_2), 2.0, 2.0),
 ];
 const POW_BOUND: f64 = 0.51;
 
@@ -75,9 +83,19 @@ fn error(actual: f64, exact: f64, rounded: f64, ulp: f64) -> f64 {
     }
 }
 
-fn error_in_f32(actual: f32, exact: f64) -> f64 {
-    let size = (exact as f32).abs().min(f32::MAX.next_down());
+/// The number whose last place counts. As in PyTorch, gelu is `x / 2 * (1 + erf)`, which cancels for negative `x`.
+fn scale(primitive: Primitive, x: f64, exact: f64) -> f64 {
+    if primitive == Gelu && x < 0.0 { x } else { exact }
+}
+
+fn error_in_f32(actual: f32, exact: f64, scale: f64) -> f64 {
+    let size = (scale as f32).abs().min(f32::MAX.next_down());
     error(actual.into(), exact, (exact as f32).into(), (size.next_up() - size).into())
+}
+
+fn error_in_f64(actual: f64, exact: f64, scale: f64) -> f64 {
+    let size = scale.abs().min(f64::MAX.next_down());
+    error(actual, exact, exact, size.next_up() - size)
 }
 
 /// Checks the bounds for `arguments`, and returns each function's largest error.
@@ -91,7 +109,11 @@ fn check_f32(arguments: &[f32]) -> [f64; BOUNDS.len()] {
         let mut worst = 0.0_f64;
         for level in Level::available() {
             for (at, actual) in apply(level, primitive, arguments, arguments).into_iter().enumerate() {
-                worst = worst.max(error_in_f32(actual, exact[at]));
+                worst = worst.max(error_in_f32(
+                    actual,
+                    exact[at],
+                    scale(primitive, arguments[at].into(), exact[at]),
+                ));
                 assert!(
                     worst <= bound,
                     "{primitive:?}({:e}) is {actual:e} with {level:?}: {worst} ULP",
@@ -109,22 +131,27 @@ fn f32_functions_keep_their_bounds() {
 }
 
 #[test]
-#[ignore = "needs a release build and half an hour"]
+#[ignore = "needs a release build and half an hour of processor time"]
 fn f32_functions_keep_their_bounds_for_every_argument() {
-    let mut worst = [0.0_f64; BOUNDS.len()];
-    for high in 0..1 << 18 {
-        let errors = check_f32(&(0..1 << 14).map(|low| f32::from_bits(high << 14 | low)).collect::<Vec<_>>());
-        worst = std::array::from_fn(|function| worst[function].max(errors[function]));
-    }
-    println!("{:.3?}", BOUNDS.iter().map(|bound| bound.0).zip(worst).collect::<Vec<_>>());
+    let worst = Mutex::new([0.0_f64; BOUNDS.len()]);
+    let check = |high: usize| {
+        let errors =
+            check_f32(&(0..1 << 14).map(|low| f32::from_bits((high as u32) << 14 | low)).collect::<Vec<_>>());
+        worst.lock().iter_mut().zip(errors).for_each(|(worst, error)| *worst = worst.max(error));
+        Ok(())
+    };
+    pool::for_each(1 << 18, &check).unwrap();
+    println!("{:.3?}", BOUNDS.iter().map(|bound| bound.0).zip(worst.into_inner()).collect::<Vec<_>>());
 }
 
 #[test]
 fn f64_functions_keep_their_bounds() {
     let mut rng = Rng::with_seed(4);
-    let random = (0..100_000).map(|number| match number % 4 {
+    let random = (0..200_000).map(|number| match number % 7 {
         0 => f64::from_bits(rng.u64(..)),
-        kind => (rng.f64() - 0.5) * [4.0, 50.0, 1500.0][kind - 1],
+        // Sines and cosines cancel here.
+        1 => f64::from(rng.i32(..) >> rng.u8(..30)) * FRAC_PI_2,
+        kind => (rng.f64() - 0.5) * [4.0, 13.0, 50.0, 1500.0, 3e9][kind - 2],
     });
     let arguments: Vec<_> =
         special().map(f64::from).chain([5e-324, 1e-310, f64::MAX]).chain(random).collect();
@@ -132,8 +159,7 @@ fn f64_functions_keep_their_bounds() {
         Level::available().flat_map(|level| BOUNDS.map(|row| (level, row)))
     {
         for (&x, actual) in arguments.iter().zip(apply(level, primitive, &arguments, &arguments)) {
-            let (exact, size) = (exact(x), exact(x).abs().min(f64::MAX.next_down()));
-            let error = error(actual, exact, exact, size.next_up() - size);
+            let error = error_in_f64(actual, exact(x), scale(primitive, x, exact(x)));
             assert!(error <= bound, "{primitive:?}({x:e}) is {actual:e} with {level:?}: {error} ULP");
         }
     }
@@ -151,8 +177,31 @@ fn pow_keeps_its_bound_and_the_special_cases_of_c() {
         special().flat_map(|x| special().map(move |y| (x, y))).chain(random).unzip();
     for level in Level::available() {
         for (at, actual) in apply(level, Pow, &x, &y).into_iter().enumerate() {
-            let error = error_in_f32(actual, f64::from(x[at]).powf(y[at].into()));
+            let exact = f64::from(x[at]).powf(y[at].into());
+            let error = error_in_f32(actual, exact, exact);
             assert!(error <= POW_BOUND, "{:e}^{:e} is {actual:e} with {level:?}: {error} ULP", x[at], y[at]);
+        }
+    }
+}
+
+#[test]
+fn f64_pow_is_within_one_place_of_c_and_exact_for_small_integers() {
+    let mut rng = Rng::with_seed(6);
+    let random = (0..200_000).map(|number| {
+        let x = if number % 2 == 0 { f64::from_bits(rng.u64(..)) } else { rng.f64() * 3.0 - 1.0 };
+        let y = (rng.f64() * 2120.0 - 1085.0) / x.abs().log2();
+        (x, if number % 3 == 0 { y.round() } else { y })
+    });
+    let special = || special().map(f64::from).chain([5e-324, f64::MAX, f64::MIN, 9007199254740991.0]);
+    let integers = (2..=20).flat_map(|x| (1..=12).map(move |y| (f64::from(x), f64::from(y))));
+    let exact_count = integers.clone().count();
+    let (x, y): (Vec<_>, Vec<_>) =
+        integers.chain(special().flat_map(|x| special().map(move |y| (x, y)))).chain(random).unzip();
+    for level in Level::available() {
+        for (at, actual) in apply(level, Pow, &x, &y).into_iter().enumerate() {
+            let expected = x[at].powf(y[at]);
+            let (error, bound) = (error_in_f64(actual, expected, expected), f64::from(at >= exact_count));
+            assert!(error <= bound, "{:e}^{:e} is {actual:e} with {level:?}: {error} ULP", x[at], y[at]);
         }
     }
 }

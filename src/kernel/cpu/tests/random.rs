@@ -132,8 +132,14 @@ fn sketch(rng: &mut Rng, most: i64) -> Sketch {
 
 fn check(seed: u64, most: i64, grain: impl Fn(&mut Rng) -> Grain) {
     let rng = &mut Rng::with_seed(seed);
-    let (mut sketch, grain) = (sketch(rng, most), grain(rng));
+    let (sketch, grain) = (sketch(rng, most), grain(rng));
+    // The best set has the most code of its own.
     let level = rng.choice(Level::available().chain(Level::available().last()).collect::<Vec<_>>()).unwrap();
+    compare(seed, sketch, level, grain);
+}
+
+fn compare(seed: u64, mut sketch: Sketch, level: Level, grain: Grain) {
+    let rng = &mut Rng::with_seed(seed);
     let (expected, magnitudes) = plain::evaluate(&sketch, level);
     let mut again = sketch.clone();
     sketch.run(level, grain, 0);
@@ -200,4 +206,36 @@ fn random_kernels_in_tiny_tiles_and_tasks_match_the_plain_evaluator() {
 fn random_kernels_in_the_usual_grain_match_the_plain_evaluator() {
     seeds(1 << 32, 300).for_each(|seed| check(seed, 200, |_| Grain::TUNED));
     seeds(2 << 32, 60).for_each(|seed| check(seed, 100_000, |_| Grain::TUNED));
+}
+
+#[test]
+fn transposes_of_every_width_match_the_plain_evaluator() {
+    let (rng, grain) = (&mut Rng::with_seed(7), Grain { bypass_from: 0, native_from: 0, ..Grain::TUNED });
+    for dtype in [DType::U8, DType::BF16, DType::F32, DType::F64] {
+        for [rows, columns] in [[192, 256], [203, 171], [3, 12_000]] {
+            let mut sketch = Sketch::new([rows, columns].into());
+            let [from, across, along] = [[1, rows], [1, rows], [columns, 1]].map(|strides| {
+                let buffer = Buffer::of(dtype, (rows * columns) as usize, |_| element(rng, dtype.lane()));
+                sketch.operand(buffer, 0, strides.into())
+            });
+            let value = sketch.load(from);
+            sketch.kernel.outputs.extend([across, along].map(|to| Output { value, to, reduction: None }));
+            Level::available().for_each(|level| compare(0, sketch.clone(), level, grain));
+        }
+    }
+}
+
+#[test]
+fn a_loop_with_more_streams_than_registers_matches_the_plain_evaluator() {
+    let (rng, mut sketch) = (&mut Rng::with_seed(8), Sketch::new([9, 333].into()));
+    let load = |_| {
+        let from = sketch.dense(DType::F32, Axes::NONE, |_| element(rng, Lane::F32));
+        sketch.load(from)
+    };
+    let loads: Vec<_> = (0..40).map(load).collect();
+    for (&a, &b) in loads.iter().zip(loads.iter().rev()) {
+        let difference = sketch.apply(Primitive::Sub, &[a, b]);
+        sketch.output(difference, Axes::NONE);
+    }
+    compare(0, sketch, Level::available().last().unwrap(), Grain::TUNED);
 }

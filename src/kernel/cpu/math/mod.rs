@@ -1,6 +1,8 @@
 //! Elementary functions without branches or tables. `tests/accuracy.rs` holds their error bounds.
 //!
-//! Each computes every case and then selects. The polynomials are Chebyshev fits, highest power first.
+//! Each computes every case and then selects. The polynomials are fits at Chebyshev nodes, highest power first.
+
+pub mod double;
 
 use std::f64::consts::{FRAC_1_SQRT_2, LOG2_E};
 
@@ -19,9 +21,16 @@ pub trait Ieee: Arithmetic {
     const EXP: &[Self];
     /// (tanh(x) / x - 1) / x^2, in x^2, for |x| <= 5/8.
     const TANH: &[Self];
+    /// From here on, erf rounds to 1.
+    const ERF_END: Self;
+    /// erf(x) / x - 1, in x^2, up to 1.
+    const ERF_NEAR: &[Self];
+    /// ln(erfc(x)), in x - 1, from 1 to the end.
+    const ERF_FAR: &[Self];
 
     fn fused(self, factor: Self, addend: Self) -> Self;
     fn with_sign_of(self, other: Self) -> Self;
+    fn is_whole(self) -> bool;
     /// `self * 2^n` with one rounding, where `shifted` is `n + rounder()`.
     fn scaled(self, shifted: Self) -> Self;
     /// A positive normal number as `m * 2^e`, with `m` from sqrt(1/2) to sqrt(2).
@@ -44,6 +53,7 @@ macro_rules! format {
         methods! {
             fn fused(self, factor: Self, addend: Self) -> Self = self.mul_add(factor, addend);
             fn with_sign_of(self, other: Self) -> Self = self.copysign(other);
+            fn is_whole(self) -> bool = self.round_ties_even() == self;
         }
 
         #[inline(always)]
@@ -71,6 +81,20 @@ impl Ieee for f32 {
     const LN_2: [Self; 2] = [0.69311523, 3.1946183e-5];
     const EXP: &[Self] = &[0.001392625, 0.008363233, 0.041666552, 0.16666576, 0.5];
     const TANH: &[Self] = &[-0.006096714, 0.02099718, -0.053850908, 0.1333277, -0.33333328];
+    const ERF_END: Self = 4.0;
+    const ERF_NEAR: &[Self] =
+        &[7.875875e-05, -0.00080168643, 0.0051890872, -0.026854211, 0.11283594, -0.37612626, 0.12837917];
+    const ERF_FAR: &[Self] = &[
+        1.6371514e-06,
+        -3.296083e-05,
+        0.00032023957,
+        -0.0020543009,
+        0.010077808,
+        -0.04157574,
+        -0.8431047,
+        -2.6389678,
+        -1.8496056,
+    ];
 
     #[inline(always)]
     fn log_beyond_linear<I: Isa>(f: Self) -> Self {
@@ -120,6 +144,42 @@ impl Ieee for f64 {
         -0.05396825396789699,
         0.13333333333333042,
         -0.3333333333333333,
+    ];
+    const ERF_END: Self = 6.0;
+    const ERF_NEAR: &[Self] = &[
+        -7.783071541978582e-10,
+        1.3712628546197462e-08,
+        -1.6206608295934612e-07,
+        1.6447154860430853e-06,
+        -1.492471250893426e-05,
+        0.00012055293465187195,
+        -0.0008548325919650351,
+        0.005223977605729017,
+        -0.026866170643026575,
+        0.11283791670943219,
+        -0.3761263890318347,
+        0.12837916709551256,
+    ];
+    const ERF_FAR: &[Self] = &[
+        1.047341153770059e-12,
+        -2.9015708903910352e-11,
+        3.7046132320967235e-10,
+        -2.8788010414339036e-09,
+        1.4977742628588534e-08,
+        -5.2249883732665156e-08,
+        9.804535030042457e-08,
+        1.4200179480896493e-07,
+        -2.058619090926798e-06,
+        9.607755664981423e-06,
+        -2.7158262996272553e-05,
+        2.6277410528530206e-05,
+        0.0002373226649579709,
+        -0.0019779026186569136,
+        0.010033825383799103,
+        -0.04156109804289497,
+        -0.8431072563586063,
+        -2.6389675142347904,
+        -1.8496055099332482,
     ];
 
     #[inline(always)]
@@ -181,12 +241,19 @@ pub fn exp<I: Isa, T: Ieee>(x: T) -> T {
     select(vanishes, T::ZERO, exp_in_range::<I, T>(select(vanishes, T::ZERO, at_most(x, T::EXP_RANGE[1]))))
 }
 
+/// [`Ieee::split`], also for subnormal numbers.
+#[inline(always)]
+fn normalised<T: Ieee>(x: T) -> (T, T) {
+    let subnormal = x < T::SMALLEST_NORMAL;
+    let (m, e) = select(subnormal, x * T::of((1_u64 << T::FRACTION_BITS) as f64), x).split();
+    (m, select(subnormal, e - T::of(T::FRACTION_BITS.into()), e))
+}
+
 /// ln(x) + `correction`, which is small.
 #[inline(always)]
 fn corrected_log<I: Isa, T: Ieee>(x: T, correction: T) -> T {
-    let subnormal = x < T::SMALLEST_NORMAL;
-    let (m, e) = select(subnormal, x * T::of((1_u64 << T::FRACTION_BITS) as f64), x).split();
-    let (f, e) = (m - T::of(1.0), select(subnormal, e - T::of(T::FRACTION_BITS.into()), e));
+    let (m, e) = normalised(x);
+    let f = m - T::of(1.0);
     let small = T::log_beyond_linear::<I>(f) + mul_add::<I, T>(e, T::LN_2[1], correction);
     let finite = mul_add::<I, T>(e, T::LN_2[0], f + small);
     let not_positive = select(x == T::ZERO, T::LOWEST, T::of(f64::NAN));
@@ -259,26 +326,11 @@ pub fn cos<I: Isa>(x: f32) -> f32 {
 }
 
 #[inline(always)]
-pub fn erf<I: Isa>(x: f32) -> f32 {
-    /// erf(x) / x - 1, in x^2, up to 1.
-    const NEAR: &[f32] =
-        &[7.875875e-05, -0.00080168643, 0.0051890872, -0.026854211, 0.11283594, -0.37612626, 0.12837917];
-    /// ln(erfc(x)), in x - 1, from 1 to 4.
-    const FAR: &[f32] = &[
-        1.6371514e-06,
-        -3.296083e-05,
-        0.00032023957,
-        -0.0020543009,
-        0.010077808,
-        -0.04157574,
-        -0.8431047,
-        -2.6389678,
-        -1.8496056,
-    ];
-    let a = at_most(x.abs(), 4.0);
-    let near = mul_add::<I, _>(a, polynomial::<I, _>(a * a, NEAR), a);
-    let far = 1.0 - exp_in_range::<I, _>(polynomial::<I, _>(a - 1.0, FAR));
-    select(a < 1.0, near, far).copysign(x)
+pub fn erf<I: Isa, T: Ieee>(x: T) -> T {
+    let (a, one) = (at_most(x.magnitude(), T::ERF_END), T::of(1.0));
+    let near = mul_add::<I, T>(a, polynomial::<I, T>(a * a, T::ERF_NEAR), a);
+    let far = one - exp_in_range::<I, T>(polynomial::<I, T>(a - one, T::ERF_FAR));
+    select(a < one, near, far).with_sign_of(x)
 }
 
 /// Works in f64, whose spare bits keep large exponents accurate and small powers exact.
@@ -313,10 +365,15 @@ pub fn pow<I: Isa>(x: f32, y: f32) -> f32 {
     let power = (log2 * f64::from(y)).clamp(-200.0, 200.0);
     let shifted = power + f64::rounder();
     let size = polynomial::<I, _>(power - (shifted - f64::rounder()), EXP2).scaled(shifted) as f32;
+    power_with_special_cases(x, y, size)
+}
 
-    let whole = y.round_ties_even() == y;
-    let odd = whole & ((y * 0.5).round_ties_even() != y * 0.5);
-    let undefined = (x < 0.0) & (x > f32::NEG_INFINITY) & !whole;
-    let one = (y == 0.0) | (x == 1.0) | (a == 1.0) & (y.abs() == f32::INFINITY);
-    select(one, 1.0, select(undefined, f32::NAN, select(odd, size.copysign(x), size)))
+/// `x^y` as C defines it, where `size` is `|x|^y`.
+#[inline(always)]
+fn power_with_special_cases<T: Ieee>(x: T, y: T, size: T) -> T {
+    let one = T::of(1.0);
+    let is_odd = y.is_whole() & !(y * T::of(0.5)).is_whole();
+    let is_undefined = (x < T::ZERO) & (x > T::LOWEST) & !y.is_whole();
+    let is_one = (y == T::ZERO) | (x == one) | (x == -one) & (y.magnitude() == T::HIGHEST);
+    select(is_one, one, select(is_undefined, T::of(f64::NAN), select(is_odd, size.with_sign_of(x), size)))
 }
