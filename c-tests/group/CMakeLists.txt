@@ -24,7 +24,7 @@ endif()
 
 set(losses killed_rank killed_rank_0 stopped_rank stopped_rank_0 two_killed_at_once killed_with_requests_open)
 set(clashes late_rank mismatches closing_right_after_the_last_collective rank_that_left)
-gpurdma_test(group-failures test-group-failures ARGS ${losses} ${clashes} faults_while_joining ON cpu)
+gpurdma_test(group-failures test-group-failures ARGS ${losses} ${clashes} stopped_rank_that_wakes faults_while_joining ON cpu)
 gpurdma_test(group-failures test-group-failures ARGS ${losses} ${clashes} ON cuda)
 gpurdma_test(group-failures test-group-failures ARGS killed_rank_0 rank_that_left ON verbs)
 gpurdma_test(group-all-failures test-group-failures ARGS ${losses} ${clashes} ON verbs LABELS long)

@@ -1,5 +1,6 @@
 /* Ranks that die, stop, disagree, dawdle or leave early. */
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include "arrays.h"
 
@@ -87,6 +88,41 @@ static void stopped_rank_0(void) { strike(0, SIGSTOP); }
 
 static void killed_200_times(void) {
   for (int run = 0; run < 200; run++) strike(run % 4, SIGKILL);
+}
+
+static pid_t *sleeper;
+
+/* The survivors use their tensors again while the victim, which had them mapped, wakes up. */
+static void outlive_a_sleeper(void) {
+  join(timeout_ms());
+  array a = array_of(GPURDMA_F32, 4000037, true, digit);
+  gpurdma_status status;
+  pthread_t thread;
+  if (rank == victim) *sleeper = getpid();
+  OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_MAX, &a.payload, NULL, NULL));
+  if (rank == victim)
+    CHECK(!pthread_create(&thread, NULL, strike_later, (void *)30000) && !pthread_detach(thread));
+  while (!(status = gpurdma_group_all_reduce(group, GPURDMA_REDUCE_MAX, &a.payload, NULL, NULL))) continue;
+  gpurdma_group *survivors;
+  if (rank == victim) {
+    FAILS(gpurdma_group_shrink(group, &survivors), PEER_LOST, "have given up on rank");
+  } else {
+    expect_blame(status);
+    OK(gpurdma_group_shrink(group, &survivors));
+    OK(gpurdma_tensor_write(scope, a.payload.tensor, a.host, a.bytes));
+    OK(gpurdma_group_barrier(survivors, NULL));
+    kill(*sleeper, SIGCONT);
+    usleep(300000);
+    OK(gpurdma_group_destroy(survivors));
+  }
+  rank == victim ? array_free(&a) : expect_digits(&a, rank);
+  leave();
+}
+
+static void stopped_rank_that_wakes(void) {
+  sleeper = mmap(NULL, sizeof *sleeper, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  victim = 1, victims_signal = SIGSTOP;
+  run_processes(3, 0, outlive_a_sleeper);
 }
 
 static void lose_two(void) {
@@ -208,10 +244,18 @@ static void fail_to_join(void) {
 static void faults_while_joining(void) { run_processes(2, 0, fail_to_join); }
 
 int main(int argc, char **argv) {
-  const test_case cases[] = {
-      CASE(killed_rank),    CASE(killed_rank_0),        CASE(stopped_rank),
-      CASE(stopped_rank_0), CASE(two_killed_at_once),   CASE(killed_with_requests_open),
-      CASE(late_rank),      CASE(mismatches),           CASE(closing_right_after_the_last_collective),
-      CASE(rank_that_left), CASE(faults_while_joining), CASE(killed_200_times)};
+  const test_case cases[] = {CASE(killed_rank),
+                             CASE(killed_rank_0),
+                             CASE(stopped_rank),
+                             CASE(stopped_rank_0),
+                             CASE(stopped_rank_that_wakes),
+                             CASE(two_killed_at_once),
+                             CASE(killed_with_requests_open),
+                             CASE(late_rank),
+                             CASE(mismatches),
+                             CASE(closing_right_after_the_last_collective),
+                             CASE(rank_that_left),
+                             CASE(faults_while_joining),
+                             CASE(killed_200_times)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

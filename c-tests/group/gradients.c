@@ -102,6 +102,42 @@ static void parameters(void) {
   CHECK(gpurdma_scope_reset(scope) == GPURDMA_ERROR_INVALID_ARGUMENT);
 }
 
+static uint64_t launches(void) {
+  gpurdma_counters counted = {.struct_size = sizeof counted};
+  OK(gpurdma_context_counters(context, &counted));
+  return counted.launches;
+}
+
+/* Each layer fills a bucket. Computing the buckets one by one must not repeat the backward pass. */
+static void buckets_share_the_backward_pass(void) {
+  enum { LAYERS = 6, WIDTH = 1500 };
+  gpurdma_tensor *weights[LAYERS];
+  uint64_t counts[2];
+  for (int i = 0; i < LAYERS; i++)
+    weights[i] = gpurdma_op_parameter(
+        scope, gpurdma_op_full(scope, GPURDMA_F32, GPURDMA_DIMS(WIDTH, WIDTH), 1.0 / WIDTH));
+  for (int reduces = 0; reduces < 2; reduces++) {
+    gpurdma_tensor *x = gpurdma_op_ones(scope, GPURDMA_F32, GPURDMA_DIMS(2, WIDTH)), *gradients[LAYERS];
+    for (int i = 0; i < LAYERS; i++) {
+      OK(gpurdma_tensor_zero_grad(scope, weights[i]));
+      x = gpurdma_op_relu(scope, gpurdma_op_matmul(scope, x, weights[i]));
+    }
+    uint64_t before = launches();
+    OK(gpurdma_tensor_backward(scope, x, NULL, 0));
+    if (reduces) OK(gpurdma_group_reduce_gradients(scope, group, weights, LAYERS, GPURDMA_REDUCE_SUM, 1));
+    for (int i = 0; i < LAYERS; i++) gradients[i] = gpurdma_op_grad(scope, weights[i]);
+    OK(gpurdma_tensor_eval(scope, gradients, LAYERS));
+    counts[reduces] = launches() - before;
+    double first;
+    OK(gpurdma_tensor_item(scope, gpurdma_op_max(scope, gradients[0], NULL, 0, false), &first));
+    NEAR(first, reduces ? 2 * size : 2, 1e-2);
+  }
+  if (counts[1] > counts[0] + 2 * LAYERS)
+    FAIL("%d launches, against %d alone", (int)counts[1], (int)counts[0]);
+}
+
+static void several_buckets(void) { run_group(2, buckets_share_the_backward_pass); }
+
 static void a_rank_without_rows(void) {
   gpurdma_tensor *x = leaf(filled(1, 1));
   OK(gpurdma_tensor_backward(scope, times(x, rank ? NAN : 3), NULL, 0));
@@ -157,6 +193,7 @@ static void failed_steps(void) {
 }
 
 int main(int argc, char **argv) {
-  const test_case cases[] = {CASE(one_rank), CASE(two_ranks), CASE(three_ranks), CASE(failed_steps)};
+  const test_case cases[] = {CASE(one_rank), CASE(two_ranks), CASE(three_ranks), CASE(several_buckets),
+                             CASE(failed_steps)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -132,7 +132,26 @@ static void a_waiting_collective_holds_up_no_message(void) {
   expect_digits(&message, rank == 1 ? 0 : rank), array_free(&sum);
 }
 
+static void an_open_receive_holds_its_exchange(void) {
+  gpurdma_exchange *exchange;
+  gpurdma_request *request;
+  int64_t number = 7, **fields;
+  OK(gpurdma_exchange_create(context, sizeof *fields, &(gpurdma_buffer){.bytes = 8}, 1, NULL, &exchange));
+  OK(gpurdma_exchange_to_device(exchange, GPURDMA_TIMEOUT_DEFAULT));
+  gpurdma_payload source = number_at(&number);
+  gpurdma_payload target = {.exchange = exchange, .side = GPURDMA_SIDE_DEVICE, .dtype = GPURDMA_I64};
+  OK(gpurdma_group_receive(group, rank, 9, &target, &request));
+  FAILS(gpurdma_exchange_to_host(exchange, 0, GPURDMA_TIMEOUT_DEFAULT), WRONG_STATE, "");
+  OK(gpurdma_group_send(group, rank, 9, &source, NULL));
+  finish(request);
+  OK(gpurdma_exchange_to_host(exchange, 0, GPURDMA_TIMEOUT_DEFAULT));
+  OK(gpurdma_exchange_host(exchange, (void **)&fields));
+  CHECK(**fields == 7);
+  OK(gpurdma_exchange_destroy(exchange));
+}
+
 static void everything(void) {
+  an_open_receive_holds_its_exchange();
   halo_exchange();
   tags_match_in_order();
   puts_and_gets();

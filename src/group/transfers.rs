@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::buffer::{Buffer, Bytes};
 use super::channels::{Arrival, Channels};
 use super::wire::{Header, Kind, Ring};
-use crate::device::Access;
+use crate::device::{Access, Hold};
 use crate::dtype::DType;
 use crate::error::{Error, Result, bail, ensure, error};
 
@@ -45,6 +45,16 @@ struct Open {
     /// The id of the send that a receive has met.
     partner: Option<u32>,
     outcome: Outcome,
+    /// Keeps an exchange from moving the buffer meanwhile.
+    hold: Option<Hold>,
+}
+
+impl Open {
+    /// Lets go of the buffer before anyone can learn of the end.
+    fn end(self, result: Result<()>) {
+        drop(self.hold);
+        let _ = self.outcome.set(result);
+    }
 }
 
 /// Whose memory an [`Outgoing`] reads.
@@ -126,7 +136,8 @@ impl Transfers {
         let id = ids.find(|id| !self.open.contains_key(id)).expect("fewer transfers than ids");
         let Buffer { bytes, dtype, .. } = *buffer;
         self.last_id = id;
-        self.open.insert(id, Open { transfer, peer, bytes, dtype, arrived: 0, partner: None, outcome });
+        let hold = buffer.span.as_ref().map(|span| span.storage.hold(transfer.access()));
+        self.open.insert(id, Open { transfer, peer, bytes, dtype, arrived: 0, partner: None, outcome, hold });
         let header =
             |kind, other, position, amount| Header { other, position, amount, ..Header::new(kind, id) };
         let len = bytes.len() as u64;
@@ -168,7 +179,7 @@ impl Transfers {
     fn finish(&mut self, id: u32, result: Result<()>) {
         if let Some(open) = self.open.remove(&id) {
             self.purge(open.peer, Owner::Transfer(id));
-            let _ = open.outcome.set(result);
+            open.end(result);
         }
     }
 
@@ -367,7 +378,7 @@ impl Transfers {
                     // The sender may stop polling once its send has ended.
                     (None, Owner::Transfer(_)) if channels.wire.is_busy(Some(peer)) => break,
                     (None, Owner::Transfer(id)) => {
-                        drop(self.open.remove(&id).map(|open| open.outcome.set(Ok(()))))
+                        self.open.remove(&id).into_iter().for_each(|open| open.end(Ok(())))
                     }
                     (None, Owner::Window(_)) => {}
                 }

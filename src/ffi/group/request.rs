@@ -17,7 +17,8 @@ use crate::wait::Deadline;
 /// stream of the group's context holds at the call.
 ///
 /// The library's later work on the tensors and exchange buffers of a collective comes after it. Other
-/// memory, and that of a send, receive, put or get, must be left alone until the request has ended.
+/// memory, and that of a send, receive, put or get, must be left alone until the request has ended; an
+/// exchange refuses to move meanwhile.
 /// Only the request tells whether the result is valid.
 pub struct gpurdma_request;
 handle_kind!(gpurdma_request => Request);

@@ -191,8 +191,8 @@ impl Reception<'_> {
         link.send(&Message::Failed(Verdict::new(&refusal, Vec::new())));
     }
 
-    /// Drops a rank that has gone since it was admitted, and says why it went.
-    fn departure(&mut self) -> Option<Error> {
+    /// Drops a rank that has gone since it was admitted, and says which, and why it went.
+    fn departure(&mut self) -> Option<(usize, Error)> {
         self.admitted.iter_mut().find_map(|seat| {
             let (link, Member { rank, label, .. }) = seat.as_mut()?;
             let why = match link.receive() {
@@ -200,8 +200,7 @@ impl Reception<'_> {
                 Ok(Some(Message::Failed(verdict))) => verdict.error(),
                 _ => error!(PeerLost, "rank {rank} ({label}) died during the rendezvous"),
             };
-            *seat = None;
-            Some(why)
+            seat.take().map(|(_, member)| (member.rank, why))
         })
     }
 
@@ -216,8 +215,8 @@ impl Reception<'_> {
         loop {
             self.accept()?;
             self.hear_strangers();
-            if let Some(why) = self.departure().filter(|_| is_gone.is_none()) {
-                return Err(why);
+            if let Some((rank, why)) = self.departure().filter(|_| is_gone.is_none()) {
+                return Err(self.turn_all_away(rank, why));
             }
             let is_awaited = |&rank: &usize| {
                 rank != own && self.admitted[rank].is_none() && !is_gone.is_some_and(|is_gone| is_gone(rank))
@@ -228,7 +227,9 @@ impl Reception<'_> {
             }
             let address =
                 self.listener.local_addr().map_err(|cause| Error::os("query the listener", cause))?;
-            let news = format!("{} to join at {address}", name_ranks(&awaited));
+            // Many hosts' own names stand for 127.0.1.1.
+            let reach = if address.ip().is_loopback() { ", which only rank 0's host reaches" } else { "" };
+            let news = format!("{} to join at {address}{reach}", name_ranks(&awaited));
             if deadline.remaining().is_zero() {
                 return Err(deadline.missed(news));
             }
@@ -236,9 +237,34 @@ impl Reception<'_> {
                 self.tell_all(&Message::Awaiting(news.clone()));
                 (announced, last_news) = (news, Instant::now());
             }
-            let strangers = self.strangers.iter().map(|(link, _)| link.interest());
-            let mut sockets: Vec<_> = strangers.chain([link::readable(self.listener.as_raw_fd())]).collect();
-            link::sleep_on(&mut sockets, TICK);
+            self.doze();
+        }
+    }
+
+    fn doze(&self) {
+        let strangers = self.strangers.iter().map(|(link, _)| link.interest());
+        let mut sockets: Vec<_> = strangers.chain([link::readable(self.listener.as_raw_fd())]).collect();
+        link::sleep_on(&mut sockets, TICK);
+    }
+
+    /// Tells every rank of the loss of one, those too that have yet to come.
+    fn turn_all_away(&mut self, lost: usize, why: Error) -> Error {
+        let verdict = Message::Failed(Verdict::new(&why, Vec::new()));
+        let mut knows: Vec<_> =
+            (0..self.meeting.size).map(|rank| rank == lost || rank == self.meeting.rank).collect();
+        loop {
+            for (mut link, member) in self.admitted.iter_mut().filter_map(Option::take) {
+                link.send(&verdict);
+                knows[member.rank] = true;
+            }
+            if !knows.contains(&false) || self.meeting.deadline.remaining().is_zero() {
+                return why;
+            }
+            self.doze();
+            if self.accept().is_err() {
+                return why;
+            }
+            self.hear_strangers();
         }
     }
 }
