@@ -19,7 +19,7 @@ pub use gate::{Gate, Hold};
 pub use hazard::{Access, Mark};
 pub use pool::Pool;
 pub use storage::{Memory, Span, Storage, Watcher};
-pub use stream::{Fence, Queue, Stream};
+pub use stream::{Fence, Queue, Route, Stream};
 
 use crate::error::{Result, ensure};
 use crate::settings;

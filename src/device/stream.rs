@@ -34,6 +34,14 @@ pub enum Queue<'a> {
     Cuda(CUstream),
 }
 
+/// What a copy crosses. The driver is a little quicker when it is told.
+#[derive(Clone, Copy)]
+pub enum Route {
+    Any,
+    ToDevice,
+    ToHost,
+}
+
 /// A point in a stream.
 #[derive(Clone)]
 pub enum Fence {
@@ -176,7 +184,7 @@ impl Stream {
         launch: impl FnOnce(Queue) -> Result<()>,
     ) -> Result<(u64, Option<Fence>)> {
         let _current = self.device.gpu().map(cuda::Gpu::make_current).transpose()?;
-        let (queue, _attached) = self.queue()?;
+        let (queue, attached) = self.queue()?;
         // The latest conflicting work of each other stream.
         let mut others = Marks::new();
         for (storage, access) in uses.clone() {
@@ -199,7 +207,12 @@ impl Stream {
             Backend::Cpu(queue) => queue.last_ticket(),
             Backend::Cuda { submitted, .. } => submitted.fetch_add(1, Ordering::AcqRel) + 1,
         };
-        let fence = fenced.then(|| self.fence_at(ticket)).transpose();
+        let fence = fenced
+            .then(|| match &attached {
+                Some(stream) => stream.record().map(Fence::Cuda),
+                None => self.fence_at(ticket),
+            })
+            .transpose();
         let exact = fence.as_ref().ok().and_then(Option::as_ref);
         uses.for_each(|(storage, access)| storage.hazards.lock().record(access, self, ticket, exact));
         launched.and(fence).map(|fence| (ticket, fence))
@@ -232,6 +245,20 @@ impl Stream {
     /// # Safety
     /// Both ranges are apart, within the queue's reach, and valid until the copy ends.
     pub unsafe fn copy_raw(&self, queue: Queue, from: usize, to: usize, len: usize) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.copy_by(Route::Any, queue, from, to, len) }
+    }
+
+    /// # Safety
+    /// As for [`Stream::copy_raw`], and the ranges lie where `route` says.
+    pub unsafe fn copy_by(
+        &self,
+        route: Route,
+        queue: Queue,
+        from: usize,
+        to: usize,
+        len: usize,
+    ) -> Result<()> {
         if len == 0 {
             return Ok(());
         }
@@ -239,7 +266,13 @@ impl Stream {
         self.device.counters.bytes_copied.add(len as u64);
         match queue {
             // SAFETY: as the caller promises.
-            Queue::Cuda(stream) => unsafe { cuda::copy_async(from, to, len, stream) },
+            Queue::Cuda(stream) => unsafe {
+                match route {
+                    Route::Any => cuda::copy_async(from, to, len, stream),
+                    Route::ToDevice => cuda::upload_async(from, to, len, stream),
+                    Route::ToHost => cuda::download_async(from, to, len, stream),
+                }
+            },
             // SAFETY: as the caller promises.
             Queue::Cpu(queue) => unsafe { queue.submit_plain(PlainJob::Copy { from, to, len }) },
         }

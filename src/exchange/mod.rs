@@ -43,6 +43,8 @@ struct Inner {
     loans: Vec<(Arc<Stream>, Access)>,
     /// The pending move overwrites the host struct, and so its pointers.
     fields_returning: bool,
+    /// A span has been given out. Until then nobody looks at the gates.
+    shared: bool,
 }
 
 /// What [`Exchange::summary`] tells.
@@ -67,8 +69,14 @@ impl Exchange {
         // SAFETY: as the caller promises.
         let contents = unsafe { Contents::new(stream.device(), struct_bytes, buffers, options) }?;
         let loans = Vec::with_capacity(2);
-        let inner = Inner { contents, owner: Side::Host, pending: None, loans, fields_returning: false };
-        inner.set_gates();
+        let inner = Inner {
+            contents,
+            owner: Side::Host,
+            pending: None,
+            loans,
+            fields_returning: false,
+            shared: false,
+        };
         Ok(Self { stream: Arc::clone(stream), inner: Mutex::new(Some(inner)) })
     }
 
@@ -112,7 +120,11 @@ impl Exchange {
     /// while the exchange is on the host, and to the device side from the start of the move there
     /// to the start of the move back, as far as loans allow.
     pub fn span(&self, index: usize, side: Side) -> Result<Span> {
-        self.lock()?.contents.span(index, side)
+        let mut inner = self.lock()?;
+        if !std::mem::replace(&mut inner.shared, true) {
+            inner.set_gates();
+        }
+        inner.contents.span(index, side)
     }
 
     /// Ends all use of the caller's memory. The library's own lives on in spans and unfinished work.
@@ -122,9 +134,8 @@ impl Exchange {
         // Spans outlive the exchange, and from here on streams alone order their use.
         inner.pending = None;
         inner.set_gates();
-        let other = if inner.owner == Side::Host { Side::Device } else { Side::Host };
         let gone = Gate::Closed("its exchange was destroyed while the other side owned it");
-        inner.contents.blocks(other).for_each(|block| block.storage.set_gate(gone));
+        inner.contents.blocks(inner.owner.other()).for_each(|block| block.storage.set_gate(gone));
         ended.and(inner.contents.release_foreign(&self.stream.deadline()))
     }
 

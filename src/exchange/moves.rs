@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::buffer::{ALIGNMENT, Buffer};
 use super::contents::Contents;
 use super::{Exchange, Inner, Side};
-use crate::device::{Access, Mark, Queue, Stream};
+use crate::device::{Access, Mark, Queue, Route, Stream};
 use crate::error::Result;
 use crate::wait::Deadline;
 
@@ -49,9 +49,13 @@ impl Copier<'_> {
 
     fn flush(&mut self) -> Result<()> {
         let Some(Piece { host, device, len, .. }) = self.run.take() else { return Ok(()) };
-        let (from, to) = if self.destination == Side::Device { (host, device) } else { (device, host) };
         // SAFETY: a piece lies in one block on each side, and the move declares all blocks.
-        unsafe { self.stream.copy_raw(self.queue, from, to, len) }
+        unsafe {
+            match self.destination {
+                Side::Device => self.stream.copy_by(Route::ToDevice, self.queue, host, device, len),
+                Side::Host => self.stream.copy_by(Route::ToHost, self.queue, device, host, len),
+            }
+        }
     }
 }
 
@@ -156,32 +160,31 @@ impl Inner {
         self.fields_returning = fields;
         Ok(moved)
     }
+
+    fn begin_move(&mut self, stream: &Arc<Stream>, destination: Side, fields: bool) -> Result<&Mark> {
+        self.require(destination.other())?;
+        self.require_unheld(self.contents.blocks(self.owner), Access::Write)?;
+        let moved = match destination {
+            Side::Device => self.leave_host(stream),
+            Side::Host => self.leave_device(stream, fields),
+        };
+        let begun = moved.map(|moved| (self.owner, self.pending) = (destination, Some(moved)));
+        // Even a move that failed may have ended loans.
+        self.set_gates();
+        begun.map(|()| self.pending.as_ref().expect("it has just begun"))
+    }
 }
 
 impl Exchange {
     /// Starts a move on `stream`. On the way to the host, `fields` brings the struct's own fields too.
     pub fn start_move(&self, stream: &Arc<Stream>, destination: Side, fields: bool) -> Result<()> {
         self.check_device(stream)?;
-        self.begin_move(stream, destination, fields).map(drop)
+        self.lock()?.begin_move(stream, destination, fields).map(drop)
     }
 
     /// A move on the exchange's own stream. After a time-out it is still pending.
     pub fn move_now(&self, destination: Side, fields: bool, deadline: &Deadline) -> Result<()> {
-        self.wait_for_move(&self.begin_move(&self.stream, destination, fields)?, deadline)
-    }
-
-    fn begin_move(&self, stream: &Arc<Stream>, destination: Side, fields: bool) -> Result<Mark> {
-        let mut inner = self.lock()?;
-        inner.require(if destination == Side::Host { Side::Device } else { Side::Host })?;
-        inner.require_unheld(inner.contents.blocks(inner.owner), Access::Write)?;
-        let moved = match destination {
-            Side::Device => inner.leave_host(stream),
-            Side::Host => inner.leave_device(stream, fields),
-        };
-        if let Ok(moved) = &moved {
-            (inner.owner, inner.pending) = (destination, Some(moved.clone()));
-        }
-        inner.set_gates();
-        moved
+        let pending = self.lock()?.begin_move(&self.stream, destination, fields)?.clone();
+        self.wait_for_move(&pending, deadline)
     }
 }

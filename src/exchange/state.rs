@@ -13,6 +13,12 @@ pub enum Side {
     Device,
 }
 
+impl Side {
+    pub(super) fn other(self) -> Self {
+        if self == Self::Host { Self::Device } else { Self::Host }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     OnHost,
@@ -129,6 +135,9 @@ impl Inner {
     }
 
     pub(super) fn set_gates(&self) {
+        if !self.shared {
+            return;
+        }
         for side in [Side::Host, Side::Device] {
             let gate = self.gate(side);
             self.contents.blocks(side).for_each(|block| block.storage.set_gate(gate));

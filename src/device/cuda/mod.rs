@@ -11,5 +11,5 @@ mod stream;
 pub use driver::{check, device_count, driver_version};
 pub use foreign::{Pinning, Residence};
 pub use gpu::Gpu;
-pub(super) use stream::{Attached, launch_host, zero_async};
+pub(super) use stream::{Attached, download_async, launch_host, upload_async, zero_async};
 pub use stream::{Event, Stream, copy_async};

@@ -20,12 +20,19 @@ pub struct Stream {
     own: usize,
 }
 
-/// A stream that is not detached while this lives.
-pub struct Attached<'a>(RwLockReadGuard<'a, usize>);
+/// A stream that is not detached while this lives. Its holder keeps the context current.
+pub struct Attached<'a> {
+    gpu: &'static Gpu,
+    raw: RwLockReadGuard<'a, usize>,
+}
 
 impl Attached<'_> {
     pub fn raw(&self) -> CUstream {
-        *self.0 as CUstream
+        *self.raw as CUstream
+    }
+
+    pub fn record(&self) -> Result<Event> {
+        Event::record(self.gpu, self.raw())
     }
 }
 
@@ -101,7 +108,7 @@ impl Stream {
 
     /// The stream, unless it is being captured. The context must be current.
     pub fn uncaptured(&self) -> Result<Attached<'_>> {
-        let attached = Attached(self.active.read_recursive());
+        let attached = Attached { gpu: self.gpu, raw: self.active.read_recursive() };
         check_uncaptured(attached.raw()).map(|()| attached)
     }
 
@@ -113,7 +120,7 @@ impl Stream {
 
     pub fn record(&self) -> Result<Event> {
         let (_current, stream) = (self.gpu.make_current()?, self.uncaptured()?);
-        Event::record(self.gpu, stream.raw())
+        stream.record()
     }
 
     pub fn wait_for(&self, event: &Event) -> Result<()> {
@@ -211,6 +218,20 @@ impl Drop for RawEvent {
 pub unsafe fn copy_async(from: usize, to: usize, len: usize, stream: CUstream) -> Result<()> {
     // SAFETY: as the caller promises. Unified addressing tells the driver the direction.
     check(unsafe { sys::cuMemcpyAsync(to as u64, from as u64, len, stream) }, "cuMemcpyAsync")
+}
+
+/// # Safety
+/// As for [`copy_async`], from the host to the GPU.
+pub unsafe fn upload_async(from: usize, to: usize, len: usize, stream: CUstream) -> Result<()> {
+    // SAFETY: as the caller promises.
+    check(unsafe { sys::cuMemcpyHtoDAsync_v2(to as u64, from as _, len, stream) }, "cuMemcpyHtoDAsync")
+}
+
+/// # Safety
+/// As for [`copy_async`], from the GPU to the host.
+pub unsafe fn download_async(from: usize, to: usize, len: usize, stream: CUstream) -> Result<()> {
+    // SAFETY: as the caller promises.
+    check(unsafe { sys::cuMemcpyDtoHAsync_v2(to as _, from as u64, len, stream) }, "cuMemcpyDtoHAsync")
 }
 
 /// # Safety
