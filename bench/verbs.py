@@ -21,13 +21,26 @@ def run(*command: object) -> str:
     ).stdout
 
 
+def compiled(name: str, build: Path, folder: str, *libraries: str) -> Path:
+    program, lib = Path(folder, name), build.resolve() / "lib"
+    link = [f"-L{lib}", f"-Wl,-rpath,{lib},-z,now", "-lgpurdma", *libraries]
+    run("cc", "-O2", f"-I{ROOT}/include", ROOT / "bench" / f"{name}.c", "-o", program, *link)
+    return program
+
+
+def scale(options: argparse.Namespace) -> None:
+    print("| queue pairs | connect, us | a message, us | destroy, us | KiB |\n" + "|---" * 5 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        program = compiled("verbs_scale", options.build, folder)
+        for count in (100, 1000):
+            print("", count, *run(program, count // 2).split(), "", sep=" | ")
+
+
 def instructions(options: argparse.Namespace) -> None:
     counts: dict[tuple[str, int, int], dict[str, float]] = {}
     allocating = set()
     with tempfile.TemporaryDirectory() as folder:
-        program, libraries = Path(folder, "overhead"), options.build.resolve() / "lib"
-        link = [f"-L{libraries}", f"-Wl,-rpath,{libraries},-z,now", "-lgpurdma", "-libverbs"]
-        run("cc", "-O2", f"-I{ROOT}/include", ROOT / "bench/verbs_overhead.c", "-o", program, *link)
+        program = compiled("verbs_overhead", options.build, folder, "-libverbs")
         flags = ["--collect-atstart=no", "--compress-strings=no", f"--callgrind-out-file={folder}/profile"]
         run("valgrind", "-q", "--tool=callgrind", *flags, program)
         for path in Path(folder).glob("profile.*"):
@@ -80,7 +93,7 @@ def write_bw(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    measures = {"instructions": instructions, "write_bw": write_bw}
+    measures = {"instructions": instructions, "write_bw": write_bw, "scale": scale}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("--build", type=Path, default=ROOT / "build", help="a release build's folder")

@@ -38,12 +38,21 @@ static bool kernel_takes(struct ibv_qp *qp, struct ibv_qp_attr values, uint32_t 
   return !ibv_modify_qp(qp, &values, mask | IBV_QP_STATE);
 }
 
+/* While it drains, Soft-RoCE refuses what the table allows. */
+static void await_drained(struct ibv_qp *qp) {
+  struct ibv_qp_attr now;
+  do CHECK(!ibv_query_qp(qp, &now, IBV_QP_STATE, &(struct ibv_qp_init_attr){0}));
+  while (now.sq_draining);
+}
+
 static void bring(struct ibv_qp *qp, struct ibv_qp_attr values, uint32_t type, uint32_t state) {
+  await_drained(qp);
   CHECK(kernel_takes(qp, values, 0, IBV_QPS_RESET, 0));
   uint32_t last = state == IBV_QPS_ERR ? IBV_QPS_INIT : state == IBV_QPS_SQE ? IBV_QPS_RTS : state;
   for (uint32_t to = IBV_QPS_INIT; to <= last; to++)
     CHECK(kernel_takes(qp, values, to - 1, to, needed(type, to - 1, to)));
   if (state == IBV_QPS_ERR) CHECK(kernel_takes(qp, values, last, state, 0));
+  await_drained(qp);
 }
 
 /* Tries the attributes that we think are needed, and then each one more or one fewer. */

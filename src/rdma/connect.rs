@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::abi::*;
 use super::qp::check_mask;
-use super::transition::{check_values, rule};
-use super::{Address, AddressHandle, Attributes, Nic, Provider, QpType, QueuePair, Route, state_name};
+use super::transition::{Names, check_values, rule, state_name};
+use super::{Address, AddressHandle, Attributes, Nic, Provider, QpType, QueuePair, Route};
 use crate::error::{Result, ensure};
 
 /// A lost packet is sent again after 0.54 s.
@@ -166,7 +166,7 @@ impl QueuePair {
             let taken = unplaced & rule(*to).1 & !GPURDMA_ATTR_CURRENT_STATE;
             (*mask, unplaced) = (*mask | taken, unplaced & !taken);
         }
-        let (names, qp_type) = (super::transition::Names(unplaced), self.options.qp_type.name());
+        let (names, qp_type) = (Names(unplaced), self.options.qp_type.name());
         ensure!(
             unplaced == 0,
             InvalidArgument,

@@ -43,7 +43,7 @@ pub use qp::{QueuePair, Queues};
 pub use region::Region;
 pub use shm::{MappedRegion, host_id};
 pub use srq::SharedReceiveQueue;
-pub use transition::{Refusal, rule, state_name};
+pub use transition::{Refusal, rule};
 pub use verbs::attributes_from_raw;
 pub use window::{Binding, Window};
 pub use wire::Address;

@@ -10,11 +10,11 @@ use super::abi::*;
 use super::admission::{EXTENDED_ONLY, SendRules, choose_operations};
 use super::cq::Reservation;
 use super::provider::{self, QpQueues};
-use super::transition::check_values;
+use super::transition::{check_values, state_name, within};
 use super::watch::Account;
 use super::{
     Address, AddressHandle, Attributes, Capacity, CompletionQueue, Domain, Kind, MappedRegion, Nic,
-    QpOptions, QpType, Refusal, RemoteRegion, SharedReceiveQueue, XrcDomain, state_name,
+    QpOptions, QpType, Refusal, RemoteRegion, SharedReceiveQueue, XrcDomain,
 };
 use crate::device::Device;
 use crate::error::{Result, bail, ensure};
@@ -264,7 +264,7 @@ impl QueuePair {
             "only UD queue pairs join multicast groups"
         );
         ensure!(gid[0] == 0xff, InvalidArgument, "a multicast GID begins with 0xff, not {:#04x}", gid[0]);
-        super::transition::within("lid", lid, 0..=0xffff)?;
+        within("lid", lid, 0..=0xffff)?;
         self.inner.set_multicast(gid, lid as u16, member)
     }
 

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::abi::*;
 use super::provider::{self, Registration};
-use super::{Buffer, Domain, RemoteRegion, Window};
+use super::{Buffer, Domain, Provider, RemoteRegion, Window};
 use crate::device::cuda::Residence;
 use crate::device::{Access, Device, Memory, Span, Storage, Stream};
 use crate::error::{Error, Result, bail, ensure, error};
@@ -48,7 +48,7 @@ fn check_request(domain: &Domain, len: usize, access: u32) -> Result<()> {
     Ok(())
 }
 
-/// A card would refuse such memory with a bare EFAULT, and shm would crash on it.
+/// A card refuses such memory with a bare EFAULT, and shm would crash on it.
 fn check_mapped(bytes: Range<usize>, writable: bool) -> Result<()> {
     let maps = std::fs::read("/proc/self/maps").map_err(|cause| Error::os("read /proc/self/maps", cause))?;
     let mut reached = bytes.start;
@@ -140,25 +140,20 @@ impl Region {
         let end = address.checked_add(len).filter(|_| address != 0);
         let end = end.ok_or_else(|| error!(InvalidArgument, "{len} bytes at {address:#x} are not memory"))?;
         let residence = |address| device.gpu().map(|gpu| gpu.residence(address)).transpose();
-        let (device, memory) = if let first @ Some(Residence::Gpu(index)) = residence(address)? {
-            ensure!(
-                residence(end - 1)? == first,
-                InvalidArgument,
-                "{len} bytes at {address:#x} leave the GPU's memory"
-            );
-            (Device::cuda(index)?, Memory::Device)
-        } else {
-            if access & GPURDMA_ACCESS_ON_DEMAND == 0 {
-                check_mapped(address..end, access & GPURDMA_ACCESS_LOCAL_WRITE != 0)?;
-            }
-            (Device::cpu(), Memory::Host)
+        let register = |device, memory| {
+            // SAFETY: as the caller promises.
+            let storage = unsafe { Storage::borrowed(device, memory, address, len, None) };
+            Self::new(domain, Span::whole(storage), access)
         };
-        // SAFETY: as the caller promises.
-        Self::new(
-            domain,
-            Span::whole(unsafe { Storage::borrowed(device, memory, address, len, None) }),
-            access,
-        )
+        if let first @ Some(Residence::Gpu(index)) = residence(address)? {
+            ensure!(residence(end - 1)? == first, InvalidArgument, "{len} bytes at {address:#x} leave the GPU's memory");
+            return register(Device::cuda(index)?, Memory::Device);
+        }
+        let check = || check_mapped(address..end, access & GPURDMA_ACCESS_LOCAL_WRITE != 0);
+        match domain.nic.provider() {
+            Provider::Shm => check().and_then(|()| register(Device::cpu(), Memory::Host)),
+            Provider::Verbs => register(Device::cpu(), Memory::Host).or_else(|cause| check().and(Err(cause))),
+        }
     }
 
     pub(super) fn with_open<T>(&self, work: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {

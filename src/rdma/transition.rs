@@ -34,7 +34,7 @@ pub fn rule(qp_type: QpType, from: u32, to: u32) -> Option<(u32, u32)> {
     let while_sending = connected(CURRENT | ALT_PATH | ACCESS | MIGRATION)
         | responder(RNR_TIMER)
         | only(&[Ud], CURRENT | QKEY);
-    Some(match (from, to) {
+    let (required, optional) = match (from, to) {
         (RESET..=ERR, RESET) | (INIT..=ERR, ERR) => (0, 0),
         (RESET, INIT) => (identity | only(&[RawPacket], PORT), 0),
         (INIT, INIT) => (0, identity),
@@ -62,7 +62,10 @@ pub fn rule(qp_type: QpType, from: u32, to: u32) -> Option<(u32, u32)> {
         ),
         (SQE, RTS) => (0, only(&[Uc], CURRENT | ACCESS) | only(&[Ud], CURRENT | QKEY)),
         _ => return None,
-    })
+    };
+    // Linux drops these from the mask before it looks.
+    let ignored = only(&[XrcSend], DEST_READS | RNR_TIMER) | only(&[XrcReceive], READS | RETRY | RNR_RETRY);
+    Some((required, optional | ignored))
 }
 
 /// Lists the attributes of a mask.

@@ -42,17 +42,6 @@ impl SendRequest {
     }
 
     #[inline]
-    pub fn read(id: u64, remote: &RemoteRegion, offset: u64) -> Self {
-        Self { opcode: GPURDMA_WR_READ, ..Self::write(id, remote, offset) }
-    }
-
-    /// For a send or a write.
-    #[inline]
-    pub fn with_immediate(self, immediate: u32) -> Self {
-        Self { opcode: self.opcode | GPURDMA_WR_WRITE_IMMEDIATE, immediate, ..self }
-    }
-
-    #[inline]
     pub fn unsignaled(self) -> Self {
         Self { flags: self.flags & !GPURDMA_SEND_SIGNALED, ..self }
     }

@@ -29,6 +29,7 @@ struct Sources {
     lanes: Vec<Option<Arc<Lane>>>,
     vacant: Vec<usize>,
     pools: FxHashMap<u64, Weak<Pool>>,
+    is_soft_roce: bool,
 }
 
 impl Sources {
@@ -44,30 +45,35 @@ impl Sources {
                 if lane.is_receive { GPURDMA_WC_RECEIVE } else { completion_opcode(slot.opcode) };
             return true;
         }
-        swap_immediate(completion);
+        self.decode_flags(completion);
         (slot.flags | lane.implied_flags) & GPURDMA_SEND_SIGNALED != 0
     }
 
     /// A shared receive, or a request that was posted on a raw handle.
     #[inline(never)]
     fn translate_rest(&self, completion: &mut Completion) -> bool {
-        let pool = Pool::stamp_of(completion.id).and_then(|stamp| self.pools.get(&stamp)?.upgrade());
-        if let Some(pool) = &pool {
+        if let Some(stamp) = Pool::stamp_of(completion.id) {
+            let Some(pool) = self.pools.get(&stamp).and_then(Weak::upgrade) else { return false };
             completion.id = pool.retire(completion.id);
+            if completion.status != GPURDMA_WC_SUCCESS {
+                completion.opcode = GPURDMA_WC_RECEIVE;
+            }
         }
-        match completion.status {
-            GPURDMA_WC_SUCCESS => swap_immediate(completion),
-            _ if pool.is_some() => completion.opcode = GPURDMA_WC_RECEIVE,
-            _ => {}
-        }
+        self.decode_flags(completion);
         true
     }
-}
 
-#[inline(always)]
-fn swap_immediate(completion: &mut Completion) {
-    if completion.flags & GPURDMA_WC_HAS_IMMEDIATE != 0 {
-        completion.immediate = u32::from_be(completion.immediate);
+    #[inline(always)]
+    fn decode_flags(&self, completion: &mut Completion) {
+        if completion.flags & (GPURDMA_WC_HAS_IMMEDIATE | GPURDMA_WC_CHECKSUM_OK) == 0 {
+            return;
+        }
+        if completion.flags & GPURDMA_WC_HAS_IMMEDIATE != 0 {
+            completion.immediate = u32::from_be(completion.immediate);
+        } else if self.is_soft_roce {
+            // It passes on the kernel's flag for an invalidated key, whose bit means another thing here.
+            completion.flags ^= GPURDMA_WC_CHECKSUM_OK | GPURDMA_WC_HAS_INVALIDATED;
+        }
     }
 }
 
@@ -139,7 +145,7 @@ impl Cq {
         )?;
         // SAFETY: completions are plain structs.
         let state = Latch::new(State {
-            sources: Sources::default(),
+            sources: Sources { is_soft_roce: card.is_soft_roce(), ..Sources::default() },
             backlog: VecDeque::new(),
             scratch: unsafe { blank() },
         });
@@ -200,7 +206,7 @@ impl Shared {
             }
             if completion.opcode >= GPURDMA_WC_RECEIVE {
                 completion.flags = sys::ibv_wc_read_wc_flags(queue);
-                if completion.flags & (GPURDMA_WC_HAS_IMMEDIATE | GPURDMA_WC_HAS_INVALIDATED) != 0 {
+                if completion.flags & !GPURDMA_WC_HAS_GRH != 0 {
                     completion.immediate = sys::ibv_wc_read_imm_data(queue);
                 }
                 completion.source_qp_number = sys::ibv_wc_read_src_qp(queue);
@@ -216,7 +222,7 @@ impl Shared {
     fn fetch_extended(&self, state: &State, out: &mut [Completion], kept: &mut usize) -> Result<()> {
         let queue = self.queue.get().cast::<ibv_cq_ex>();
         // When Soft-RoCE's ibv_next_poll finds nothing, its ibv_end_poll skips the next completion.
-        let one_at_a_time = self.card.is_soft_roce();
+        let one_at_a_time = state.sources.is_soft_roce;
         let mut code = 0;
         while code == 0 && *kept < out.len() {
             // SAFETY: the queue is extended, and a poll that has started is ended.
