@@ -27,7 +27,13 @@ pub fn arm(sites: u32, spared: u64) -> bool {
 /// Stands right before a call that can fail for real.
 #[inline]
 pub fn check(site: Site) -> Result<()> {
-    if ARMED_SITES.load(Relaxed) & site as u32 == 0 { Ok(()) } else { count_down(site) }
+    if is_armed(site) { count_down(site) } else { Ok(()) }
+}
+
+/// A fast path leaves [`check`] to its slow path while this holds.
+#[inline(always)]
+pub fn is_armed(site: Site) -> bool {
+    ARMED_SITES.load(Relaxed) & site as u32 != 0
 }
 
 #[cold]

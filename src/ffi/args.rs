@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_char};
 use std::time::Duration;
 
 use super::status::GPURDMA_TIMEOUT_DEFAULT;
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Error, Result, bail, ensure, error};
 use crate::wait::Deadline;
 
 /// No struct of ours will grow this large, so a larger `struct_size` is uninitialised.
@@ -12,7 +12,12 @@ const LARGEST_STRUCT: usize = 4096;
 
 #[inline]
 pub(crate) fn required<T>(pointer: Option<T>, name: &str) -> Result<T> {
-    pointer.ok_or_else(|| error!(InvalidArgument, "{name} is null"))
+    pointer.ok_or_else(|| null(name))
+}
+
+#[cold]
+fn null(name: &str) -> Error {
+    error!(InvalidArgument, "{name} is null")
 }
 
 /// Nulls an output handle, which comes before anything that can fail.
@@ -44,14 +49,19 @@ pub(crate) fn deadline(timeout_ms: i64, default: Duration) -> Result<Deadline> {
 
 #[inline]
 fn check_array<T>(pointer: *const T, count: usize, name: &str) -> Result<()> {
-    ensure!(!pointer.is_null(), InvalidArgument, "{name} is null, with a count of {count}");
-    ensure!(pointer.is_aligned(), InvalidArgument, "{name} is misaligned");
-    ensure!(
-        count <= (1 << 52) / size_of::<T>(),
-        Limit,
-        "{name} has a count of {count}, more than memory holds"
-    );
-    Ok(())
+    let is_sound = !pointer.is_null() && pointer.is_aligned() && count <= (1 << 52) / size_of::<T>();
+    if is_sound { Ok(()) } else { Err(bad_array(pointer, count, name)) }
+}
+
+#[cold]
+fn bad_array<T>(pointer: *const T, count: usize, name: &str) -> Error {
+    if pointer.is_null() {
+        error!(InvalidArgument, "{name} is null, with a count of {count}")
+    } else if !pointer.is_aligned() {
+        error!(InvalidArgument, "{name} is misaligned")
+    } else {
+        error!(Limit, "{name} has a count of {count}, more than memory holds")
+    }
 }
 
 /// An input array, which may be null when empty.

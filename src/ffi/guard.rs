@@ -38,8 +38,15 @@ extern "C" fn on_load() {
 pub(crate) fn guard<F: FnOnce() -> Result<()>>(body: F) -> gpurdma_status {
     match protect(body) {
         Ok(()) => GPURDMA_OK,
-        Err(failure) => report(&failure.context(export_name::<F>())),
+        Err(failure) => report_from::<F>(failure),
     }
+}
+
+/// Out of line, so that the exports on the hot paths need few registers.
+#[cold]
+#[inline(never)]
+fn report_from<F>(failure: Error) -> gpurdma_status {
+    report(&failure.context(export_name::<F>()))
 }
 
 /// [`guard`] for an export that makes a handle. The output is null unless it succeeds.
@@ -53,7 +60,7 @@ pub(crate) fn create<K: Kind, O: Into<std::sync::Arc<K::Object>>, F: FnOnce() ->
         *out = handle::insert(make()?)?;
         Ok(())
     });
-    made.map_or_else(|failure| report(&failure.context(export_name::<F>())), |()| GPURDMA_OK)
+    made.map_or_else(report_from::<F>, |()| GPURDMA_OK)
 }
 
 /// The guard without the report.

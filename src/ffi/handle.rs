@@ -6,7 +6,7 @@
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -61,6 +61,7 @@ struct Slot {
     state: AtomicU64,
     kind: AtomicPtr<KindInfo>,
     object: AtomicPtr<()>,
+    index: u32,
 }
 
 struct Vacancies {
@@ -69,12 +70,15 @@ struct Vacancies {
     live: u64,
 }
 
-static CHUNKS: [OnceLock<Box<[Slot; CHUNK_SLOTS]>>; CHUNK_COUNT] = [const { OnceLock::new() }; CHUNK_COUNT];
+/// Each is null, or the first of its slots, which are never freed.
+static CHUNKS: [AtomicPtr<Slot>; CHUNK_COUNT] = [const { AtomicPtr::new(std::ptr::null_mut()) }; CHUNK_COUNT];
 static VACANCIES: Mutex<Vacancies> = Mutex::new(Vacancies { free: Vec::new(), slots: 0, live: 0 });
 
 #[inline]
 fn slot(index: usize) -> Option<&'static Slot> {
-    Some(&CHUNKS.get(index / CHUNK_SLOTS)?.get()?[index % CHUNK_SLOTS])
+    let chunk = std::ptr::NonNull::new(CHUNKS.get(index / CHUNK_SLOTS)?.load(Ordering::Acquire))?;
+    // SAFETY: a chunk has that many slots.
+    Some(unsafe { chunk.add(index % CHUNK_SLOTS).as_ref() })
 }
 
 pub(crate) fn live_count() -> u64 {
@@ -82,7 +86,7 @@ pub(crate) fn live_count() -> u64 {
 }
 
 pub(crate) fn any_ever_made() -> bool {
-    CHUNKS[0].get().is_some()
+    slot(0).is_some()
 }
 
 fn vacant_index() -> Result<usize> {
@@ -94,10 +98,10 @@ fn vacant_index() -> Result<usize> {
             Limit,
             "{index} handles are alive, which is the limit; destroy some"
         );
-        CHUNKS[index / CHUNK_SLOTS].get_or_init(|| {
-            let slots: Box<[Slot]> = (0..CHUNK_SLOTS).map(|_| Slot::default()).collect();
-            slots.try_into().ok().expect("a chunk's worth of slots")
-        });
+        if index % CHUNK_SLOTS == 0 {
+            let slots = (index..index + CHUNK_SLOTS).map(|index| Slot { index: index as u32, ..Slot::default() });
+            CHUNKS[index / CHUNK_SLOTS].store(Vec::from_iter(slots).leak().as_mut_ptr(), Ordering::Release);
+        }
         vacancies.slots += 1;
     }
     vacancies.live += 1;
@@ -116,35 +120,39 @@ pub(crate) fn insert<K: Kind>(object: impl Into<Arc<K::Object>>) -> Result<*mut 
 }
 
 /// Keeps a slot's object alive.
-struct Use {
-    slot: &'static Slot,
-    index: u32,
-}
+struct Use(&'static Slot);
 
 impl Use {
-    #[inline]
+    #[inline(always)]
     fn begin(id: u64) -> Option<Self> {
-        let index = (id & LOW_HALF) as u32;
-        let slot = slot(index as usize).filter(|_| id & LIVE != 0)?;
+        let slot = slot((id & LOW_HALF) as usize).filter(|_| id & LIVE != 0)?;
         let join = |state: u64| ((state ^ id) & !LOW_HALF == 0).then_some(state + 1);
         slot.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, join).ok()?;
-        Some(Self { slot, index })
+        Some(Self(slot))
     }
+}
 
-    #[inline]
+impl Slot {
+    /// Only for a slot in use.
+    #[inline(always)]
     fn kind(&self) -> &'static KindInfo {
         // SAFETY: a slot in use points at a static.
-        unsafe { &*self.slot.kind.load(Ordering::Relaxed) }
+        unsafe { &*self.kind.load(Ordering::Relaxed) }
     }
 
-    fn vacate(&self, generation: u64) {
-        let (kind, object) = (self.kind(), self.slot.object.load(Ordering::Relaxed));
-        let next = generation + GENERATION_ONE;
+    /// A use of a destroyed handle has ended, and left this state.
+    #[cold]
+    fn vacate_if_unused(&self, state: u64) {
+        if state & LOW_HALF != 0 {
+            return;
+        }
+        let (kind, object) = (self.kind(), self.object.load(Ordering::Relaxed));
+        let next = state + GENERATION_ONE;
         let mut vacancies = VACANCIES.lock();
         vacancies.live -= 1;
         // A slot whose generations have run out is retired, so no handle ever comes back to life.
         if next & LIVE == 0 {
-            self.slot.state.store(next, Ordering::Relaxed);
+            self.state.store(next, Ordering::Relaxed);
             vacancies.free.push(self.index);
         }
         drop(vacancies);
@@ -154,11 +162,11 @@ impl Use {
 }
 
 impl Drop for Use {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        let state = self.slot.state.fetch_sub(1, Ordering::AcqRel) - 1;
-        if state & (LIVE | LOW_HALF) == 0 {
-            self.vacate(state);
+        let before = self.0.state.fetch_sub(1, Ordering::AcqRel);
+        if before & LIVE == 0 {
+            self.0.vacate_if_unused(before - 1);
         }
     }
 }
@@ -180,13 +188,12 @@ impl<T> Deref for Borrowed<T> {
 #[inline]
 pub(crate) fn get<K: Kind>(handle: *const K) -> Result<Borrowed<K::Object>> {
     match Use::begin(handle as u64) {
-        Some(in_use) if std::ptr::eq(in_use.kind(), K::info()) => {
+        Some(in_use) if std::ptr::eq(in_use.0.kind(), K::info()) => {
             // SAFETY: the kind tells the type, and the slot holds its count while it is in use.
-            let object =
-                unsafe { Arc::from_raw(in_use.slot.object.load(Ordering::Relaxed).cast_const().cast()) };
+            let object = unsafe { Arc::from_raw(in_use.0.object.load(Ordering::Relaxed).cast_const().cast()) };
             Ok(Borrowed { object: ManuallyDrop::new(object), in_use })
         }
-        other => Err(refusal(handle as u64, K::info(), other.map(|found| found.kind()))),
+        other => Err(refusal(handle as u64, K::info(), other)),
     }
 }
 
@@ -206,17 +213,17 @@ pub(crate) fn destroy_with<K: Kind>(
     close: impl FnOnce(&Arc<K::Object>) -> Result<()>,
 ) -> Result<()> {
     let Some(object) = get_optional(handle)? else { return Ok(()) };
-    if object.in_use.slot.state.fetch_and(!LIVE, Ordering::AcqRel) & LIVE == 0 {
+    if object.in_use.0.state.fetch_and(!LIVE, Ordering::AcqRel) & LIVE == 0 {
         return Err(refusal(handle as u64, K::info(), None));
     }
     close(&object)
 }
 
 #[cold]
-fn refusal(id: u64, wanted: &KindInfo, found: Option<&KindInfo>) -> Error {
+fn refusal(id: u64, wanted: &KindInfo, found: Option<Use>) -> Error {
     let wanted = wanted.name;
     match found {
-        Some(found) => error!(InvalidHandle, "a {} was given where a {wanted} belongs", found.name),
+        Some(found) => error!(InvalidHandle, "a {} was given where a {wanted} belongs", found.0.kind().name),
         None if id == 0 => {
             error!(InvalidHandle, "the {wanted} is null; did the call that should have made it fail?")
         }

@@ -77,8 +77,8 @@ pub struct SendRules {
     qp_type: QpType,
     operations: u32,
     of_device: u32,
-    /// Those that need no check of their own.
-    plain: u32,
+    /// Lower opcodes need no check of their own. On UD, which has no WRITE, there are none.
+    first_unplain: u32,
     flags: u32,
     max_buffers: u32,
     max_inline: u32,
@@ -93,11 +93,7 @@ impl SendRules {
             qp_type: options.qp_type,
             operations: options.operations,
             of_device: operations_of_device(capabilities),
-            plain: if options.qp_type == QpType::Ud {
-                0
-            } else {
-                options.operations & (SENDS | WRITES | READ)
-            },
+            first_unplain: (options.operations & (SENDS | WRITES | READ)).trailing_ones(),
             flags: if sums { 2 * GPURDMA_SEND_CHECKSUM - 1 } else { GPURDMA_SEND_CHECKSUM - 1 },
             max_buffers: granted.max_send_buffers,
             max_inline: granted.max_inline,
@@ -113,11 +109,7 @@ impl SendRules {
     pub unsafe fn is_plain(&self, request: &SendRequest) -> bool {
         const HARMLESS: u32 = GPURDMA_SEND_FENCE | GPURDMA_SEND_SIGNALED | GPURDMA_SEND_SOLICITED;
         let one_buffer = u64::from(request.buffer_count) | u64::from(request.reserved) << 32 == 1;
-        if !one_buffer
-            || request.buffers.is_null()
-            || request.opcode >= 32
-            || self.plain >> request.opcode & 1 == 0
-        {
+        if !one_buffer || request.buffers.is_null() || request.opcode >= self.first_unplain {
             return false;
         }
         // SAFETY: as the caller promises.

@@ -106,7 +106,7 @@ impl CompletionQueue {
     }
 
     /// Fills `out` unless the queue runs empty.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, out: &mut [Completion]) -> Result<usize> {
         let count = self.inner.poll(out)?;
         if self.nic.ledger.is_in_use() { self.settle(out, count) } else { Ok(count) }

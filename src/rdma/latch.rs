@@ -34,6 +34,7 @@ impl<T> Latch<T> {
         Held(self)
     }
 
+    #[inline(always)]
     pub fn try_lock(&self) -> Option<Held<'_, T>> {
         (!self.held.swap(true, Ordering::Acquire)).then(|| Held(self))
     }
@@ -45,6 +46,12 @@ impl<T> Latch<T> {
             std::thread::yield_now();
         }
         self.lock()
+    }
+
+    /// [`Latch::try_lock`] that does not jump the queue.
+    #[inline(always)]
+    pub fn try_lock_politely(&self) -> Option<Held<'_, T>> {
+        if self.wanted.load(Ordering::Relaxed) { None } else { self.try_lock() }
     }
 
     #[cold]

@@ -40,13 +40,13 @@ impl Sources {
         let Some(Some(lane)) = self.lanes.get(index) else { return self.translate_rest(completion) };
         let slot = lane.retire(completion.id as u32);
         completion.id = slot.id;
+        let is_expected = (slot.flags | lane.implied_flags) & GPURDMA_SEND_SIGNALED != 0;
         if completion.status != GPURDMA_WC_SUCCESS {
-            completion.opcode =
-                if lane.is_receive { GPURDMA_WC_RECEIVE } else { completion_opcode(slot.opcode) };
+            completion.opcode = failed_opcode(lane, slot.opcode);
             return true;
         }
         self.decode_flags(completion);
-        (slot.flags | lane.implied_flags) & GPURDMA_SEND_SIGNALED != 0
+        is_expected
     }
 
     /// A shared receive, or a request that was posted on a raw handle.
@@ -77,10 +77,17 @@ impl Sources {
     }
 }
 
+#[cold]
+fn failed_opcode(lane: &Lane, request_opcode: u32) -> u32 {
+    if lane.is_receive { GPURDMA_WC_RECEIVE } else { completion_opcode(request_opcode) }
+}
+
 struct State {
     sources: Sources,
     /// Taken from the card while a queue pair was reset or destroyed, or before a failure.
     backlog: VecDeque<Completion>,
+    /// The queue is basic, and the backlog is empty.
+    is_plain: bool,
     scratch: [ibv_wc; CHUNK],
 }
 
@@ -147,6 +154,7 @@ impl Cq {
         let state = Latch::new(State {
             sources: Sources { is_soft_roce: card.is_soft_roce(), ..Sources::default() },
             backlog: VecDeque::new(),
+ is_plain: !is_extended,
             scratch: unsafe { blank() },
         });
         Ok(Self(Arc::new(Shared {
@@ -219,6 +227,7 @@ impl Shared {
     }
 
     /// As [`Shared::fetch_basic`].
+    #[inline(never)]
     fn fetch_extended(&self, state: &State, out: &mut [Completion], kept: &mut usize) -> Result<()> {
         let queue = self.queue.get().cast::<ibv_cq_ex>();
         // When Soft-RoCE's ibv_next_poll finds nothing, its ibv_end_poll skips the next completion.
@@ -245,6 +254,7 @@ impl Shared {
         if code == 0 || code == libc::ENOENT { Ok(()) } else { Err(poll_failure(code)) }
     }
 
+    #[inline(always)]
     fn fetch(&self, state: &mut State, out: &mut [Completion], kept: &mut usize) -> Result<()> {
         match (*kept == out.len(), self.is_extended) {
             (true, _) => Ok(()),
@@ -253,12 +263,37 @@ impl Shared {
         }
     }
 
+    /// The commonest poll, straight into the caller's completion.
+    #[inline(always)]
+    fn poll_one(&self, out: &mut Completion) -> Result<usize> {
+        if let Some(state) = self.state.try_lock_politely().filter(|state| state.is_plain && !self.card.flushes()) {
+            // SAFETY: the queue is live, and a completion starts with an `ibv_wc`.
+            match unsafe { sys::ibv_poll_cq(self.queue.get(), 1, std::ptr::from_mut(out).cast()) } {
+                0 => return Ok(0),
+                1 if state.sources.translate(out) => {
+                    (out.timestamp, out.reserved) = (0, 0);
+                    return Ok(1);
+                }
+                1 => {}
+                code => return Err(poll_failure(code)),
+            }
+        }
+        self.poll_many(std::slice::from_mut(out))
+    }
+
     #[inline(never)]
-    fn poll_generally(&self, state: &mut State, out: &mut [Completion]) -> Result<usize> {
+    fn poll_many(&self, out: &mut [Completion]) -> Result<usize> {
+        fault::check(Site::Verbs)?;
+        let state = &mut *self.state.lock_politely();
         let mut kept = state.backlog.len().min(out.len());
-        out.iter_mut().zip(state.backlog.drain(..kept)).for_each(|(place, completion)| *place = completion);
-        let fetched = self.fetch(state, out, &mut kept);
-        self.finish(state, &out[..kept], fetched)
+        if kept > 0 {
+            out.iter_mut().zip(state.backlog.drain(..kept)).for_each(|(place, completion)| *place = completion);
+        }
+        state.is_plain = !self.is_extended && state.backlog.is_empty();
+        match self.fetch(state, out, &mut kept) {
+            Ok(()) if !self.card.flushes() => Ok(kept),
+            fetched => self.finish(state, &out[..kept], fetched),
+        }
     }
 
     /// Flushes what was written to a GPU. After a failure the completions stay for the next poll.
@@ -267,6 +302,7 @@ impl Shared {
         let wrote = |found: &Completion| matches!(found.opcode, GPURDMA_WC_READ..=GPURDMA_WC_FETCH_ADD | GPURDMA_WC_RECEIVE..);
         let needs_flush = self.card.flushes() && found.iter().any(wrote);
         let result = fetched.and_then(|()| if needs_flush { self.card.flush() } else { Ok(()) });
+        state.is_plain &= result.is_ok();
         result.inspect_err(|_| {
             found.iter().rev().for_each(|completion| state.backlog.push_front(*completion))
         })?;
@@ -282,6 +318,7 @@ impl Shared {
             let mut kept = 0;
             let fetched = self.fetch(&mut state, &mut chunk, &mut kept);
             state.backlog.extend(&chunk[..kept]);
+            state.is_plain &= kept == 0;
             if fetched.is_err() || kept < CHUNK {
                 break;
             }
@@ -355,16 +392,9 @@ impl provider::Cq for Cq {
     }
 
     fn poll(&self, out: &mut [Completion]) -> Result<usize> {
-        fault::check(Site::Verbs)?;
-        let shared = &*self.0;
-        let mut state = shared.state.lock_politely();
-        if shared.is_extended || !state.backlog.is_empty() {
-            return shared.poll_generally(&mut state, out);
-        }
-        let mut kept = 0;
-        match shared.fetch_basic(&mut state, out, &mut kept) {
-            Ok(()) if !shared.card.flushes() => Ok(kept),
-            fetched => shared.finish(&mut state, &out[..kept], fetched),
+        match out {
+            [only] if !fault::is_armed(Site::Verbs) => self.0.poll_one(only),
+            _ => self.0.poll_many(out),
         }
     }
 

@@ -35,7 +35,7 @@ pub struct Lane {
     /// The flags that each of its requests counts as having.
     pub implied_flags: u32,
     /// The upper half of its ids.
-    pub stamp: u64,
+    stamp: u64,
     posted: AtomicU32,
     completed: AtomicU32,
 }
@@ -64,28 +64,22 @@ impl Lane {
         ((self.stamp >> 32) as u32 ^ LANE_TAG) as usize
     }
 
+    /// The count of the next request.
+    #[inline(always)]
+    pub fn next(&self) -> u32 {
+        self.posted.load(Ordering::Relaxed)
+    }
+
     /// The count of the next request, and how many more fit.
     #[inline(always)]
     pub fn room(&self) -> (u32, usize) {
-        let next = self.posted.load(Ordering::Relaxed);
+        let next = self.next();
         (next, self.completed.load(Ordering::Acquire).wrapping_add(self.depth).wrapping_sub(next) as usize)
     }
 
     #[inline(always)]
-    fn slot(&self, count: u32) -> *mut Slot {
-        // SAFETY: the mask keeps it in range.
-        unsafe { self.slots.get_unchecked((count & self.mask) as usize) }.get()
-    }
-
-    /// Returns the id under which the request travels.
-    ///
-    /// # Safety
-    /// The caller is the only poster, and `count` lies in the [`Lane::room`].
-    #[inline(always)]
-    pub unsafe fn enter(&self, count: u32, slot: Slot) -> u64 {
-        // SAFETY: as the caller promises.
-        unsafe { self.slot(count).write(slot) };
-        self.stamp | u64::from(count)
+    pub fn ring(&self) -> Ring<'_> {
+        Ring { slots: &self.slots, mask: self.mask, stamp: self.stamp }
     }
 
     #[inline(always)]
@@ -97,7 +91,7 @@ impl Lane {
     #[inline(always)]
     pub fn retire(&self, count: u32) -> Slot {
         // SAFETY: the request has been posted, and its place is not free yet.
-        let slot = unsafe { self.slot(count).read() };
+        let slot = unsafe { self.ring().slot(count).read() };
         self.completed.store(count.wrapping_add(1), Ordering::Release);
         slot
     }
@@ -105,6 +99,33 @@ impl Lane {
     /// For a queue that has been reset, and whose completions have been polled.
     pub fn clear(&self) {
         self.completed.store(self.posted.load(Ordering::Relaxed), Ordering::Release);
+    }
+}
+
+/// A lane's fixed parts, which a loop can keep in registers.
+#[derive(Clone, Copy)]
+pub struct Ring<'a> {
+    slots: &'a [UnsafeCell<Slot>],
+    mask: u32,
+    stamp: u64,
+}
+
+impl Ring<'_> {
+    #[inline(always)]
+    fn slot(self, count: u32) -> *mut Slot {
+        // SAFETY: the mask keeps it in range.
+        unsafe { self.slots.get_unchecked((count & self.mask) as usize) }.get()
+    }
+
+    /// Returns the id under which the request travels.
+    ///
+    /// # Safety
+    /// The caller is the only poster, and `count` lies in the [`Lane::room`].
+    #[inline(always)]
+    pub unsafe fn enter(self, count: u32, slot: &Slot) -> u64 {
+        // SAFETY: as the caller promises.
+        unsafe { self.slot(count).copy_from_nonoverlapping(slot, 1) };
+        self.stamp | u64::from(count)
     }
 }
 

@@ -6,7 +6,8 @@ use rdma_mummy_sys::{self as sys, ibv_qp, ibv_qp_ex, ibv_send_wr};
 
 use super::call::{blank, failure, outcome};
 use super::cq::Feed;
-use super::lane::{Lane, Slot};
+use super::lane::Slot;
+use super::request::{add_buffer, add_operation, fill, new_chain};
 use crate::error::{Error, Result, error};
 use crate::fault::{self, Site};
 use crate::rdma::abi::*;
@@ -35,7 +36,9 @@ pub fn refusal(code: c_int, index: usize) -> Error {
 
 /// Kept between posts, so that they do not allocate.
 struct Scratch {
+    single: ibv_send_wr,
     chain: Vec<ibv_send_wr>,
+    refused: *mut ibv_send_wr,
     inline: Vec<u8>,
 }
 
@@ -51,7 +54,7 @@ pub struct SendQueue {
     qp_type: QpType,
     /// Opcodes from here on need more than an address, a key and immediate data.
     first_special: u32,
-    /// A request whose count has none of these bits is signaled, so that a full queue always drains.
+    /// One less than a period of requests. A batch that ends one is signaled, so a full queue always drains.
     signal_mask: u32,
     /// Soft-RoCE's ibv_wr_set_sge_list counts each buffer as long as the first.
     miscounts_lists: bool,
@@ -76,7 +79,10 @@ impl SendQueue {
         let names_peer = matches!(qp_type, QpType::Ud | QpType::XrcSend);
         Self {
             scratch: Latch::new(Scratch {
-                chain: Vec::with_capacity(links as usize),
+                // SAFETY: it is a plain struct.
+                single: unsafe { blank() },
+                chain: new_chain(links as usize),
+                refused: std::ptr::null_mut(),
                 inline: Vec::with_capacity(bytes as usize),
             }),
             feed,
@@ -98,22 +104,74 @@ impl SendQueue {
         self.feed.clear();
     }
 
-    /// The id and the flags with which a request travels.
-    ///
-    /// # Safety
-    /// As for [`Lane::enter`].
+    /// What to add to the flags of the last of `count` requests.
     #[inline(always)]
-    unsafe fn enter(&self, lane: &Lane, count: u32, slot: Slot) -> (u64, u32) {
-        let flags =
-            if count & self.signal_mask == 0 { slot.flags | GPURDMA_SEND_SIGNALED } else { slot.flags };
-        // SAFETY: as the caller promises.
-        (unsafe { lane.enter(count, slot) }, flags)
+    fn forced_flags(&self, first: u32, count: usize) -> u32 {
+        let ends_period = (first & self.signal_mask) as usize + count > self.signal_mask as usize;
+        if ends_period { GPURDMA_SEND_SIGNALED } else { 0 }
+    }
+
+    #[inline(always)]
+    fn is_special(&self, request: &SendRequest) -> bool {
+        request.opcode >= self.first_special || request.buffer_count != 1
     }
 
     /// # Safety
     /// There is at least one request, and the lists and inline data that they point at are valid.
     #[inline(always)]
     pub unsafe fn post(&self, requests: &[SendRequest], posted: &mut usize) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match requests {
+                [only] if !self.is_special(only) && !fault::is_armed(Site::Verbs) => self.post_one(only, posted),
+                _ => self.post_many(requests, posted),
+            }
+        }
+    }
+
+    /// The commonest post, with nothing to keep in registers across the driver's calls.
+    ///
+    /// # Safety
+    /// As for [`SendQueue::post`], and the request is not special.
+    #[inline(always)]
+    unsafe fn post_one(&self, request: &SendRequest, posted: &mut usize) -> Result<()> {
+        let lane = &*self.feed.lane;
+        let Some(mut scratch) = self.scratch.try_lock().filter(|_| lane.room().1 != 0) else {
+            // SAFETY: as the caller promises.
+            return unsafe { self.post_many(std::slice::from_ref(request), posted) };
+        };
+        let count = lane.next();
+        lane.advance_to(count.wrapping_add(1));
+        *posted = 1;
+        // SAFETY: as the caller promises. We hold the latch, and there is room.
+        let code = unsafe {
+            let (id, forced) = (lane.ring().enter(count, request.slot()), self.forced_flags(count, 1));
+            if self.extended.is_null() {
+                let Scratch { single, refused, .. } = &mut *scratch;
+                fill(single, id, request);
+                single.send_flags |= forced;
+                sys::ibv_post_send(self.pair, single, refused)
+            } else {
+                let pair = self.extended;
+                ((*pair).wr_id, (*pair).wr_flags) = (id, request.flags | forced);
+                sys::ibv_wr_start(pair);
+                add_operation(pair, request);
+                add_buffer(pair, &*request.buffers, request.flags);
+                sys::ibv_wr_complete(pair)
+            }
+        };
+        if code != 0 {
+            lane.advance_to(lane.next().wrapping_sub(1));
+            *posted = 0;
+            return Err(refusal(code, 0));
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`SendQueue::post`].
+    #[inline(never)]
+    unsafe fn post_many(&self, requests: &[SendRequest], posted: &mut usize) -> Result<()> {
         fault::check(Site::Verbs)?;
         let (mut scratch, lane) = (self.scratch.lock(), &*self.feed.lane);
         let (first, room) = lane.room();
@@ -124,7 +182,7 @@ impl SendQueue {
         // SAFETY: as the caller promises. We hold the latch, and there is room.
         let (code, count) = unsafe {
             if self.extended.is_null() {
-                self.post_basic(&mut scratch.chain, first, fitting)
+                self.post_basic(&mut scratch, first, fitting)
             } else {
                 self.post_extended(&mut scratch, first, fitting)
             }
@@ -141,41 +199,33 @@ impl SendQueue {
     /// Returns the driver's code, and how many it took.
     ///
     /// # Safety
-    /// As for [`SendQueue::post`] and [`Lane::enter`].
-    #[inline(always)]
-    unsafe fn post_basic(
-        &self,
-        chain: &mut Vec<ibv_send_wr>,
-        first: u32,
-        requests: &[SendRequest],
-    ) -> (c_int, usize) {
+    /// As for [`SendQueue::post`] and [`Ring::enter`](super::lane::Ring::enter).
+    #[inline(never)]
+    unsafe fn post_basic(&self, scratch: &mut Scratch, first: u32, requests: &[SendRequest]) -> (c_int, usize) {
+        let Scratch { chain, refused, .. } = scratch;
         if chain.len() < requests.len() {
-            // SAFETY: it is a plain struct.
-            chain.resize_with(requests.len(), || unsafe { blank() });
+            *chain = new_chain(requests.len().next_power_of_two());
         }
-        let (lane, head, mut count, mut refused) =
-            (&*self.feed.lane, chain.as_mut_ptr(), first, std::ptr::null_mut());
+        let (ring, first_special, head) = (self.feed.lane.ring(), self.first_special, chain.as_mut_ptr());
         // SAFETY: the chain has a link for each request, and the caller vouches for the rest.
         let code = unsafe {
-            let mut next = head;
+            let (mut link, mut count) = (head, first);
             for request in requests {
-                let link = &mut *next;
-                next = next.add(1);
-                (link.wr_id, link.send_flags) = self.enter(lane, count, request.slot());
-                (link.next, link.opcode) = (next, request.opcode);
-                (link.sg_list, link.num_sge) =
-                    (request.buffers.cast_mut().cast(), request.buffer_count as c_int);
-                link.imm_data_invalidated_rkey_union.imm_data = request.immediate.to_be();
-                link.wr.rdma = sys::rdma_t { remote_addr: request.remote_address, rkey: request.remote_key };
-                if request.opcode >= self.first_special {
-                    self.fill_special(link, request);
+                fill(link, ring.enter(count, request.slot()), request);
+                if request.opcode >= first_special {
+                    self.fill_special(&mut *link, request);
                 }
-                count = count.wrapping_add(1);
+                (link, count) = (link.add(1), count.wrapping_add(1));
             }
-            (*next.sub(1)).next = std::ptr::null_mut();
-            sys::ibv_post_send(self.pair, head, &mut refused)
+            let last = link.sub(1);
+            (*last).send_flags |= self.forced_flags(first, requests.len());
+            (*last).next = std::ptr::null_mut();
+            *refused = std::ptr::null_mut();
+            let code = sys::ibv_post_send(self.pair, head, refused);
+            (*last).next = link;
+            code
         };
-        (code, if code == 0 { requests.len() } else { accepted(chain, refused) })
+        (code, if code == 0 { requests.len() } else { accepted(chain, *refused) })
     }
 
     #[inline(never)]
@@ -211,27 +261,23 @@ impl SendQueue {
     ///
     /// # Safety
     /// The same, and the queue pair is extended.
-    #[inline(always)]
-    unsafe fn post_extended(
-        &self,
-        scratch: &mut Scratch,
-        first: u32,
-        requests: &[SendRequest],
-    ) -> (c_int, usize) {
-        let (lane, pair, mut count) = (&*self.feed.lane, self.extended, first);
+    #[inline(never)]
+    unsafe fn post_extended(&self, scratch: &mut Scratch, first: u32, requests: &[SendRequest]) -> (c_int, usize) {
+        let (ring, pair, mut count) = (self.feed.lane.ring(), self.extended, first);
+        let (last, forced) = (requests.as_ptr_range().end.wrapping_sub(1), self.forced_flags(first, requests.len()));
         // SAFETY: as the caller promises. The batch that starts here ends here.
         unsafe {
             sys::ibv_wr_start(pair);
             for request in requests {
-                ((*pair).wr_id, (*pair).wr_flags) = self.enter(lane, count, request.slot());
-                let is_special = request.opcode >= self.first_special || request.buffer_count != 1;
-                if is_special {
-                    if !self.add_special(&mut scratch.inline, request) {
-                        return self.post_instead(&mut scratch.chain, first, requests);
-                    }
-                } else {
-                    self.add_operation(request);
-                    self.add_buffer(&*request.buffers, request.flags);
+                ((*pair).wr_id, (*pair).wr_flags) = (ring.enter(count, request.slot()), request.flags);
+                if std::ptr::eq(request, last) {
+                    (*pair).wr_flags |= forced;
+                }
+                if !self.is_special(request) {
+                    add_operation(pair, request);
+                    add_buffer(pair, &*request.buffers, request.flags);
+                } else if !self.add_special(&mut scratch.inline, request) {
+                    return self.post_instead(scratch, first, requests);
                 }
                 count = count.wrapping_add(1);
             }
@@ -244,25 +290,15 @@ impl SendQueue {
     ///
     /// # Safety
     /// As for [`SendQueue::post_extended`], within a batch.
-    #[inline(never)]
-    unsafe fn post_instead(
-        &self,
-        chain: &mut Vec<ibv_send_wr>,
-        first: u32,
-        requests: &[SendRequest],
-    ) -> (c_int, usize) {
-        let is_new = |request: &SendRequest| request.opcode >= GPURDMA_WR_FLUSH;
-        let (mut done, mut scratch) = (0, Scratch { chain: Vec::new(), inline: Vec::new() });
+    #[cold]
+    unsafe fn post_instead(&self, scratch: &mut Scratch, first: u32, requests: &[SendRequest]) -> (c_int, usize) {
+        let (is_new, mut done) = (|request: &SendRequest| request.opcode >= GPURDMA_WR_FLUSH, 0);
         // SAFETY: as the caller promises. The new opcodes have no buffers, so they never lead back here.
         unsafe {
             sys::ibv_wr_abort(self.extended);
             for run in requests.chunk_by(|one, next| is_new(one) == is_new(next)) {
-                let count = first.wrapping_add(done as u32);
-                let (code, taken) = if is_new(&run[0]) {
-                    self.post_extended(&mut scratch, count, run)
-                } else {
-                    self.post_basic(chain, count, run)
-                };
+                let post = if is_new(&run[0]) { Self::post_extended } else { Self::post_basic };
+                let (code, taken) = post(self, scratch, first.wrapping_add(done as u32), run);
                 done += taken;
                 if code != 0 {
                     return (code, done);
@@ -272,97 +308,16 @@ impl SendQueue {
         (0, done)
     }
 
-    /// # Safety
-    /// A batch is open, and the queue pair was created for this opcode.
-    #[inline(always)]
-    unsafe fn add_operation(&self, request: &SendRequest) {
-        let (pair, key, address) = (self.extended, request.remote_key, request.remote_address);
-        // SAFETY: as the caller promises.
-        unsafe {
-            match request.opcode {
-                GPURDMA_WR_WRITE => sys::ibv_wr_rdma_write(pair, key, address),
-                GPURDMA_WR_SEND => sys::ibv_wr_send(pair),
-                _ => self.add_rarer_operation(request),
-            }
-        }
-    }
-
-    /// # Safety
-    /// As for [`SendQueue::add_operation`].
-    #[inline(never)]
-    unsafe fn add_rarer_operation(&self, request: &SendRequest) {
-        let &SendRequest { remote_key: key, remote_address: address, immediate, operand, .. } = request;
-        let pair = self.extended;
-        // SAFETY: as the caller promises, so the driver has the call.
-        unsafe {
-            match request.opcode {
-                GPURDMA_WR_WRITE_IMMEDIATE => {
-                    sys::ibv_wr_rdma_write_imm(pair, key, address, immediate.to_be())
-                }
-                GPURDMA_WR_SEND_IMMEDIATE => sys::ibv_wr_send_imm(pair, immediate.to_be()),
-                GPURDMA_WR_READ => sys::ibv_wr_rdma_read(pair, key, address),
-                GPURDMA_WR_COMPARE_SWAP => {
-                    sys::ibv_wr_atomic_cmp_swp(pair, key, address, request.compare, operand)
-                }
-                GPURDMA_WR_FETCH_ADD => sys::ibv_wr_atomic_fetch_add(pair, key, address, operand),
-                GPURDMA_WR_INVALIDATE => sys::ibv_wr_local_inv(pair, key),
-                GPURDMA_WR_SEND_INVALIDATE => sys::ibv_wr_send_inv(pair, key),
-                GPURDMA_WR_TSO => {
-                    sys::ibv_wr_send_tso(
-                        pair,
-                        request.header.cast_mut(),
-                        request.header_length as u16,
-                        request.segment_size as u16,
-                    );
-                }
-                GPURDMA_WR_FLUSH => {
-                    let (placement, whole) = (
-                        immediate & !GPURDMA_FLUSH_WHOLE_REGION,
-                        immediate & GPURDMA_FLUSH_WHOLE_REGION != 0,
-                    );
-                    (*pair).wr_flush.unwrap_unchecked()(
-                        pair,
-                        key,
-                        address,
-                        operand as usize,
-                        placement as u8,
-                        whole.into(),
-                    );
-                }
-                _ => (*pair).wr_atomic_write.unwrap_unchecked()(
-                    pair,
-                    key,
-                    address,
-                    (&raw const request.operand).cast(),
-                ),
-            }
-        }
-    }
-
-    /// # Safety
-    /// An operation that takes data has just been added, and inline data is valid.
-    #[inline(always)]
-    unsafe fn add_buffer(&self, buffer: &gpurdma_sge, flags: u32) {
-        // SAFETY: as the caller promises.
-        unsafe {
-            if flags & GPURDMA_SEND_INLINE == 0 {
-                sys::ibv_wr_set_sge(self.extended, buffer.key, buffer.address, buffer.length);
-            } else {
-                sys::ibv_wr_set_inline_data(self.extended, buffer.address as _, buffer.length as usize);
-            }
-        }
-    }
-
     /// False if the driver cannot be trusted with it.
     ///
     /// # Safety
-    /// As for [`SendQueue::add_operation`], and the request's list and inline data are valid.
+    /// As for [`add_operation`], and the request's list and inline data are valid.
     #[inline(never)]
     unsafe fn add_special(&self, gathered: &mut Vec<u8>, request: &SendRequest) -> bool {
         let pair = self.extended;
         // SAFETY: as the caller promises.
         unsafe {
-            self.add_operation(request);
+            add_operation(pair, request);
             match self.qp_type {
                 QpType::Ud => sys::ibv_wr_set_ud_addr(
                     pair,
@@ -378,7 +333,7 @@ impl SendQueue {
                     request.opcode,
                     GPURDMA_WR_INVALIDATE | GPURDMA_WR_FLUSH | GPURDMA_WR_ATOMIC_WRITE
                 ) => {}
-                [only] => self.add_buffer(only, request.flags),
+                [only] => add_buffer(pair, only, request.flags),
                 list if request.flags & GPURDMA_SEND_INLINE != 0 => {
                     gathered.clear();
                     for part in list.iter().filter(|part| part.length > 0) {
@@ -413,8 +368,8 @@ impl SendQueue {
         };
         // SAFETY: we hold the latch, there is room, the region is live, and the window is ours alone.
         let (code, key) = unsafe {
-            let (wr_id, send_flags) =
-                self.enter(lane, count, Slot { id: bind.id, opcode: GPURDMA_WR_BIND, flags: bind.flags });
+            let wr_id = lane.ring().enter(count, &Slot { id: bind.id, opcode: GPURDMA_WR_BIND, flags: bind.flags });
+ let send_flags = bind.flags | self.forced_flags(count, 1);
             if (*mw).type_ == sys::ibv_mw_type::IBV_MW_TYPE_1 {
                 (
                     sys::ibv_bind_mw(self.pair, mw, &mut sys::ibv_mw_bind { wr_id, send_flags, bind_info }),
@@ -438,12 +393,5 @@ impl SendQueue {
         }
         lane.advance_to(count.wrapping_add(1));
         Ok(key)
-    }
-}
-
-impl SendRequest {
-    #[inline(always)]
-    fn slot(&self) -> Slot {
-        Slot { id: self.id, opcode: self.opcode, flags: self.flags }
     }
 }
