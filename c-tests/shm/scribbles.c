@@ -16,6 +16,8 @@ enum {
   HEAD_WORDS = 136,
   FIRST_CELL = 4096,
   CELL = 128,
+  CELLS = 256,
+  SCRIBBLED = FIRST_CELL + CELLS * CELL,
 };
 
 typedef struct {
@@ -73,7 +75,7 @@ static void find_channels(scene *all) {
     bool is_new = true;
     for (size_t earlier = 0; earlier < i; earlier++) is_new &= files[earlier] != files[i];
     if (!is_new) continue;
-    void *copy = mremap((void *)starts[i], 0, 2 * FIRST_CELL, MREMAP_MAYMOVE);
+    void *copy = mremap((void *)starts[i], 0, SCRIBBLED, MREMAP_MAYMOVE);
     if (copy == MAP_FAILED) skip("mremap", "a shared mapping cannot be duplicated here");
     all->channels[all->channel_count++] = copy;
   }
@@ -86,8 +88,11 @@ static void scribble(scene *all) {
                                     65536, 65537, LENGTH, LENGTH + 1, 1 << 19, 1u << 31, -8u, -1u};
   uint64_t *seed = &all->seed;
   volatile uint32_t *channel = all->channels[next_random(seed) % all->channel_count];
-  size_t in_cell = (FIRST_CELL + next_random(seed) % (2 * REQUESTS) * CELL) / 4 + 1 + next_random(seed) % 11;
-  size_t in_head = next_random(seed) % 2 ? next_random(seed) % 4 * 32 : next_random(seed) % HEAD_WORDS;
+  size_t in_cell = 0;
+  for (int tries = 0; tries < 200 && !(in_cell && channel[in_cell]); tries++)
+    in_cell = (FIRST_CELL + next_random(seed) % CELLS * CELL) / 4;
+  in_cell += next_random(seed) % 12;
+  size_t in_head = next_random(seed) % 2 ? next_random(seed) % 5 * 32 : next_random(seed) % HEAD_WORDS;
   volatile uint32_t *word = channel + (next_random(seed) % 32 ? in_cell : in_head);
   uint32_t value = values[next_random(seed) % COUNT(values)];
   uint32_t changes[] = {value, *word + value, *word - value, *word ^ 1u << next_random(seed) % 12,
@@ -162,7 +167,7 @@ static void play(uint64_t round, uint32_t qp_type, bool is_concurrent) {
     check_margins(&all, side);
   }
   for (int side = 0; side < 2; side++) close_end(&all.ends[side]), free(all.arenas[side]);
-  for (size_t i = 0; i < all.channel_count; i++) munmap((void *)all.channels[i], 2 * FIRST_CELL);
+  for (size_t i = 0; i < all.channel_count; i++) munmap((void *)all.channels[i], SCRIBBLED);
 }
 
 static void packets_that_wait_are_changed(void) {

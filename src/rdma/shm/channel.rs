@@ -61,6 +61,18 @@ pub struct Cell {
     body: UnsafeCell<[u8; SHORT_BYTES as usize]>,
 }
 
+macro_rules! prefetch {
+    ($address:expr, $x86:literal, $arm:literal) => {
+        // SAFETY: a prefetch has no effect but on timing.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!($x86, in(reg) $address, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!($arm, in(reg) $address, options(nostack, readonly, preserves_flags));
+        }
+    };
+}
+
 impl Cell {
     #[inline(always)]
     pub fn body(&self) -> usize {
@@ -81,20 +93,12 @@ impl Cell {
 
     #[inline(always)]
     pub fn prefetch(&self) {
-        // SAFETY: a prefetch has no effect but on timing.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::asm!("prefetcht0 [{}]", in(reg) self, options(nostack, readonly, preserves_flags));
-            #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) self, options(nostack, readonly, preserves_flags));
-        }
+        prefetch!(self, "prefetcht0 [{}]", "prfm pldl1keep, [{}]");
     }
 
-    /// Writes to a free cell.
     #[inline(always)]
-    pub fn touch(&self) {
-        // SAFETY: the body is mapped, and no reference to it exists.
-        unsafe { self.body.get().cast::<u8>().write_volatile(0) }
+    pub fn prefetch_for_writing(&self) {
+        prefetch!(self, "prefetchw [{}]", "prfm pstl1keep, [{}]");
     }
 
     #[inline(always)]
@@ -187,9 +191,12 @@ impl Layout {
     const WAITING: u32 = 0x100;
     const LISTENING: u32 = 0x200;
 
+    /// The cells are used in a scrambled order. Otherwise the responder's hardware prefetcher runs ahead, and
+    /// takes the very lines that the requester is about to write. Any `n * (even * n + odd)` is a permutation.
     #[inline(always)]
     pub fn cell(&self, number: u32) -> &Cell {
-        &self.cells[(number % CELLS) as usize]
+        let scrambled = number.wrapping_mul(number.wrapping_mul(74).wrapping_add(101));
+        &self.cells[(scrambled % CELLS) as usize]
     }
 
     /// Where a packet's data is, unless that leaves the channel.

@@ -34,6 +34,12 @@ pub enum Borrowing {
     Held(Box<Borrowed>),
 }
 
+impl Borrowing {
+    pub fn is_mapped_on_gpu(&self) -> bool {
+        matches!(self, Self::Held(borrowed) if borrowed.terms.path == GPURDMA_PATH_CUDA_IPC && borrowed.view.is_some())
+    }
+}
+
 /// A loan that is mapped, by the addresses of its owner.
 #[derive(Clone, Copy, Default)]
 struct Lease {

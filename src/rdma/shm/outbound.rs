@@ -50,8 +50,6 @@ pub fn has_reached(count: u32, goal: u32) -> bool {
 }
 
 impl Outbound {
-    const CLAIMED_AT_ONCE: u32 = 16;
-
     pub fn attach(context: &mut Context, link: Arc<Link>, to: Endpoint, psn: u32) -> Result<Self> {
         let (channel, file) = Channel::create()?;
         let (from, gid, qp_type) = (context.number, context.hub.gid, context.qp_type as u32);
@@ -128,19 +126,8 @@ impl Outbound {
     pub fn publish(&mut self, head: Head) {
         self.next_cell().publish(self.sent, head);
         self.sent = self.sent.wrapping_add(1);
-        if self.sent.is_multiple_of(Self::CLAIMED_AT_ONCE) {
-            self.claim_cells();
-        }
-    }
-
-    /// Takes the cache lines of coming cells from the responder in one go. Each post ends in a locked
-    /// instruction, which would wait for its own line. A prefetch does not take a line that is shared.
-    #[inline(never)]
-    fn claim_cells(&self) {
-        let ahead = 2 * Self::CLAIMED_AT_ONCE..3 * Self::CLAIMED_AT_ONCE;
-        if self.sent.wrapping_sub(self.acknowledged) + ahead.end <= CELLS {
-            ahead.for_each(|ahead| self.channel.cell(self.sent.wrapping_add(ahead)).touch());
-        }
+        // Each post ends in a locked instruction, which would wait until its cell has left the responder's cache.
+        self.channel.cell(self.sent.wrapping_add(16)).prefetch_for_writing();
     }
 
     /// Follows a batch of requests.

@@ -12,12 +12,14 @@ use rustc_hash::FxHashMap;
 
 use super::bell::Bell;
 use super::channel::Channel;
+use super::direct::Borrowing;
 use super::engine::Pair;
 use super::hub::Hub;
 use super::link::{ATTACH, BORROW, Endpoint, LEND, Link, Message, WAKE};
 use super::responder::Inbound;
 use super::socket::Socket;
 use crate::error::{Error, Result, catch_panic, error};
+use crate::wait;
 
 /// How often a busy queue pair is visited, in case its program has stopped polling.
 pub const TICK: Duration = Duration::from_millis(2);
@@ -87,7 +89,7 @@ impl Service {
             .chain((!accepts).then_some(self.accepts_from));
         let own =
             [self.hub.service_bell.fd().as_raw_fd(), if accepts { self.listener.as_raw_fd() } else { -1 }];
-        let ready = wait(own.into_iter().chain(links.iter().map(|link| link.descriptor())), dues.min());
+        let ready = readable(own.into_iter().chain(links.iter().map(|link| link.descriptor())), dues.min());
         if ready[0] {
             self.hub.service_bell.silence();
             let summons = std::mem::take(&mut *self.hub.summons.lock());
@@ -181,7 +183,10 @@ impl Service {
             (BORROW, None) => link.send(Message::new(LEND, message.from, message.key), None),
             (_, Some(pair)) => {
                 let ended_loan = pair.lock().take_message(link, message, file);
-                drop(ended_loan);
+                if let Some(loan) = ended_loan.filter(Borrowing::is_mapped_on_gpu) {
+                    // Unmapping may wait for the program's kernels, which may be waiting for us.
+                    let _ = wait::spawn("gpurdma-unmap", || drop(loan));
+                }
             }
             (_, None) => {}
         }
@@ -201,7 +206,7 @@ impl Service {
 }
 
 /// Which of `descriptors` are readable, once one is or `until` has come.
-fn wait(descriptors: impl Iterator<Item = i32>, until: Option<Instant>) -> Vec<bool> {
+fn readable(descriptors: impl Iterator<Item = i32>, until: Option<Instant>) -> Vec<bool> {
     let mut watched: Vec<_> =
         descriptors.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }).collect();
     let left = until.map(|until| until.saturating_duration_since(Instant::now()));

@@ -133,8 +133,8 @@ impl Requester {
         self.occupied += 1;
         let is_next = self.backlog.is_empty() && context.attributes.state == GPURDMA_QP_RTS;
         // SAFETY: as the caller promises.
-        let work =
-            Work { request, buffers: unsafe { request.list() }, destination: Endpoint::default(), binding };
+        let buffers = unsafe { request.list() };
+        let work = Work { request, buffers, destination: Endpoint::default(), binding };
         if !(is_next && self.try_shortcut(context, &work)) {
             let is_datagram = context.qp_type == QpType::Ud;
             // SAFETY: as the caller promises.
