@@ -83,9 +83,9 @@ TENSOR_CASE(a_kept_tensor_outlives_its_scope) {
 TENSOR_CASE(the_library_works_after_running_out_of_memory) {
   tensor x = leaf(VECTOR(1, 2));
   OK(gpurdma_scope_keep(s, x));
-  tensor huge = OP(mul, x, OP(ones, GPURDMA_F32, DIMS(1ll << 42, 1)));
+  tensor huge = OP(mul, x, OP(ones, GPURDMA_F32, DIMS(1ll << 38, 1)));
   gpurdma_tensor_eval(s, &huge, 1);
-  REFUSED(OUT_OF_MEMORY, "[4398046511104,2]");
+  REFUSED(OUT_OF_MEMORY, "[274877906944,2]");
 
   uint64_t in_use = pool().bytes_in_use;
   OK(gpurdma_pool_set_memory_limit(context, GPURDMA_POOL_DEVICE, in_use + (32 << 20)));

@@ -1,6 +1,6 @@
 //! The backward pass: visits the history newest first, and undoes broadcasting in one place.
 
-use std::collections::BTreeMap;
+use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -61,7 +61,10 @@ impl Visit {
     }
 
     fn total(&mut self) -> Option<Var> {
-        let sums = self.contributions.drain(..).map(|contribution| contribution.sum_to(&self.tape.shape));
+        let sums = self
+            .contributions
+            .drain(..)
+            .map(|own| if *own.shape() == self.tape.shape { own } else { own.sum_to(&self.tape.shape) });
         sums.reduce(|total, sum| total.with(Primitive::Add, &sum))
     }
 }
@@ -83,17 +86,21 @@ impl Pass<'_> {
         };
         goals.sort_unstable();
         let mut visits = Vec::with_capacity(8);
-        let mut frontier = BTreeMap::from([(root.number, Arc::clone(root))]);
+        let mut frontier = BinaryHeap::from([Arc::clone(root)]);
         // Nothing older than the oldest goal can lead to one.
-        while let Some((number, tape)) =
-            frontier.pop_last().filter(|(number, _)| goals.first().is_none_or(|oldest| number >= oldest))
+        while let Some(tape) =
+            frontier.pop().filter(|tape| goals.first().is_none_or(|&oldest| tape.number >= oldest))
         {
+            let number = tape.number;
+            if visits.last().is_some_and(|last: &Visit| last.tape == tape) {
+                continue;
+            }
             let (step, freed) = match &*tape.history.lock() {
                 History::Step(step) => (Some(step.clone()), false),
                 other => (None, matches!(other, History::Freed)),
             };
             let parents = step.iter().flat_map(|step| &step.inputs).filter_map(|input| input.tape.as_ref());
-            frontier.extend(parents.map(|parent| (parent.number, Arc::clone(parent))));
+            parents.for_each(|parent| frontier.push(Arc::clone(parent)));
             let sink =
                 matches!(self.wanted, Wanted::Sinks).then(|| tape.sink.lock().as_ref()?.upgrade()).flatten();
             let is_goal = sink.is_some() || goals.binary_search(&number).is_ok();
@@ -136,7 +143,7 @@ impl Pass<'_> {
         let is_needed = |input: &Var| {
             input.tape.as_ref().and_then(|tape| position(visits, tape)).is_some_and(|at| visits[at].needed)
         };
-        step.iter().flat_map(|step| &step.inputs).map(is_needed).collect()
+        step.map_or(&[][..], |step| &step.inputs).iter().map(is_needed).collect()
     }
 
     /// `upstream` is the gradient of the value that `root` is the history of.

@@ -16,7 +16,7 @@ use crate::shape::Dims;
 
 /// The values in the gradient expressions of one op.
 struct Terms {
-    values: RefCell<SmallVec<[Var; 16]>>,
+    values: RefCell<SmallVec<[Var; 8]>>,
     dtype: DType,
 }
 
@@ -156,10 +156,13 @@ impl Step {
         wanted: &[bool],
     ) -> Result<SmallVec<[Option<Var>; 3]>> {
         let each = |rule: &mut dyn FnMut(usize) -> Var| {
-            (0..wanted.len()).map(|input| wanted[input].then(|| rule(input))).collect()
+            let mut gradients = SmallVec::new();
+            (0..wanted.len()).for_each(|input| gradients.push(wanted[input].then(|| rule(input))));
+            gradients
         };
         let first = &self.inputs[0];
         Ok(match &self.rule {
+            Rule::Identity | Rule::Apply(Primitive::Add) => each(&mut |_| upstream.clone()),
             &Rule::Apply(primitive) => {
                 let terms = Terms { values: RefCell::default(), dtype: upstream.dtype() };
                 let operands: SmallVec<[_; 3]> =
@@ -176,9 +179,8 @@ impl Step {
                     return factor.broadcast_to(*first.shape());
                 }
                 let lowered = first.cast(upstream.dtype()).power(exponent - 1.0);
-                upstream.with(Primitive::Mul, &factor.with(Primitive::Mul, &lowered))
+                upstream.with(Primitive::Mul, &factor).with(Primitive::Mul, &lowered)
             }),
-            Rule::Identity => each(&mut |_| upstream.clone()),
             &Rule::Reduce(reduction, axes) => each(&mut |_| {
                 let kept = first.shape().replaced(axes, 1);
                 if reduction == Reduction::Sum {

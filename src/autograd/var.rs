@@ -55,7 +55,17 @@ impl Var {
     pub fn apply(primitive: Primitive, operands: &[&Self], dtype: DType) -> Self {
         let nodes: smallvec::SmallVec<[_; 3]> = operands.iter().map(|operand| &operand.node).collect();
         let node = Node::apply(primitive, &nodes, dtype);
-        if super::rules::has_gradient(primitive) {
+        if let (Primitive::Mul, [left, right]) = (primitive, operands)
+            && left
+                .tape
+                .as_ref()
+                .zip(right.tape.as_ref())
+                .is_some_and(|(left, right)| Arc::ptr_eq(left, right))
+            && Arc::ptr_eq(&left.node, &right.node)
+        {
+            // One gradient of a square takes fewer operations than the sum of two.
+            Self::made(node, Rule::Power(2.0), &[left])
+        } else if super::rules::has_gradient(primitive) {
             Self::made(node, Rule::Apply(primitive), operands)
         } else {
             node.into()
@@ -80,9 +90,9 @@ impl Var {
     pub fn power(&self, exponent: f64) -> Self {
         use Primitive::{Div, Mul, Pow, Rsqrt, Sqrt};
         let base = self.detached().cast(self.dtype().accumulator());
-        let number = |value| Self::number(value, base.dtype());
+        let number = |value| Self::number(value, self.dtype().accumulator());
         let power = match exponent {
-            1.0 => base.copy(),
+            1.0 => base,
             2.0 => base.with(Mul, &base),
             3.0 => base.with(Mul, &base).with(Mul, &base),
             0.5 => base.map(Sqrt),

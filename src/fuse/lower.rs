@@ -152,7 +152,7 @@ pub fn lower(
         for seen in seen.iter_mut().filter(|seen| !seen.loaded) {
             for &input in &item.inputs {
                 let (layout, below_view) = match item.op {
-                    Op::View(layout) => (layout, Some(input)),
+                    Op::View(ref layout) => (**layout, Some(input)),
                     _ => (Layout::dense(items[input].shape).broadcast_to(&item.shape), seen.below_view),
                 };
                 match layout.through(&seen.window) {

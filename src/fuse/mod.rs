@@ -15,3 +15,4 @@ mod tasks;
 pub use cache::Cache;
 pub use ir::{Instruction, Kernel, Matmul, Operand, Output, RowMix, Value};
 pub use plan::{Buffer, Plan, Step, Work};
+pub use schedule::MOST_REDUCTIONS;

@@ -10,7 +10,7 @@ use crate::shape::Dims;
 
 const MOST_OUTPUTS: usize = 16;
 /// Each takes accumulators, and on a GPU shared memory.
-const MOST_REDUCTIONS: usize = 6;
+pub const MOST_REDUCTIONS: usize = 6;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Urgency {

@@ -53,7 +53,7 @@ pub fn opaque_operand(items: &[Item], reader: &Op, input: usize) -> (usize, Layo
         if *reader == Op::Matmul { is_matrix(layout) } else { layout.is_dense() && layout.offset == 0 }
     };
     match &items[input].op {
-        Op::View(layout) if readable(layout) => (items[input].inputs[0], *layout),
+        Op::View(layout) if readable(layout) => (items[input].inputs[0], **layout),
         _ => (input, Layout::dense(items[input].shape)),
     }
 }

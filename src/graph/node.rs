@@ -26,7 +26,7 @@ pub enum Op {
     /// Over axes of the input. The node's shape may keep or drop them.
     Reduce(Reduction, Axes),
     /// Elements of the input, by their row-major numbers.
-    View(Layout),
+    View(Box<Layout>),
     /// Each input goes to its part of the node. Any gaps are zero.
     Assemble { parts: Arc<[Layout]>, gaps: bool },
     /// Over inputs with equal batch axes.
@@ -90,13 +90,14 @@ impl Place {
 
 impl Node {
     pub(super) fn lazy(op: Op, inputs: Inputs, shape: Dims, dtype: DType) -> Arc<Self> {
-        let depth = inputs.iter().map(|input| input.depth() + 1).max().unwrap_or(1);
-        let source =
-            |input: &Arc<Self>| if input.depth() == 0 { input.shape.count() } else { input.largest_source };
-        let largest_source = match op {
-            Op::Reduce(..) | Op::Assemble { .. } | Op::Matmul | Op::MixRows => shape.count(),
-            _ => inputs.iter().map(source).max().unwrap_or(1),
-        };
+        let (mut depth, mut largest_source) = (1, 1);
+        for input in &inputs {
+            let source = if input.depth() == 0 { input.shape.count() } else { input.largest_source };
+            (depth, largest_source) = (depth.max(input.depth() + 1), largest_source.max(source));
+        }
+        if matches!(op, Op::Reduce(..) | Op::Assemble { .. } | Op::Matmul | Op::MixRows) {
+            largest_source = shape.count();
+        }
         Arc::new(Self {
             shape,
             dtype,
@@ -156,7 +157,7 @@ impl Node {
     /// The node that this one views, and how.
     pub fn as_view(&self) -> Option<(Arc<Self>, Layout)> {
         match &*self.state.lock() {
-            State::Lazy { op: Op::View(layout), inputs } => Some((Arc::clone(&inputs[0]), *layout)),
+            State::Lazy { op: Op::View(layout), inputs } => Some((Arc::clone(&inputs[0]), **layout)),
             _ => None,
         }
     }
@@ -166,6 +167,14 @@ impl Node {
         match self.as_view() {
             Some((viewed, layout)) => Some(Place::new(&viewed.span()?, self.dtype, layout)),
             None => Some(Place { span: self.span()?, dtype: self.dtype, layout: Layout::dense(self.shape) }),
+        }
+    }
+
+    /// Whether reading it takes a kernel.
+    pub fn needs_work(&self) -> bool {
+        match &*self.state.lock() {
+            State::Lazy { op: Op::View(_), inputs } => inputs[0].depth() > 0,
+            state => matches!(state, State::Lazy { .. }),
         }
     }
 
@@ -196,8 +205,11 @@ impl Node {
 }
 
 impl Drop for Node {
-    /// Without recursion, which a long chain would turn into a stack overflow.
+    /// A long chain goes without recursion, which would overflow the stack.
     fn drop(&mut self) {
+        if self.depth() < 16 {
+            return;
+        }
         let mut orphans: SmallVec<[Arc<Self>; 8]> = self.take_inputs().into_iter().collect();
         while let Some(orphan) = orphans.pop() {
             if let Some(mut node) = Arc::into_inner(orphan) {

@@ -14,7 +14,7 @@ macro_rules! primitives {
             Sub(a, b): Number, "minus(a, b)", a.minus(b), [g, -g];
             Mul(a, b): Number, "times(a, b)", a.times(b), [g * b, g * a];
             // Not -g * a / (b * b), whose divisor overflows or vanishes first.
-            Div(a, b): Float, "a / b", a / b, [g / b, -(g / b) * y];
+            Div(a, b): Float, "quotient(a, b)", a / b, [g / b, -(g / b) * y];
             Pow(a, b): Float, "pow(a, b)", a.pow(b), [
                 b.equal(0.0).select(0.0, g * (b * a.with(Pow, b - 1.0))),
                 (a.equal(0.0) * b.at_least(0.0)).select(0.0, g * (y * a.map(Log)))
@@ -38,12 +38,12 @@ macro_rules! primitives {
             Exp(a): Float, "exp(a)", a.exp(), [g * y];
             Log(a): Float, "log(a)", a.log(), [g / a];
             Log1p(a): Float, "log1p(a)", a.log1p(), [g / (a + 1.0)];
-            Sqrt(a): Float, "sqrt(a)", a.sqrt(), [g / (y * 2.0)];
+            Sqrt(a): Float, "root(a)", a.sqrt(), [g / (y * 2.0)];
             Rsqrt(a): Float, "rsqrt(a)", T::of(1.0) / a.sqrt(), [g * -0.5 * (y * y * y)];
             Sin(a): Float, "sin(a)", a.sin(), [g * a.map(Cos)];
             Cos(a): Float, "cos(a)", a.cos(), [-(g * a.map(Sin))];
             Tanh(a): Float, "tanh(a)", a.tanh(), [g * (-(y * y) + 1.0)];
-            Sigmoid(a): Float, "1 / (1 + exp(-a))", T::of(1.0) / (T::of(1.0) + (-a).exp()), [g * (-y + 1.0) * y];
+            Sigmoid(a): Float, "quotient(T(1), 1 + exp(-a))", T::of(1.0) / (T::of(1.0) + (-a).exp()), [g * (-y + 1.0) * y];
             Erf(a): Float, "erf(a)", a.erf(), [g * ((-(a * a)).map(Exp) * FRAC_2_SQRT_PI)];
             Gelu(a): Float, "a * T(0.5) * (1 + erf(a * T(0.70710678118654752)))", a * T::of(0.5) * (T::of(1.0) + (a * T::of(FRAC_1_SQRT_2)).erf()), [
                 g * (((a * FRAC_1_SQRT_2).map(Erf) + 1.0) * 0.5 + a * ((a * a * -0.5).map(Exp) * (FRAC_1_SQRT_2 * FRAC_2_SQRT_PI / 2.0)))

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use half::{bf16, f16};
 use smallvec::smallvec;
 
+use super::node::Inputs;
 use super::{Class, Node, Op, Primitive, Reduction};
 use crate::dtype::{DType, Lane};
-use crate::shape::{self, Axes, Dims, Layout};
+use crate::shape::{Axes, Dims, Layout};
 
 /// A number from the program, before it has an element type.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,19 +81,14 @@ impl Node {
         debug_assert!(
             operands.len() == primitive.arity() && operands[operands.len() - 1].dtype.lane() == dtype.lane()
         );
-        let widen = |shape, operand: &&Arc<Self>| {
-            shape::broadcast(&shape, &operand.shape).expect("checked by the caller")
-        };
-        let shape = operands[1..].iter().fold(operands[0].shape, widen);
+        let mut shape = operands[0].shape;
+        operands[1..].iter().for_each(|operand| shape.widen(&operand.shape));
         let primitive =
             if (primitive, dtype) == (Primitive::Add, DType::Bool) { Primitive::Maximum } else { primitive };
         let dtype = if primitive.class() == Class::Compare { DType::Bool } else { dtype };
-        Self::lazy(
-            Op::Apply(primitive),
-            operands.iter().map(|&operand| Arc::clone(operand)).collect(),
-            shape,
-            dtype,
-        )
+        let mut inputs = Inputs::new();
+        operands.iter().for_each(|&operand| inputs.push(Arc::clone(operand)));
+        Self::lazy(Op::Apply(primitive), inputs, shape, dtype)
     }
 
     pub fn cast(self: &Arc<Self>, dtype: DType) -> Arc<Self> {
@@ -127,7 +123,7 @@ impl Node {
         if layout.shape == self.shape && layout.is_dense() {
             return Arc::clone(self);
         }
-        Self::lazy(Op::View(layout), smallvec![Arc::clone(self)], layout.shape, self.dtype)
+        Self::lazy(Op::View(Box::new(layout)), smallvec![Arc::clone(self)], layout.shape, self.dtype)
     }
 
     pub fn view(self: &Arc<Self>, view: &View) -> Arc<Self> {

@@ -1,5 +1,6 @@
 //! A graph's structure without its addresses and scalars: all that a plan depends on.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -12,13 +13,28 @@ use crate::dtype::DType;
 use crate::error::{Result, bail};
 use crate::shape::{Dims, Layout};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Eq)]
 pub struct Item {
     pub op: Op,
     /// Earlier items.
     pub inputs: SmallVec<[usize; 3]>,
     pub shape: Dims,
     pub dtype: DType,
+}
+
+// The derived ones call out of line for each list of inputs, which doubles the time of a lookup.
+impl PartialEq for Item {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.op, &self.shape, self.dtype) == (&other.op, &other.shape, other.dtype)
+            && self.inputs.iter().eq(&other.inputs)
+    }
+}
+
+impl Hash for Item {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.op, &self.shape, self.dtype).hash(state);
+        self.inputs.iter().for_each(|&input| state.write_usize(input));
+    }
 }
 
 /// Memory that an assignment overwrites.
@@ -133,26 +149,32 @@ impl Capture {
             if self.number(&node).is_some() {
                 continue;
             }
-            let (op, inputs, span, bits) = match &*node.state.lock() {
+            let (mut numbers, state) = (SmallVec::new(), node.state.lock());
+            let (op, span, bits) = match &*state {
                 State::Lost => bail!(
                     WrongState,
                     "this value needs memory that a failed assignment has overwritten; compute it afresh"
                 ),
                 State::Stored { span, .. } => {
-                    (Op::Input { alignment: alignment(span) }, SmallVec::new(), Some(span.clone()), 0)
+                    (Op::Input { alignment: alignment(span) }, Some(span.clone()), 0)
                 }
-                &State::Lazy { op: Op::Scalar(bits), .. } => (Op::Scalar(0), SmallVec::new(), None, bits),
+                &State::Lazy { op: Op::Scalar(bits), .. } => (Op::Scalar(0), None, bits),
                 State::Lazy { op, inputs } => {
-                    let Some(numbers) = inputs.iter().map(|input| self.number(input)).collect() else {
+                    inputs
+                        .iter()
+                        .map_while(|input| self.number(input))
+                        .for_each(|number| numbers.push(number));
+                    if numbers.len() < inputs.len() {
                         self.stack.push(Arc::clone(&node));
-                        self.stack.extend(inputs.iter().rev().cloned());
+                        self.stack.extend(inputs[numbers.len()..].iter().rev().cloned());
                         continue;
-                    };
-                    (op.clone(), numbers, None, 0)
+                    }
+                    (op.clone(), None, 0)
                 }
             };
+            drop(state);
             self.numbers.insert(Arc::as_ptr(&node) as usize, self.nodes.len());
-            self.sketch.items.push(Item { op, inputs, shape: node.shape, dtype: node.dtype });
+            self.sketch.items.push(Item { op, inputs: numbers, shape: node.shape, dtype: node.dtype });
             self.nodes.push(Some(node));
             self.spans.push(span);
             self.scalars.push(bits);

@@ -1,6 +1,7 @@
 //! Small inline lists and sets of axes.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::ops::{BitAnd, BitOr, Deref, DerefMut, Sub};
 
 use super::ShapeError;
@@ -8,9 +9,9 @@ use super::ShapeError;
 pub const MAX_RANK: usize = 8;
 
 /// One number per axis: a shape, or strides in elements.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, Eq)]
 pub struct Dims {
-    /// Zero past `len`, so that the derived comparisons hold.
+    /// Zero past `len`, as `to_array` promises.
     values: [i64; MAX_RANK],
     len: u8,
 }
@@ -39,7 +40,24 @@ impl Dims {
 
     /// Grown to `rank` with `value` in front, as broadcasting aligns shapes.
     pub fn padded(&self, rank: usize, value: i64) -> Self {
-        std::iter::repeat_n(value, rank - self.len()).chain(self.iter().copied()).collect()
+        let (mut padded, added) = (Self { len: rank as u8, ..Self::SCALAR }, rank - self.len());
+        for (axis, own) in padded.iter_mut().enumerate() {
+            *own = axis.checked_sub(added).map_or(value, |axis| self[axis]);
+        }
+        padded
+    }
+
+    /// Becomes the shape that it broadcasts to with `other`, which must not clash with it.
+    #[inline]
+    pub fn widen(&mut self, other: &Self) {
+        if other.len > self.len {
+            *self = self.padded(other.len(), 1);
+        }
+        self.iter_mut()
+            .rev()
+            .zip(other.iter().rev())
+            .filter(|(own, _)| **own == 1)
+            .for_each(|(own, other)| *own = *other);
     }
 
     pub fn without(&self, axes: Axes) -> Self {
@@ -63,6 +81,20 @@ impl Dims {
             step *= self[axis].max(1);
         }
         strides
+    }
+}
+
+// These run for every node of every step, and most lists are far shorter than their array.
+impl PartialEq for Dims {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.len == other.len && self.iter().zip(&other.values).all(|(own, other)| own == other)
+    }
+}
+
+impl Hash for Dims {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_i64(self.iter().fold(self.len.into(), |mixed: i64, value| mixed.rotate_left(13) ^ value));
     }
 }
 

@@ -42,6 +42,10 @@ pub fn checked(sizes: &[i64]) -> Result<Dims, ShapeError> {
     if shape.iter().any(|&size| size < 0) {
         return Err(ShapeError::Negative(shape));
     }
+    within_limit(shape)
+}
+
+fn within_limit(shape: Dims) -> Result<Dims, ShapeError> {
     // Empty axes count as 1, or they would excuse strides that overflow.
     let count = shape.iter().fold(1_i64, |count, &size| count.saturating_mul(size.max(1)));
     if count > MAX_ELEMENTS { Err(ShapeError::Huge(shape)) } else { Ok(shape) }
@@ -49,22 +53,15 @@ pub fn checked(sizes: &[i64]) -> Result<Dims, ShapeError> {
 
 /// The shape of an elementwise result, by NumPy's rule.
 pub fn broadcast(left: &Dims, right: &Dims) -> Result<Dims, ShapeError> {
-    if left == right || right.is_empty() {
-        return Ok(*left);
-    }
-    let rank = left.len().max(right.len());
-    let (mut result, other) = (left.padded(rank, 1), right.padded(rank, 1));
-    for axis in (0..rank).rev() {
-        match (result[axis], other[axis]) {
-            (1, size) => result[axis] = size,
-            (size, other) if other == 1 || other == size => {}
-            sizes => {
-                let (left, right) = (Box::new(*left), Box::new(*right));
-                return Err(ShapeError::Clash { left, right, from_end: rank - axis, sizes });
-            }
+    for (from_end, (&first, &second)) in (1..).zip(left.iter().rev().zip(right.iter().rev())) {
+        if first != second && first != 1 && second != 1 {
+            let (left, right) = (Box::new(*left), Box::new(*right));
+            return Err(ShapeError::Clash { left, right, from_end, sizes: (first, second) });
         }
     }
-    checked(&result)
+    let mut result = *left;
+    result.widen(right);
+    within_limit(result)
 }
 
 /// Whether `from` can be repeated to fill `to`.

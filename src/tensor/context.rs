@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::evaluate::Engine;
 use super::handle::Base;
@@ -22,7 +23,7 @@ pub(super) struct Assignment {
 pub(super) struct Agenda {
     pub assignments: Vec<Assignment>,
     /// What backward passes have made. It joins the next evaluation if it is still alive by then.
-    pub expected: Vec<Weak<Base>>,
+    pub expected: SmallVec<[Weak<Base>; 8]>,
 }
 
 pub struct Context {

@@ -45,6 +45,7 @@ impl Tensor {
     pub(super) fn operand(&self, context: &Context, dtype: DType, literal_dtype: DType) -> Result<Var> {
         match self.literal {
             Some(number) => Ok(Node::scalar(number, literal_dtype).into()),
+            None if dtype == self.dtype() => self.var(context),
             None => Ok(self.var(context)?.cast(dtype)),
         }
     }
@@ -67,10 +68,13 @@ impl Tensor {
             dtype
         };
 
-        let masks = masks.iter().map(|mask| mask.operand(context, DType::Bool, DType::Bool));
-        let vars: SmallVec<[Var; 3]> = masks
-            .chain(values.iter().map(|value| value.operand(context, dtype, literal_dtype)))
-            .collect::<Result<_>>()?;
+        let mut vars = SmallVec::<[Var; 3]>::new();
+        for mask in masks {
+            vars.push(mask.operand(context, DType::Bool, DType::Bool)?);
+        }
+        for value in values {
+            vars.push(value.operand(context, dtype, literal_dtype)?);
+        }
         let exponent = operands
             .get(1)
             .and_then(|exponent| exponent.literal)

@@ -182,13 +182,12 @@ impl Run<'_> {
 impl Context {
     /// Enqueues what stores `nodes`, and with it the deferred assignments.
     pub(super) fn store(&self, nodes: &[Arc<Node>]) -> Result<()> {
-        let (empty, roots): (Nodes, Nodes) = nodes.iter().cloned().partition(|node| node.shape.count() == 0);
-        for node in empty {
+        for node in nodes.iter().filter(|node| node.shape.count() == 0) {
             node.store(Span::whole(Storage::on_stream(self.stream(), 0)?), true);
         }
         let mut engine = self.engine.lock(self.stream().timeout())?;
         let assignments = std::mem::take(&mut self.agenda.lock().assignments);
-        if assignments.is_empty() && roots.is_empty() {
+        if assignments.is_empty() && nodes.is_empty() {
             return Ok(());
         }
         let _range = profile::range(c"gpurdma eval");
@@ -200,7 +199,7 @@ impl Context {
             borrowed: Vec::new(),
         };
         // A panic must not leave its nodes for the next evaluation.
-        let outcome = crate::error::catch_panic(|| run.execute(&mut engine, &roots));
+        let outcome = crate::error::catch_panic(|| run.execute(&mut engine, nodes));
         engine.capture.clear();
         if outcome.is_err() && run.overwrote {
             run.doomed.iter().for_each(|reader| reader.lose());
@@ -219,14 +218,16 @@ impl Context {
     /// Enqueues what makes `nodes` readable without a kernel, and what backward passes have made.
     pub(super) fn evaluate_nodes(&self, mut nodes: Nodes, with_expected: bool) -> Result<()> {
         if with_expected {
-            let expected: SmallVec<[_; 8]> = self.agenda.lock().expected.drain(..).collect();
-            nodes.extend(expected.iter().filter_map(|base| base.upgrade()?.lazy_node()));
+            let expected = std::mem::take(&mut self.agenda.lock().expected);
+            expected.iter().filter_map(|base| base.upgrade()?.lazy_node()).for_each(|node| nodes.push(node));
         }
-        self.store(&Self::unreadable(nodes))
+        self.store(Self::unreadable(&mut nodes))
     }
 
-    fn unreadable(nodes: Nodes) -> Nodes {
-        nodes.iter().filter(|node| node.depth() > 0 && node.place().is_none()).map(Node::unshaped).collect()
+    fn unreadable(nodes: &mut Nodes) -> &[Arc<Node>] {
+        nodes.retain(|node| node.needs_work());
+        nodes.iter_mut().filter(|node| node.as_view().is_some()).for_each(|node| *node = node.unshaped());
+        nodes
     }
 
     fn lazy_nodes(&self, tensors: &[&Tensor]) -> Result<Nodes> {
@@ -268,7 +269,7 @@ impl Context {
             overwrote: false,
             borrowed: Vec::new(),
         };
-        run.capture(&mut capture, &Self::unreadable(nodes))?;
+        run.capture(&mut capture, Self::unreadable(&mut nodes))?;
         for (root, Assignment { place, .. }) in agenda.assignments.iter().enumerate() {
             capture.find_aliases(root, place, &Watch::of(&place.span).readers(&place.span.bytes));
         }

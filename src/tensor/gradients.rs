@@ -16,7 +16,7 @@ impl Sink for Tensor {
             Some(earlier) => {
                 // Left lazy, the sum would hold on to the inputs of every pass since it was zeroed.
                 let earlier = earlier.node(self.context())?;
-                if earlier.depth() > 0 && earlier.place().is_none() {
+                if earlier.needs_work() {
                     self.context().evaluate_nodes(smallvec::smallvec![Arc::clone(&earlier)], true)?;
                 }
                 Node::apply(Primitive::Add, &[&earlier, &gradient], self.dtype())

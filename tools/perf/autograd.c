@@ -65,12 +65,19 @@ static void record_step(const prepared *state, gpurdma_tensor **outputs) {
 
 static gpurdma_tensor *outputs[1 + MOST_INPUTS];
 
-static void step(void *argument) {
-  const prepared *state = argument;
-  record_step(state, outputs);
-  TRY(gpurdma_tensor_eval(state->scope, outputs, 1 + state->work->count));
+static void run_steps(const prepared *state, int count) {
+  while (count--) {
+    record_step(state, outputs);
+    TRY(gpurdma_tensor_eval(state->scope, outputs, 1 + state->work->count));
+  }
   TRY(gpurdma_context_synchronize(state->context, GPURDMA_TIMEOUT_DEFAULT));
 }
+
+static void step(void *state) { run_steps(state, 1); }
+
+/* As in a training loop, where the host records a step while the device runs the one before. */
+enum { QUEUED = 10 };
+static void queued_steps(void *state) { run_steps(state, QUEUED); }
 
 static gpurdma_tensor_info info_of(gpurdma_tensor *tensor) {
   gpurdma_tensor_info info = {.struct_size = sizeof info};
@@ -167,13 +174,14 @@ static double measure(gpurdma_context *context, const char *name, const workload
   perf_result report = {.name = name, .bytes = least_traffic(&state), .us = perf_time_us(step, &state)};
   /* Since the trim, the pool has only grown by the outputs and by what the steps needed besides. */
   double spare_bytes = pool_of(context).bytes_cached;
+  double queued_us = perf_is_cuda(context) ? perf_time_us(queued_steps, &state) / QUEUED : report.us;
   if (!unchecked) autograd_check(&state, outputs, name);
 
   char pattern[256];
   autograd_describe(work, pattern, sizeof pattern);
   report.floor_us = strcmp(name, "tiny") ? report.bytes / copy_rate : 0;
-  const char *keys[] = {"launches", "compilations", "first_us", "extra_bytes", sweep ? "pattern" : NULL};
-  double numbers[] = {after.launches - before.launches, after.compilations - before.compilations, first_us,
+  const char *keys[] = {"launches", "compilations", "first_us", "queued_us", "extra_bytes", sweep ? "pattern" : NULL};
+  double numbers[] = {after.launches - before.launches, after.compilations - before.compilations, first_us, queued_us,
                       spare_bytes, 0};
   for (size_t i = 0; i < COUNT(keys); i++) report.more[i].key = keys[i], report.more[i].number = numbers[i];
   report.more[COUNT(keys) - 1].text = pattern;

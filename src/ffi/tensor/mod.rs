@@ -15,6 +15,7 @@ mod views;
 use std::sync::Arc;
 
 pub(crate) use scope::{gpurdma_scope, op, statement};
+use smallvec::SmallVec;
 
 use super::args;
 use super::handle::{self, handle_kind};
@@ -57,7 +58,10 @@ pub(crate) unsafe fn with_tensors<T>(
 ) -> Result<T> {
     // SAFETY: as the caller promises.
     let handles = unsafe { args::array(tensors, count, "the array of tensors") }?;
-    let held =
-        handles.iter().map(|&tensor| handle::get(tensor)).collect::<Result<smallvec::SmallVec<[_; 8]>>>()?;
-    work(&held.iter().map(|tensor| Arc::as_ref(tensor)).collect::<smallvec::SmallVec<[_; 8]>>())
+    let (mut held, mut tensors) = (SmallVec::<[_; 4]>::new(), SmallVec::<[&Tensor; 8]>::new());
+    for &tensor in handles {
+        held.push(handle::get(tensor)?);
+    }
+    held.iter().for_each(|tensor| tensors.push(Arc::as_ref(tensor)));
+    work(&tensors)
 }

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::reduce::Fold;
+use super::fold::Fold;
 use super::tiling::{Meeting, Tiling, WARP, divide_up};
 use crate::dtype::Lane;
 use crate::fuse::{Instruction, Kernel, Operand, Value};
@@ -24,7 +24,7 @@ const RUN_OVERHEAD: f64 = 40.0;
 const SHARED_LIMIT: i64 = 46 << 10;
 const MOST_THREADS: i64 = 512;
 /// Generated statements. More take too long to compile.
-const MOST_STATEMENTS: f64 = 900.0;
+const MOST_STATEMENTS: f64 = 700.0;
 
 struct Stream {
     operand: Operand,
@@ -48,7 +48,8 @@ fn instructions(value: &Value) -> f64 {
     let single = match value.instruction {
         Instruction::Scalar(_) | Instruction::Apply(Neg | Abs, _) => 0.0,
         Instruction::Load(operand) => f64::from(operand.dtype != value.lane.dtype()),
-        Instruction::Apply(Div | Exp | Sqrt | Rsqrt, _) => 9.0,
+        Instruction::Apply(Div, _) => 7.0,
+        Instruction::Apply(Exp | Sqrt | Rsqrt, _) => 10.0,
         Instruction::Apply(Log | Log1p | Tanh | Sigmoid | Erf | Gelu | RandomBits, _) => 24.0,
         Instruction::Apply(Pow | Sin | Cos, _) => 60.0,
         Instruction::Apply(Add | Sub | Mul, _) => 1.0,
@@ -77,14 +78,28 @@ impl Stream {
 #[derive(Default)]
 struct Demand {
     memory_bytes: f64,
-    l2_bytes: f64,
+    /// Written as partial results, and read again.
+    partial_bytes: f64,
+    /// Runs of neighbouring memory that it starts: read, and written.
+    runs: [f64; 2],
+    /// Those that the next block does not go on with at the same time.
+    lone_runs: [f64; 2],
+    l2_bytes: [f64; 2],
     /// Of one warp.
     instructions: f64,
+    requests: f64,
     wavefronts: f64,
-    registers: f64,
+    exchanges: f64,
+    /// Of one thread: registers with elements of a tile, with those kept from tile to tile, and with sums.
+    words: [f64; 3],
+    addresses: f64,
+    ragged_addresses: f64,
+    ragged_requests: f64,
     statements: f64,
     barriers: f64,
-    fold_ns: f64,
+    trips: f64,
+    slots: f64,
+    fold_steps: f64,
 }
 
 impl<'a> Model<'a> {
@@ -126,14 +141,21 @@ impl<'a> Model<'a> {
                         as f64
             })
             .product();
-        let traffic = times * runs * (length.max(32.0) * filled + RUN_OVERHEAD);
         let repeats = tiling.blocks(&self.shape, tiling.all() - varies) as f64;
-        demand.memory_bytes += match (stream.written, repeats > 1.0) {
-            // Partial sums are written and read again, partly in the cache.
-            (true, true) => traffic * 1.7,
-            (false, true) if stream.bytes <= L2_RESIDENT_BYTES => traffic / repeats,
-            _ => traffic,
-        };
+        let (side, traffic) = (usize::from(stream.written), times * runs * length.max(32.0) * filled);
+        let share = if !stream.written && stream.bytes <= L2_RESIDENT_BYTES { repeats.recip() } else { 1.0 };
+        *if stream.written && repeats > 1.0 {
+            &mut demand.partial_bytes
+        } else {
+            &mut demand.memory_bytes
+        } += traffic * share;
+        let inner = tiling.rank - 1;
+        let continued = stream.order.first() == Some(&inner)
+            && (tiling.loop_axis != inner || tiling.trips == 1)
+            && tiling.blocks(&self.shape, Axes::one(inner)) > 1;
+        let along = if continued { tiling.blocks(&self.shape, Axes::one(inner)) as f64 } else { 1.0 };
+        demand.runs[side] += times * runs * share;
+        demand.lone_runs[side] += times * runs * share / along;
         if !direct {
             return;
         }
@@ -147,17 +169,26 @@ impl<'a> Model<'a> {
         };
         let (warp_runs, warp_length) = stream.runs(width, 127, lanes);
         demand.wavefronts += times * requests * warp_runs * (warp_length / 128.0).max(1.0);
-        demand.instructions += times * requests * 3.0;
+        demand.requests += times * requests;
+        let ragged = f64::from((tiling.ragged(&self.shape) & varies).iter().any(|axis| tiling.splits[axis].repeats > 1));
+        demand.ragged_requests += times * requests * ragged;
         demand.statements += requests * 2.0;
         if stream.written {
             // Stores are not merged on their way to the L2 cache.
             let (pieces, length) = stream.runs(width, 31, lanes);
-            demand.l2_bytes +=
+            demand.l2_bytes[1] +=
                 times * requests * pieces * (length.max(32.0) + 16.0) * (tiling.block_size() / WARP) as f64;
         } else {
-            demand.l2_bytes += traffic;
-            demand.registers += (tiling.slots(varies) * operand.dtype.size() as i64) as f64 / 4.0
-                + if width == 1 { requests / 2.0 } else { 0.0 };
+            demand.l2_bytes[0] += traffic + times * runs * 40.0;
+            let kept = tiling.trips > 1 && !varies.contains(tiling.loop_axis);
+            let bytes = if kept {
+                operand.dtype.lane().dtype().size() as i64
+            } else {
+                (operand.dtype.size() as i64).max(4 / width)
+            };
+            demand.words[usize::from(kept)] += (tiling.slots(varies) * bytes) as f64 / 4.0;
+            demand.addresses += requests;
+            demand.ragged_addresses += requests * ragged;
         }
     }
 
@@ -166,11 +197,7 @@ impl<'a> Model<'a> {
         let trips = divide_up(self.shape[axis], tiling.splits[axis].extent()) as f64
             / tiling.blocks(&self.shape, Axes::one(axis)) as f64;
         let times = |varies: Axes| if varies.contains(axis) { trips } else { 1.0 };
-        let mut demand = Demand {
-            instructions: 30.0 * tiling.rank as f64 + 10.0 * trips,
-            registers: 28.0,
-            ..Demand::default()
-        };
+        let mut demand = Demand { trips, slots: tiling.slots(tiling.all()) as f64, ..Demand::default() };
         for &(varies, instructions, statements) in &self.arithmetic {
             demand.instructions += times(varies) * instructions * tiling.slots(varies) as f64;
             demand.statements += statements * tiling.slots(varies) as f64;
@@ -187,23 +214,20 @@ impl<'a> Model<'a> {
             let words = output.to.dtype.lane().dtype().size() as f64 / 4.0;
             demand.instructions += trips * tiling.slots(tiling.all()) as f64 * words;
             demand.statements += tiling.slots(tiling.all()) as f64;
-            demand.registers += sums * words;
+            demand.words[2] += sums * words;
             let exchanges = match meeting {
                 Meeting::None => 0.0,
                 Meeting::Shuffle(lanes) => sums * f64::from(lanes.ilog2()),
                 Meeting::Shared => sums * 3.0 + 5.0,
             };
-            demand.wavefronts += times(kept) * exchanges * words;
-            demand.instructions += times(kept) * exchanges * 2.0 * words;
+            demand.exchanges += times(kept) * exchanges * words;
             if meeting == Meeting::Shared {
-                demand.instructions += times(kept) * 20.0;
                 demand.barriers += times(kept);
             }
             let parts = tiling.blocks(&self.shape, reduced);
             if parts > 1 {
                 let results = store.bytes as i64 / store.operand.dtype.size() as i64;
-                demand.fold_ns =
-                    demand.fold_ns.max(LAUNCH_NS + 80.0 * Fold::new(results, parts).serial_steps() as f64);
+                demand.fold_steps = demand.fold_steps.max(Fold::new(results, parts).serial_steps() as f64);
             }
         }
         demand
@@ -217,12 +241,12 @@ impl<'a> Model<'a> {
             return f64::INFINITY;
         }
         let demand = self.demand(tiling);
-        if tiling.slots(tiling.all()) > 1 && (demand.statements > MOST_STATEMENTS || demand.registers > 120.0)
-        {
+        let registers = 28.0 + demand.words.iter().sum::<f64>() + demand.addresses / 2.0;
+        if demand.slots > 1.0 && (demand.statements > MOST_STATEMENTS || registers > 104.0) {
             return f64::INFINITY;
         }
         let warps = (block_size / WARP) as f64;
-        let resident = (65536.0 / (demand.registers * block_size as f64))
+        let resident = (65536.0 / (registers * block_size as f64))
             .min(64.0 / warps)
             .min(200_000.0 / (shared + 1024) as f64)
             .min(32.0)
@@ -230,21 +254,29 @@ impl<'a> Model<'a> {
             .max(1.0);
         let per_multiprocessor = (blocks as f64 / self.multiprocessors).ceil();
         let share = blocks as f64 / self.multiprocessors;
-        let block_ns = (tiling.trips as f64 + 0.5) * LATENCY_NS
-            + demand.barriers * BARRIER_NS
-            + demand.instructions * 1.2;
+        let instructions = demand.instructions
+            + 30.0 * tiling.rank as f64
+            + 10.0 * demand.trips
+            + 3.0 * demand.requests
+            + 2.0 * demand.exchanges
+            + 20.0 * demand.barriers;
+        let block_ns =
+            (tiling.trips as f64 + 0.5) * LATENCY_NS + demand.barriers * BARRIER_NS + instructions * 1.2;
         let waves = (share / resident).max(1.0);
         let limits = [
-            share * demand.memory_bytes / MEMORY_BYTES,
-            per_multiprocessor * demand.l2_bytes / L2_BYTES,
-            per_multiprocessor * warps * demand.instructions / WARP_INSTRUCTIONS,
-            per_multiprocessor * warps * demand.wavefronts / WAVEFRONTS,
-            // Blocks start at a fixed rate, however little each does.
+            share
+                * (demand.memory_bytes
+                    + 1.7 * demand.partial_bytes
+                    + RUN_OVERHEAD * (demand.runs[0] + demand.runs[1]))
+                / MEMORY_BYTES,
+            per_multiprocessor * (demand.l2_bytes[0] + demand.l2_bytes[1]) / L2_BYTES,
+            per_multiprocessor * warps * instructions / WARP_INSTRUCTIONS,
+            per_multiprocessor * warps * (demand.wavefronts + demand.exchanges) / WAVEFRONTS,
             per_multiprocessor * 90.0,
             waves * block_ns,
         ];
-        // The parts overlap, but never perfectly. While the last blocks end, the machine runs half empty.
         let overlapped = limits.iter().map(|limit| limit.powi(4)).sum::<f64>().sqrt().sqrt();
-        overlapped * (1.0 + 0.12 / waves) + demand.fold_ns
+        overlapped * (1.0 + 0.12 / waves)
+            + if demand.fold_steps > 0.0 { LAUNCH_NS + 80.0 * demand.fold_steps } else { 0.0 }
     }
 }

@@ -6,7 +6,7 @@ use cudarc::driver::sys::{self, CUstream};
 use smallvec::SmallVec;
 
 use super::blas::Product;
-use super::module::Module;
+use super::module::Loaded;
 use super::source::{self, Argument, Entry, Generated, PRELUDE, lane_type, stored_type};
 use super::{search, tiling};
 use crate::device::Device;
@@ -14,8 +14,17 @@ use crate::device::cuda::check;
 use crate::error::{Result, ensure};
 use crate::fuse::{RowMix, Work};
 
+pub struct Function {
+    kernel: Loaded,
+    arguments: Vec<Argument>,
+    blocks: u32,
+    threads: u32,
+    /// It waits for the launch before it by itself, which hides the gap between the two.
+    starts_early: bool,
+}
+
 pub enum Launcher {
-    Kernels { functions: Vec<(usize, Entry)>, scratch_bytes: usize },
+    Kernels { functions: Vec<Function>, scratch_bytes: usize },
     Matmul(Box<Product>),
 }
 
@@ -37,7 +46,7 @@ fn row_mix(&RowMix { dtype, rows, width }: &RowMix) -> Generated {
     {to}[at] = narrow<{stored}>(total);
   }}\n"
     );
-    Generated { source: entry.function("gpurdma_kernel", &body), entries: vec![entry], scratch_bytes: 0 }
+    Generated { entries: vec![entry.with_body(&body)], scratch_bytes: 0 }
 }
 
 /// `None` for work that is not a kernel of ours.
@@ -63,7 +72,7 @@ pub fn describe(device: &Device, work: &Work) -> String {
         "// {}; {} bytes of scratch\n{PRELUDE}{}",
         launches.join(", then "),
         generated.scratch_bytes,
-        generated.source
+        generated.entries.iter().map(|entry| entry.source.as_str()).collect::<String>()
     )
 }
 
@@ -81,22 +90,29 @@ impl Launcher {
 
     pub(super) fn of_sources(device: &'static Device, generated: Vec<Generated>) -> Result<Vec<Self>> {
         let gpu = device.gpu().expect("a GPU");
-        let sources: Vec<_> = generated.iter().map(|generated| generated.source.as_str()).collect();
-        let modules = Module::all(device, gpu, &sources)?;
-        let launcher = |(Generated { entries, scratch_bytes, .. }, module): (_, Module)| {
-            let function = |(name, entry): (_, Entry)| {
-                let blocks = entry.blocks;
+        let entries = generated.iter().flat_map(|generated| &generated.entries);
+        let sources: Vec<_> = entries.map(|entry| entry.source.as_str()).collect();
+        let mut loaded = Loaded::all(device, gpu, &sources)?.into_iter();
+        let launcher = |Generated { entries, scratch_bytes }| {
+            let function = |(number, (Entry { arguments, blocks, threads, .. }, kernel))| {
                 ensure!(
                     blocks <= i32::MAX.into(),
                     Limit,
                     "a kernel of {blocks} blocks is more than one launch can hold"
                 );
-                Ok((module.function(gpu, name)?, entry))
+                let starts_early = number > 0 && gpu.architecture >= 90;
+                Ok(Function {
+                    kernel,
+                    arguments,
+                    blocks: blocks as u32,
+                    threads: threads as u32,
+                    starts_early,
+                })
             };
-            let functions = [c"gpurdma_kernel", c"gpurdma_fold"].into_iter().zip(entries).map(function);
+            let functions = entries.into_iter().zip(&mut loaded).enumerate().map(function);
             Ok(Self::Kernels { functions: functions.collect::<Result<_>>()?, scratch_bytes })
         };
-        generated.into_iter().zip(modules).map(launcher).collect()
+        generated.into_iter().map(launcher).collect()
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -124,36 +140,45 @@ impl Launcher {
             // SAFETY: as the caller promises.
             Self::Matmul(product) => return unsafe { product.launch(stream, buffers) },
         };
-        for (function, entry) in functions {
+        for function in functions {
             let word = |argument: &Argument| match *argument {
                 Argument::Buffer(buffer, bytes) => (buffers[buffer] as u64).wrapping_add_signed(bytes),
                 Argument::Scratch(bytes) => scratch as u64 + bytes as u64,
                 Argument::Scalar(scalar) => scalars[scalar],
                 Argument::Number(number) => number as u64,
             };
-            // A narrower parameter takes the low end of its word.
-            let mut words: SmallVec<[u64; 48]> = entry.arguments.iter().map(word).collect();
+            // A narrower parameter takes the low end of its word, and a struct the words from there on.
+            let mut words: SmallVec<[u64; 48]> = function.arguments.iter().map(word).collect();
             let mut pointers: SmallVec<[*mut c_void; 48]> =
                 words.iter_mut().map(|word| std::ptr::from_mut(word).cast()).collect();
-            let (function, blocks, threads) =
-                (*function as sys::CUfunction, entry.blocks as u32, entry.threads as u32);
+            let mut early = sys::CUlaunchAttribute {
+                id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                pad: [0; 4],
+                value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+            };
+            early.value.programmaticStreamSerializationAllowed = 1;
+            let launch = sys::CUlaunchConfig {
+                gridDimX: function.blocks,
+                gridDimY: 1,
+                gridDimZ: 1,
+                blockDimX: function.threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: 0,
+                hStream: stream,
+                attrs: &mut early,
+                numAttrs: function.starts_early.into(),
+            };
             // SAFETY: the arguments were made with the function's parameters; the rest the caller promises.
             let code = unsafe {
-                sys::cuLaunchKernel(
-                    function,
-                    blocks,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    0,
-                    stream,
+                sys::cuLaunchKernelEx(
+                    &launch,
+                    function.kernel.raw(),
                     pointers.as_mut_ptr(),
                     std::ptr::null_mut(),
                 )
             };
-            check(code, "cuLaunchKernel")?;
+            check(code, "cuLaunchKernelEx")?;
         }
         Ok(())
     }

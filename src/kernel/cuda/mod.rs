@@ -4,6 +4,7 @@
 mod blas;
 mod cost;
 mod disk_cache;
+mod fold;
 mod launch;
 mod module;
 mod nvrtc;

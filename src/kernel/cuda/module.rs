@@ -1,7 +1,6 @@
 //! From source to loaded functions: by way of memory, the disk cache or NVRTC.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::CStr;
 use std::sync::Arc;
 
 use cudarc::driver::sys;
@@ -15,24 +14,27 @@ use crate::device::cuda::{Gpu, check};
 use crate::error::{Result, error};
 use crate::wait;
 
-/// Loaded for good: a kernel may be running at any time.
+/// A module's one function. It is loaded for good: a kernel may be running at any time.
 #[derive(Clone, Copy)]
-pub struct Module(usize);
+pub struct Loaded(usize);
 
-impl Module {
+impl Loaded {
     fn load(gpu: &Gpu, code: &[u8]) -> Result<Self> {
-        let (_current, mut module) = (gpu.make_current_beside_captures()?, std::ptr::null_mut());
-        // SAFETY: the code is NVRTC's own output, whole, and the driver copies it.
-        check(unsafe { sys::cuModuleLoadData(&mut module, code.as_ptr().cast()) }, "cuModuleLoadData")?;
-        Ok(Self(module as usize))
+        let _current = gpu.make_current_beside_captures()?;
+        let (mut module, mut function) = (std::ptr::null_mut(), std::ptr::null_mut());
+        // SAFETY: the code is NVRTC's own output, whole, which the driver copies. The outputs are live.
+        unsafe {
+            check(sys::cuModuleLoadData(&mut module, code.as_ptr().cast()), "cuModuleLoadData")?;
+            check(
+                sys::cuModuleGetFunction(&mut function, module, c"gpurdma_kernel".as_ptr()),
+                "cuModuleGetFunction",
+            )?;
+        }
+        Ok(Self(function as usize))
     }
 
-    pub fn function(self, gpu: &Gpu, name: &CStr) -> Result<usize> {
-        let (_current, mut function) = (gpu.make_current_beside_captures()?, std::ptr::null_mut());
-        // SAFETY: the module is loaded, and the output is live.
-        let code = unsafe { sys::cuModuleGetFunction(&mut function, self.0 as sys::CUmodule, name.as_ptr()) };
-        check(code, "cuModuleGetFunction")?;
-        Ok(function as usize)
+    pub fn raw(self) -> sys::CUfunction {
+        self.0 as sys::CUfunction
     }
 
     fn build(device: &Device, gpu: &Gpu, source: &str) -> Result<Self> {
@@ -44,7 +46,9 @@ impl Module {
             device.counters.disk_cache_hits.add(1);
             return Ok(module);
         }
+        let start = std::time::Instant::now();
         let code = nvrtc::compile(&source, gpu.architecture)?;
+        log::debug!("compiled a kernel in {} ms", start.elapsed().as_millis());
         device.counters.compilations.add(1);
         if let Some(Err(cause)) = cached.map(|cached| cached.write(&code)) {
             log::warn!(
@@ -58,7 +62,7 @@ impl Module {
 
     /// One for each source. Those that are new are built side by side.
     pub fn all(device: &'static Device, gpu: &'static Gpu, sources: &[&str]) -> Result<Vec<Self>> {
-        static LOADED: Mutex<BTreeMap<usize, BTreeMap<String, Module>>> = Mutex::new(BTreeMap::new());
+        static LOADED: Mutex<BTreeMap<usize, BTreeMap<String, Loaded>>> = Mutex::new(BTreeMap::new());
         let find = |source: &str| LOADED.lock().get(&gpu.index)?.get(source).copied();
         let missing: BTreeSet<String> =
             sources.iter().filter(|source| find(source).is_none()).map(|&source| source.to_owned()).collect();

@@ -11,6 +11,9 @@ use crate::fault::{self, Site};
 /// No contraction: a value must round the same in every kernel that computes it.
 pub const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "-w"];
 
+/// What saves compile time and changes no result, with the version that has it.
+const QUICKER: [((i32, i32), &str); 2] = [((12, 4), "--minimal"), ((12, 9), "--no-cache")];
+
 /// The major and minor version, or why there is none.
 pub fn version() -> Result<(i32, i32)> {
     static VERSION: LazyLock<Result<(i32, i32)>> = LazyLock::new(|| {
@@ -73,8 +76,9 @@ pub fn compile(source: &str, architecture: u32) -> Result<Vec<u8>> {
     let (major, minor) = version()?;
     fault::check(Site::Compilation)?;
     let text = |text: &str| CString::new(text).expect("generated text has no NUL");
-    let options: Vec<_> =
-        OPTIONS.into_iter().chain([format!("-arch=sm_{architecture}").as_str()]).map(text).collect();
+    let (target, quicker) = (format!("-arch=sm_{architecture}"), QUICKER.into_iter());
+    let quicker = quicker.filter_map(|(since, option)| ((major, minor) >= since).then_some(option));
+    let options: Vec<_> = OPTIONS.into_iter().chain(quicker).chain([target.as_str()]).map(text).collect();
     let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
     let (mut raw, none) = (std::ptr::null_mut(), std::ptr::null());
     // SAFETY: NVRTC is present, and copies the text.

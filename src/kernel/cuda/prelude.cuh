@@ -48,6 +48,31 @@ INLINE i64 magnitude(i64 a) { return a < 0 ? negated(a) : a; }
 template <class T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 
+// CUDA's own division and square root branch to a slow path, which keeps a thread's elements from
+// overlapping and repeats the work for a broadcast divisor. These correct an estimate once instead.
+INLINE float reciprocal(float a) { float r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a)); return r; }
+INLINE float inverse_root(float a) { float r; asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a)); return r; }
+INLINE double reciprocal(double a) {
+  double rough;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(rough) : "d"(a));
+  const double error = fma(-a, rough, 1.0), r = fma(fma(error, error, error), rough, rough);
+  return r == r ? r : rough;
+}
+template <class T> INLINE T quotient(T a, T b) {
+  const T large = sizeof(T) == 4 ? 0x1p125 : 0x1p1021, lift = sizeof(T) == 4 ? 0x1p24 : 0x1p54;
+  const T scale = fabs(b) > large ? T(0.125) : fabs(b) < 1 / large ? lift : T(1);
+  a *= scale, b *= scale;
+  const T r = reciprocal(b), rough = a * r, corrected = fma(fma(-b, rough, a), r, rough);
+  return fabs(corrected) > 0 ? corrected : rough;
+}
+INLINE double root(double a) { return sqrt(a); }
+INLINE float root(float a) {
+  const bool small = a < 0x1p-80f;
+  const float lifted = small ? a * 0x1p64f : a, r = inverse_root(lifted), rough = lifted * r;
+  const float corrected = fma(fma(-rough, rough, lifted), r * 0.5f, rough);
+  return a < 0 || corrected > 0 ? corrected * (small ? 0x1p-32f : 1.f) : a;
+}
+
 INLINE i64 random_bits(i64 seed, i64 number, i64 bits) {
   u64 z = (u64)seed + ((u64)number + 1) * 0x9e3779b97f4a7c15ull;
   z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
@@ -76,20 +101,11 @@ template <class R, int LANES, class T> INLINE T across_lanes(T a) {
   return a;
 }
 
-// Combines `parts` rows of `count` partial results. A block takes 2^`width_bits` columns.
-template <class R, int THREADS, class T, class S>
-INLINE void fold_rows(const T *partial, S *result, i64 count, i64 parts, int width_bits, i64 block, void *shared) {
-  const int t = threadIdx.x, width = 1 << width_bits, rows = THREADS >> width_bits;
-  const i64 column = (block << width_bits) + (t & width - 1);
-  T total = R::template start<T>(), *totals = (T *)shared;
-  if (column < count) {
-#pragma unroll 8
-    for (i64 part = t >> width_bits; part < parts; part += rows) total = R::of(total, partial[part * count + column]);
-  }
-  for (int half = THREADS / 2; half >= width; half /= 2) {
-    if (t < 2 * half) totals[t] = total;
-    __syncthreads();
-    if (t < half) total = R::of(total, totals[t + half]);
-  }
-  if (t < width && column < count) result[column] = narrow<S>(total);
-}
+// A launch that folds may start before the one that it follows has ended.
+#if __CUDA_ARCH__ >= 900
+INLINE void let_next_launch_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void wait_for_previous_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+INLINE void let_next_launch_start() {}
+INLINE void wait_for_previous_launch() {}
+#endif

@@ -3,68 +3,13 @@
 
 use std::fmt::Write;
 
-use super::source::{Argument, Entry, Writer, lane_type, line, stored_type};
+use super::fold::Folds;
+use super::source::{Argument, Writer, lane_type, line, stored_type};
 use super::tiling::{Meeting, WARP, divide_up};
 use crate::dtype::Lane;
 use crate::fuse::{Instruction, Operand, Output};
 use crate::graph::{Primitive, Reduction};
 use crate::shape::Axes;
-
-const FOLD_THREADS: i64 = 512;
-
-/// How the second launch spreads `parts` rows of partial results over its threads.
-pub struct Fold {
-    parts: i64,
-    width: i64,
-}
-
-impl Fold {
-    pub fn new(results: i64, parts: i64) -> Self {
-        let power_of_two = |count: i64| (count as u64).next_power_of_two() as i64;
-        let rows = power_of_two(divide_up(parts, 8)).min(FOLD_THREADS / 8);
-        Self { parts, width: (FOLD_THREADS / rows).min(power_of_two(results)) }
-    }
-
-    pub fn serial_steps(&self) -> i64 {
-        divide_up(self.parts, FOLD_THREADS / self.width)
-    }
-}
-
-/// The second launch, which folds the partial results of all outputs.
-#[derive(Default)]
-pub struct Folds {
-    entry: Entry,
-    body: String,
-    pub scratch_bytes: usize,
-}
-
-impl Folds {
-    /// Where `output`'s partial results go.
-    fn add(&mut self, output: &Output, results: i64, parts: i64) -> Argument {
-        let (partial, lane) = (Argument::Scratch(self.scratch_bytes as i64), output.to.dtype.lane());
-        self.scratch_bytes += ((results * parts) as usize * lane.dtype().size()).next_multiple_of(256);
-        let width = Fold::new(results, parts).width;
-        let (entry, blocks) = (&mut self.entry, divide_up(results, width));
-        entry.blocks += blocks;
-        let from = entry.parameter(&format!("const {} *", lane_type(lane)), partial);
-        let to = entry
-            .parameter(&format!("{} *", stored_type(output.to.dtype)), Argument::Buffer(output.to.buffer, 0));
-        let [results, parts, width_bits, blocks] = [results, parts, width.ilog2().into(), blocks]
-            .map(|number| entry.parameter("i64", Argument::Number(number)));
-        let call = format!(
-            "fold_rows<{}, {FOLD_THREADS}>({from}, {to}, {results}, {parts}, {width_bits}, block, shared)",
-            combiner(output)
-        );
-        line!(self, "if (block < {blocks}) return {call};\n  block -= {blocks};");
-        partial
-    }
-
-    pub fn finish(self) -> Option<(Entry, String)> {
-        let body =
-            format!("  __shared__ i64 shared[{FOLD_THREADS}];\n  i64 block = blockIdx.x;\n{}", self.body);
-        (self.entry.blocks > 0).then_some((Entry { threads: FOLD_THREADS, ..self.entry }, body))
-    }
-}
 
 fn combiner(output: &Output) -> String {
     format!("{:?}", output.reduction.expect("a reduction"))
@@ -88,7 +33,11 @@ impl<'a> Writer<'a> {
     }
 
     fn accumulate(&mut self, number: usize, output: &Output) {
-        let value = &self.kernel.values[output.value];
+        let values = &self.kernel.values;
+        let (value, sign) = match values[output.value].instruction {
+            Instruction::Apply(Primitive::Neg, [negated, ..]) => (&values[negated], "-"),
+            _ => (&values[output.value], ""),
+        };
         for slot in self.slots(self.tiling.all()) {
             let sum = format!("r{number}_{}", self.slot_number(&slot, output.to.varies()));
             let next = match (&value.instruction, output.reduction) {
@@ -96,7 +45,7 @@ impl<'a> Writer<'a> {
                 (&Instruction::Apply(Primitive::Mul, [left, right, _]), Some(Reduction::Sum))
                     if value.lane != Lane::I64 =>
                 {
-                    format!("fma({}, {}, {sum})", self.value(left, &slot), self.value(right, &slot))
+                    format!("fma({sign}{}, {}, {sum})", self.value(left, &slot), self.value(right, &slot))
                 }
                 _ => format!("{}::of({sum}, {})", combiner(output), self.value(output.value, &slot)),
             };

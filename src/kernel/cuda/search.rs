@@ -24,10 +24,10 @@ struct Search<'a> {
     widest: Dims,
 }
 
-/// The next number with at most three significant bits. Keeping to these bounds how many kernels
+/// The next number with at most four significant bits. Keeping to these bounds how many kernels
 /// a size that keeps changing can ask for.
 fn round_number(count: i64) -> i64 {
-    let step = 1 << count.ilog2().saturating_sub(2);
+    let step = 1 << count.ilog2().saturating_sub(3);
     divide_up(count, step) * step
 }
 
@@ -140,7 +140,7 @@ pub fn choose(kernel: &Kernel, multiprocessors: u32) -> Tiling {
     shape[0] = if small {
         SMALL
     } else if shape[0] > 32 {
-        (shape[0] as u64).next_power_of_two() as i64
+        (shape[0] as u64).next_power_of_two() as i64 - i64::from(shape[0] % 32 != 0)
     } else {
         shape[0]
     };

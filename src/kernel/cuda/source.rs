@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::reduce::Folds;
+use super::fold::Folds;
 use super::tiling::Tiling;
 use crate::dtype::{DType, Lane};
 use crate::fuse::{Instruction, Kernel, Operand, Value};
@@ -25,9 +25,11 @@ pub enum Argument {
     Number(i64),
 }
 
-/// A `__global__` function's parameters, and its launch.
-#[derive(Clone, Default)]
+/// A function named `gpurdma_kernel`, and its launch.
+#[derive(Default)]
 pub struct Entry {
+    /// Without the prelude.
+    pub source: String,
     pub declarations: Vec<String>,
     pub arguments: Vec<Argument>,
     pub blocks: i64,
@@ -35,9 +37,7 @@ pub struct Entry {
 }
 
 pub struct Generated {
-    /// Without the prelude.
-    pub source: String,
-    /// `gpurdma_kernel`, and then `gpurdma_fold` if there are partial results.
+    /// The kernel, and then the fold if there are partial results.
     pub entries: Vec<Entry>,
     pub scratch_bytes: usize,
 }
@@ -51,12 +51,14 @@ impl Entry {
         name
     }
 
-    pub fn function(&self, name: &str, body: &str) -> String {
-        format!(
-            "extern \"C\" __global__ __launch_bounds__({}) void {name}({}) {{\n{body}}}\n",
-            self.threads,
-            self.declarations.join(", ")
-        )
+    /// Ends the source with the function.
+    pub fn with_body(mut self, body: &str) -> Self {
+        let (threads, parameters) = (self.threads, self.declarations.join(", "));
+        let _ = write!(
+            self.source,
+            "extern \"C\" __global__ __launch_bounds__({threads}) void gpurdma_kernel({parameters}) {{\n{body}}}\n"
+        );
+        self
     }
 }
 
@@ -170,15 +172,18 @@ impl Writer<'_> {
         if terms.is_empty() { "0".into() } else { terms.join(" + ") }
     }
 
-    /// How far `slot` lies from the thread's first element.
+    /// How far `slot` lies from the thread's first element. One that sticks out stands for the last that
+    /// does not, so loads need no test. With one, the assembler waits for each load before the next.
     fn distance(&mut self, strides: &Dims, slot: &Slot) -> String {
-        let (tiling, steps) = (self.tiling, self.steps(strides));
-        let moved = slot.axes_where(|at| at > 0) & strides.axes_where(|stride| stride != 0);
-        let terms: Vec<_> = moved
-            .iter()
-            .map(|axis| format!("{} * {}", tiling.splits[axis].position(slot[axis]), steps.names[axis]))
-            .collect();
-        if terms.is_empty() { "0".into() } else { terms.join(" + ") }
+        let (tiling, ragged, steps) = (self.tiling, self.ragged, self.steps(strides));
+        let moved = (slot.axes_where(|at| at > 0) | ragged) & strides.axes_where(|stride| stride != 0);
+        let term = |axis: usize| match (tiling.splits[axis], slot[axis], &steps.names[axis]) {
+            (split, at, step) if ragged.contains(axis) => {
+                format!("(d{axis}_{} + {}) * {step}", at / split.vector, at % split.vector)
+            }
+            (split, at, step) => format!("{} * {step}", split.position(at)),
+        };
+        if moved.is_empty() { "0".into() } else { moved.iter().map(term).collect::<Vec<_>>().join(" + ") }
     }
 
     /// The slots of `operand`, in the groups that one instruction moves.
@@ -202,11 +207,7 @@ impl Writer<'_> {
         for (count, pack) in self.packs(operand).iter().enumerate() {
             let (kind, distance) =
                 (format!("Pack<{stored}, {}>", pack.len()), self.distance(&operand.strides, &pack[0]));
-            let guard = self.guard(&pack[0], operand.varies(), &[]);
-            line!(
-                self,
-                "{kind} l{number}_{count} = {{}}; {guard}l{number}_{count} = *(const {kind} *)(from{number} + ({distance}));"
-            );
+            line!(self, "const {kind} l{number}_{count} = *(const {kind} *)(from{number} + ({distance}));");
         }
     }
 
@@ -284,12 +285,10 @@ impl Writer<'_> {
         line!(self, "const {kind} {};", definitions.join(", "));
     }
 
-    /// The values that change from tile to tile, or those that do not. All loads come first, so
-    /// that they are in flight together, and precede any store in place.
-    fn values(&mut self, in_loop: bool) {
-        let (kernel, loop_axis) = (self.kernel, self.tiling.loop_axis);
-        let values =
-            kernel.values.iter().enumerate().filter(|(_, value)| value.varies.contains(loop_axis) == in_loop);
+    /// The values that vary along `wanted` axes. All loads come first, so that they are in flight
+    /// together, and precede any store in place.
+    fn values(&mut self, wanted: impl Fn(Axes) -> bool) {
+        let values = self.kernel.values.iter().enumerate().filter(|(_, value)| wanted(value.varies));
         for (number, value) in values.clone() {
             if let Instruction::Load(operand) = &value.instruction {
                 self.load(number, operand);
@@ -303,11 +302,9 @@ impl Writer<'_> {
         let split = self.tiling.splits[axis];
         line!(self, "const I i{axis} = first{axis} + t{axis} * {};", split.vector);
         for repeat in (0..split.repeats).take_while(|_| self.ragged.contains(axis)).collect::<Vec<_>>() {
-            line!(
-                self,
-                "const bool in{axis}_{repeat} = i{axis} + {} < n{axis};",
-                split.position(repeat * split.vector)
-            );
+            let (position, vector) = (split.position(repeat * split.vector), split.vector);
+            line!(self, "const bool in{axis}_{repeat} = i{axis} + {position} < n{axis};");
+            line!(self, "const I d{axis}_{repeat} = min(I({position}), n{axis} - {vector} - i{axis});");
         }
     }
 
@@ -380,45 +377,49 @@ fn definitions(kernel: &Kernel, tiling: &Tiling) -> String {
 
 pub fn generate(kernel: &Kernel, tiling: &Tiling) -> Generated {
     let entry = Entry {
+        source: definitions(kernel, tiling),
         blocks: tiling.blocks(&kernel.shape, tiling.all()),
         threads: tiling.block_size(),
         ..Entry::default()
     };
-    // The outermost axis counts as ragged whatever its size, so that a changing batch keeps its kernel.
-    let sticks_out = |&axis: &usize| {
-        tiling.splits[axis].extent() > tiling.splits[axis].vector
-            && (axis == 0 || kernel.shape[axis] % tiling.splits[axis].extent() != 0)
-    };
-    let ragged = tiling.all().iter().filter(sticks_out).collect();
+    let ragged = tiling.ragged(&kernel.shape);
     let mut writer = Writer { kernel, tiling, entry, body: String::new(), ragged, steps: Vec::new() };
     let (axis, mut folds) = (tiling.loop_axis, Folds::default());
 
+    let folds_follow = |output| tiling.blocks(&kernel.shape, kernel.reduced_axes(output)) > 1;
+    if kernel.outputs.iter().any(folds_follow) {
+        line!(writer, "let_next_launch_start();");
+    }
     writer.prologue();
-    writer.values(false);
-    writer.open_reductions();
-    let reach = writer.number("I", tiling.reach(axis));
-    line!(writer, "const I start = I(b{axis}) * {reach}, end = min(start + {reach}, n{axis});");
-    line!(writer, "#pragma unroll 1");
-    line!(
-        writer,
-        "for (I first{axis} = start, turn = 0; first{axis} < end; first{axis} += {}, turn ^= 1) {{",
-        tiling.splits[axis].extent()
-    );
-    writer.coordinates(axis);
-    writer.values(true);
+    let extent = tiling.splits[axis].extent();
+    if tiling.trips == 1 {
+        line!(writer, "const I first{axis} = I(b{axis}) * {extent}, turn = 0;");
+        writer.coordinates(axis);
+        writer.values(|_| true);
+        writer.open_reductions();
+    } else {
+        writer.values(|varies| !varies.contains(axis));
+        writer.open_reductions();
+        let reach = writer.number("I", tiling.reach(axis));
+        line!(writer, "const I start = I(b{axis}) * {reach}, end = min(start + {reach}, n{axis});");
+        line!(writer, "#pragma unroll 1");
+        line!(
+            writer,
+            "for (I first{axis} = start, turn = 0; first{axis} < end; first{axis} += {extent}, turn ^= 1) {{"
+        );
+        writer.coordinates(axis);
+        writer.values(|varies| varies.contains(axis));
+    }
     for output in kernel.outputs.iter().filter(|output| output.reduction.is_none()) {
         let (pointer, working) = (writer.pointer(&output.to, ""), writer.working());
         writer.store(&output.to, &pointer, &working, |writer, slot| writer.value(output.value, slot));
     }
     writer.reduce_tile(&mut folds);
-    line!(writer, "}}");
+    if tiling.trips > 1 {
+        line!(writer, "}}");
+    }
     writer.close_reductions(&mut folds);
 
-    let mut source = definitions(kernel, tiling) + &writer.entry.function("gpurdma_kernel", &writer.body);
-    let (mut entries, scratch_bytes) = (vec![writer.entry], folds.scratch_bytes);
-    if let Some((entry, body)) = folds.finish() {
-        source += &entry.function("gpurdma_fold", &body);
-        entries.push(entry);
-    }
-    Generated { source, entries, scratch_bytes }
+    let (entry, scratch_bytes) = (writer.entry.with_body(&writer.body), folds.scratch_bytes);
+    Generated { entries: [entry].into_iter().chain(folds.finish()).collect(), scratch_bytes }
 }

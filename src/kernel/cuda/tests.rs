@@ -98,8 +98,10 @@ fn results(context: &Arc<Context>, kernel: &Kernel, compiled: &Compiled) -> Vec<
 }
 
 fn compile(generated: &Generated, architecture: u32) {
-    if let Err(cause) = nvrtc::compile(&format!("{PRELUDE}{}", generated.source), architecture) {
-        panic!("{cause} in\n{}", generated.source);
+    for source in generated.entries.iter().map(|entry| &entry.source) {
+        if let Err(cause) = nvrtc::compile(&format!("{PRELUDE}{source}"), architecture) {
+            panic!("{cause} in\n{source}");
+        }
     }
 }
 
@@ -196,7 +198,7 @@ fn a_batch_size_that_keeps_changing_needs_few_kernels() {
         let generated = kernels_of(context, &[&y])
             .into_iter()
             .filter_map(|kernel| generate(&Work::Kernel(kernel), MULTIPROCESSORS));
-        sources.extend(generated.map(|generated| generated.source));
+        sources.extend(generated.flat_map(|generated| generated.entries).map(|entry| entry.source));
     }
-    assert!((1..=8).contains(&sources.len()), "300 sizes need {} kernels", sources.len());
+    assert!((1..=10).contains(&sources.len()), "300 sizes need {} kernels", sources.len());
 }

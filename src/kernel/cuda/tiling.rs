@@ -92,6 +92,11 @@ impl Tiling {
         axes.iter().map(|axis| divide_up(shape[axis], self.reach(axis))).product()
     }
 
+    /// The axes on which a tile can stick out of `shape`.
+    pub fn ragged(&self, shape: &[i64]) -> Axes {
+        self.all().iter().filter(|&axis| shape[axis] % self.splits[axis].extent() != 0 && self.splits[axis].extent() > self.splits[axis].vector).collect()
+    }
+
     /// The axis along which a thread moves several elements of `operand` at once, and how many.
     pub fn packing(&self, operand: &Operand) -> Option<(usize, i64)> {
         let axis =

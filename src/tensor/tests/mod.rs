@@ -1,3 +1,4 @@
+mod accuracy;
 mod graphs;
 mod plain;
 mod plans;
