@@ -2,7 +2,6 @@
 //!
 //! The public interface is `include/gpurdma.h`, generated from [`ffi`]. Modules are listed in
 //! layers: each imports only from the groups above its own.
-#![allow(dead_code, unused_imports)]
 
 mod dtype;
 mod error;

@@ -5,8 +5,8 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
@@ -99,7 +99,8 @@ fn vacant_index() -> Result<usize> {
             "{index} handles are alive, which is the limit; destroy some"
         );
         if index % CHUNK_SLOTS == 0 {
-            let slots = (index..index + CHUNK_SLOTS).map(|index| Slot { index: index as u32, ..Slot::default() });
+            let slots =
+                (index..index + CHUNK_SLOTS).map(|index| Slot { index: index as u32, ..Slot::default() });
             CHUNKS[index / CHUNK_SLOTS].store(Vec::from_iter(slots).leak().as_mut_ptr(), Ordering::Release);
         }
         vacancies.slots += 1;
@@ -190,7 +191,8 @@ pub(crate) fn get<K: Kind>(handle: *const K) -> Result<Borrowed<K::Object>> {
     match Use::begin(handle as u64) {
         Some(in_use) if std::ptr::eq(in_use.0.kind(), K::info()) => {
             // SAFETY: the kind tells the type, and the slot holds its count while it is in use.
-            let object = unsafe { Arc::from_raw(in_use.0.object.load(Ordering::Relaxed).cast_const().cast()) };
+            let object =
+                unsafe { Arc::from_raw(in_use.0.object.load(Ordering::Relaxed).cast_const().cast()) };
             Ok(Borrowed { object: ManuallyDrop::new(object), in_use })
         }
         other => Err(refusal(handle as u64, K::info(), other)),

@@ -146,7 +146,11 @@ impl Region {
             Self::new(domain, Span::whole(storage), access)
         };
         if let first @ Some(Residence::Gpu(index)) = residence(address)? {
-            ensure!(residence(end - 1)? == first, InvalidArgument, "{len} bytes at {address:#x} leave the GPU's memory");
+            ensure!(
+                residence(end - 1)? == first,
+                InvalidArgument,
+                "{len} bytes at {address:#x} leave the GPU's memory"
+            );
             return register(Device::cuda(index)?, Memory::Device);
         }
         let check = || check_mapped(address..end, access & GPURDMA_ACCESS_LOCAL_WRITE != 0);

@@ -170,7 +170,9 @@ impl<'a> Model<'a> {
         let (warp_runs, warp_length) = stream.runs(width, 127, lanes);
         demand.wavefronts += times * requests * warp_runs * (warp_length / 128.0).max(1.0);
         demand.requests += times * requests;
-        let ragged = f64::from((tiling.ragged(&self.shape) & varies).iter().any(|axis| tiling.splits[axis].repeats > 1));
+        let ragged = f64::from(
+            (tiling.ragged(&self.shape) & varies).iter().any(|axis| tiling.splits[axis].repeats > 1),
+        );
         demand.ragged_requests += times * requests * ragged;
         demand.statements += requests * 2.0;
         if stream.written {

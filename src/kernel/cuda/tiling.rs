@@ -94,7 +94,13 @@ impl Tiling {
 
     /// The axes on which a tile can stick out of `shape`.
     pub fn ragged(&self, shape: &[i64]) -> Axes {
-        self.all().iter().filter(|&axis| shape[axis] % self.splits[axis].extent() != 0 && self.splits[axis].extent() > self.splits[axis].vector).collect()
+        self.all()
+            .iter()
+            .filter(|&axis| {
+                shape[axis] % self.splits[axis].extent() != 0
+                    && self.splits[axis].extent() > self.splits[axis].vector
+            })
+            .collect()
     }
 
     /// The axis along which a thread moves several elements of `operand` at once, and how many.

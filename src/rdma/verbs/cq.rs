@@ -154,7 +154,7 @@ impl Cq {
         let state = Latch::new(State {
             sources: Sources { is_soft_roce: card.is_soft_roce(), ..Sources::default() },
             backlog: VecDeque::new(),
- is_plain: !is_extended,
+            is_plain: !is_extended,
             scratch: unsafe { blank() },
         });
         Ok(Self(Arc::new(Shared {
@@ -266,7 +266,9 @@ impl Shared {
     /// The commonest poll, straight into the caller's completion.
     #[inline(always)]
     fn poll_one(&self, out: &mut Completion) -> Result<usize> {
-        if let Some(state) = self.state.try_lock_politely().filter(|state| state.is_plain && !self.card.flushes()) {
+        if let Some(state) =
+            self.state.try_lock_politely().filter(|state| state.is_plain && !self.card.flushes())
+        {
             // SAFETY: the queue is live, and a completion starts with an `ibv_wc`.
             match unsafe { sys::ibv_poll_cq(self.queue.get(), 1, std::ptr::from_mut(out).cast()) } {
                 0 => return Ok(0),
@@ -287,7 +289,9 @@ impl Shared {
         let state = &mut *self.state.lock_politely();
         let mut kept = state.backlog.len().min(out.len());
         if kept > 0 {
-            out.iter_mut().zip(state.backlog.drain(..kept)).for_each(|(place, completion)| *place = completion);
+            out.iter_mut()
+                .zip(state.backlog.drain(..kept))
+                .for_each(|(place, completion)| *place = completion);
         }
         state.is_plain = !self.is_extended && state.backlog.is_empty();
         match self.fetch(state, out, &mut kept) {

@@ -84,7 +84,8 @@ impl ReceiveQueue {
         let ids = fitting.iter().enumerate().map(|(index, request)| {
             // SAFETY: we hold the latch, and there is room.
             unsafe {
-                lane.ring().enter(first.wrapping_add(index as u32), &Slot { id: request.id, ..Slot::default() })
+                lane.ring()
+                    .enter(first.wrapping_add(index as u32), &Slot { id: request.id, ..Slot::default() })
             }
         });
         // SAFETY: as the caller promises.

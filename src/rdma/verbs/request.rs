@@ -46,83 +46,78 @@ pub unsafe fn fill(link: *mut ibv_send_wr, id: u64, request: &SendRequest) {
     }
 }
 
-    /// # Safety
-    /// A batch is open, and the queue pair was created for this opcode.
-    #[inline(always)]
-    pub unsafe fn add_operation(pair: *mut ibv_qp_ex, request: &SendRequest) {
-        let (key, address) = (request.remote_key, request.remote_address);
-        // SAFETY: as the caller promises.
-        unsafe {
-            match request.opcode {
-                GPURDMA_WR_WRITE => sys::ibv_wr_rdma_write(pair, key, address),
-                GPURDMA_WR_SEND => sys::ibv_wr_send(pair),
-                _ => add_rarer_operation(pair, request),
-            }
+/// # Safety
+/// A batch is open, and the queue pair was created for this opcode.
+#[inline(always)]
+pub unsafe fn add_operation(pair: *mut ibv_qp_ex, request: &SendRequest) {
+    let (key, address) = (request.remote_key, request.remote_address);
+    // SAFETY: as the caller promises.
+    unsafe {
+        match request.opcode {
+            GPURDMA_WR_WRITE => sys::ibv_wr_rdma_write(pair, key, address),
+            GPURDMA_WR_SEND => sys::ibv_wr_send(pair),
+            _ => add_rarer_operation(pair, request),
         }
     }
+}
 
-    /// # Safety
-    /// As for [`add_operation`].
-    #[inline(never)]
-    unsafe fn add_rarer_operation(pair: *mut ibv_qp_ex, request: &SendRequest) {
-        let &SendRequest { remote_key: key, remote_address: address, immediate, operand, .. } = request;
-        // SAFETY: as the caller promises, so the driver has the call.
-        unsafe {
-            match request.opcode {
-                GPURDMA_WR_WRITE_IMMEDIATE => {
-                    sys::ibv_wr_rdma_write_imm(pair, key, address, immediate.to_be())
-                }
-                GPURDMA_WR_SEND_IMMEDIATE => sys::ibv_wr_send_imm(pair, immediate.to_be()),
-                GPURDMA_WR_READ => sys::ibv_wr_rdma_read(pair, key, address),
-                GPURDMA_WR_COMPARE_SWAP => {
-                    sys::ibv_wr_atomic_cmp_swp(pair, key, address, request.compare, operand)
-                }
-                GPURDMA_WR_FETCH_ADD => sys::ibv_wr_atomic_fetch_add(pair, key, address, operand),
-                GPURDMA_WR_INVALIDATE => sys::ibv_wr_local_inv(pair, key),
-                GPURDMA_WR_SEND_INVALIDATE => sys::ibv_wr_send_inv(pair, key),
-                GPURDMA_WR_TSO => {
-                    sys::ibv_wr_send_tso(
-                        pair,
-                        request.header.cast_mut(),
-                        request.header_length as u16,
-                        request.segment_size as u16,
-                    );
-                }
-                GPURDMA_WR_FLUSH => {
-                    let (placement, whole) = (
-                        immediate & !GPURDMA_FLUSH_WHOLE_REGION,
-                        immediate & GPURDMA_FLUSH_WHOLE_REGION != 0,
-                    );
-                    (*pair).wr_flush.unwrap_unchecked()(
-                        pair,
-                        key,
-                        address,
-                        operand as usize,
-                        placement as u8,
-                        whole.into(),
-                    );
-                }
-                _ => (*pair).wr_atomic_write.unwrap_unchecked()(
+/// # Safety
+/// As for [`add_operation`].
+#[inline(never)]
+unsafe fn add_rarer_operation(pair: *mut ibv_qp_ex, request: &SendRequest) {
+    let &SendRequest { remote_key: key, remote_address: address, immediate, operand, .. } = request;
+    // SAFETY: as the caller promises, so the driver has the call.
+    unsafe {
+        match request.opcode {
+            GPURDMA_WR_WRITE_IMMEDIATE => sys::ibv_wr_rdma_write_imm(pair, key, address, immediate.to_be()),
+            GPURDMA_WR_SEND_IMMEDIATE => sys::ibv_wr_send_imm(pair, immediate.to_be()),
+            GPURDMA_WR_READ => sys::ibv_wr_rdma_read(pair, key, address),
+            GPURDMA_WR_COMPARE_SWAP => {
+                sys::ibv_wr_atomic_cmp_swp(pair, key, address, request.compare, operand)
+            }
+            GPURDMA_WR_FETCH_ADD => sys::ibv_wr_atomic_fetch_add(pair, key, address, operand),
+            GPURDMA_WR_INVALIDATE => sys::ibv_wr_local_inv(pair, key),
+            GPURDMA_WR_SEND_INVALIDATE => sys::ibv_wr_send_inv(pair, key),
+            GPURDMA_WR_TSO => {
+                sys::ibv_wr_send_tso(
+                    pair,
+                    request.header.cast_mut(),
+                    request.header_length as u16,
+                    request.segment_size as u16,
+                );
+            }
+            GPURDMA_WR_FLUSH => {
+                let (placement, whole) =
+                    (immediate & !GPURDMA_FLUSH_WHOLE_REGION, immediate & GPURDMA_FLUSH_WHOLE_REGION != 0);
+                (*pair).wr_flush.unwrap_unchecked()(
                     pair,
                     key,
                     address,
-                    (&raw const request.operand).cast(),
-                ),
+                    operand as usize,
+                    placement as u8,
+                    whole.into(),
+                );
             }
+            _ => (*pair).wr_atomic_write.unwrap_unchecked()(
+                pair,
+                key,
+                address,
+                (&raw const request.operand).cast(),
+            ),
         }
     }
+}
 
-    /// # Safety
-    /// An operation that takes data has just been added, and inline data is valid.
-    #[inline(always)]
-    pub unsafe fn add_buffer(pair: *mut ibv_qp_ex, buffer: &gpurdma_sge, flags: u32) {
-        // SAFETY: as the caller promises.
-        unsafe {
-            if flags & GPURDMA_SEND_INLINE == 0 {
-                sys::ibv_wr_set_sge(pair, buffer.key, buffer.address, buffer.length);
-            } else {
-                sys::ibv_wr_set_inline_data(pair, buffer.address as _, buffer.length as usize);
-            }
+/// # Safety
+/// An operation that takes data has just been added, and inline data is valid.
+#[inline(always)]
+pub unsafe fn add_buffer(pair: *mut ibv_qp_ex, buffer: &gpurdma_sge, flags: u32) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        if flags & GPURDMA_SEND_INLINE == 0 {
+            sys::ibv_wr_set_sge(pair, buffer.key, buffer.address, buffer.length);
+        } else {
+            sys::ibv_wr_set_inline_data(pair, buffer.address as _, buffer.length as usize);
         }
     }
-
+}

@@ -123,7 +123,9 @@ impl SendQueue {
         // SAFETY: as the caller promises.
         unsafe {
             match requests {
-                [only] if !self.is_special(only) && !fault::is_armed(Site::Verbs) => self.post_one(only, posted),
+                [only] if !self.is_special(only) && !fault::is_armed(Site::Verbs) => {
+                    self.post_one(only, posted)
+                }
                 _ => self.post_many(requests, posted),
             }
         }
@@ -201,7 +203,12 @@ impl SendQueue {
     /// # Safety
     /// As for [`SendQueue::post`] and [`Ring::enter`](super::lane::Ring::enter).
     #[inline(never)]
-    unsafe fn post_basic(&self, scratch: &mut Scratch, first: u32, requests: &[SendRequest]) -> (c_int, usize) {
+    unsafe fn post_basic(
+        &self,
+        scratch: &mut Scratch,
+        first: u32,
+        requests: &[SendRequest],
+    ) -> (c_int, usize) {
         let Scratch { chain, refused, .. } = scratch;
         if chain.len() < requests.len() {
             *chain = new_chain(requests.len().next_power_of_two());
@@ -262,9 +269,15 @@ impl SendQueue {
     /// # Safety
     /// The same, and the queue pair is extended.
     #[inline(never)]
-    unsafe fn post_extended(&self, scratch: &mut Scratch, first: u32, requests: &[SendRequest]) -> (c_int, usize) {
+    unsafe fn post_extended(
+        &self,
+        scratch: &mut Scratch,
+        first: u32,
+        requests: &[SendRequest],
+    ) -> (c_int, usize) {
         let (ring, pair, mut count) = (self.feed.lane.ring(), self.extended, first);
-        let (last, forced) = (requests.as_ptr_range().end.wrapping_sub(1), self.forced_flags(first, requests.len()));
+        let (last, forced) =
+            (requests.as_ptr_range().end.wrapping_sub(1), self.forced_flags(first, requests.len()));
         // SAFETY: as the caller promises. The batch that starts here ends here.
         unsafe {
             sys::ibv_wr_start(pair);
@@ -291,7 +304,12 @@ impl SendQueue {
     /// # Safety
     /// As for [`SendQueue::post_extended`], within a batch.
     #[cold]
-    unsafe fn post_instead(&self, scratch: &mut Scratch, first: u32, requests: &[SendRequest]) -> (c_int, usize) {
+    unsafe fn post_instead(
+        &self,
+        scratch: &mut Scratch,
+        first: u32,
+        requests: &[SendRequest],
+    ) -> (c_int, usize) {
         let (is_new, mut done) = (|request: &SendRequest| request.opcode >= GPURDMA_WR_FLUSH, 0);
         // SAFETY: as the caller promises. The new opcodes have no buffers, so they never lead back here.
         unsafe {
@@ -368,8 +386,9 @@ impl SendQueue {
         };
         // SAFETY: we hold the latch, there is room, the region is live, and the window is ours alone.
         let (code, key) = unsafe {
-            let wr_id = lane.ring().enter(count, &Slot { id: bind.id, opcode: GPURDMA_WR_BIND, flags: bind.flags });
- let send_flags = bind.flags | self.forced_flags(count, 1);
+            let wr_id =
+                lane.ring().enter(count, &Slot { id: bind.id, opcode: GPURDMA_WR_BIND, flags: bind.flags });
+            let send_flags = bind.flags | self.forced_flags(count, 1);
             if (*mw).type_ == sys::ibv_mw_type::IBV_MW_TYPE_1 {
                 (
                     sys::ibv_bind_mw(self.pair, mw, &mut sys::ibv_mw_bind { wr_id, send_flags, bind_info }),
