@@ -211,6 +211,9 @@ impl Requester {
                 transmission.advance(context)
             };
         }
+        // In this order, a responder that starts listening in between does not pass for deaf.
+        let is_unseen = transmission.outbound.channel.standing() == Standing::Unseen
+            && !transmission.outbound.link.is_dead();
         let (is_sound, before) = (transmission.outbound.is_sound(), *transmission.stage);
         if is_sound && transmission.advance(context)? {
             (outbound.is_unresponsive, self.stall) = Default::default();
@@ -220,7 +223,6 @@ impl Requester {
             (outbound.is_unresponsive, self.stall) = Default::default();
         }
         context.summon_service();
-        let is_unseen = outbound.channel.standing() == Standing::Unseen && !outbound.link.is_dead();
         outbound.is_unresponsive |= self.stall.duration() > PATIENCE_WITH_LOSS;
         let is_lost = !(is_sound || is_unseen) || outbound.is_unresponsive;
         if is_lost {
