@@ -1,5 +1,6 @@
 /* Beside the real libibverbs: the kernel's own answers, raw handles, RDMA CM and the memlock limit. */
 #include <arpa/inet.h>
+#include <errno.h>
 #include <infiniband/verbs.h>
 #include <linux/capability.h>
 #include <rdma/rdma_cma.h>
@@ -73,7 +74,8 @@ static int compare(uint32_t type, uint32_t from, uint32_t to, struct ibv_qp_attr
     if (has_moved) bring(qp, values, type, from);
     has_moved = kernel_takes(qp, values, from, to, mask);
     if (has_moved != ours)
-      FAIL("type %u, from %u to %u with %#x: the kernel says %d", type, from, to, mask, has_moved);
+      FAIL("type %u, from %u to %u with %#x: the kernel says %s", type, from, to, mask,
+           has_moved ? "yes" : strerror(errno));
     compared++;
   }
   return compared;

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::abi::*;
 use super::provider::{self, Registration};
-use super::{Buffer, Domain, Provider, RemoteRegion, Window};
+use super::{Buffer, Domain, RemoteRegion, Window};
 use crate::device::cuda::Residence;
 use crate::device::{Access, Device, Memory, Span, Storage, Stream};
 use crate::error::{Error, Result, bail, ensure, error};
@@ -48,7 +48,7 @@ fn check_request(domain: &Domain, len: usize, access: u32) -> Result<()> {
     Ok(())
 }
 
-/// A card refuses such memory with a bare EFAULT, and shm would crash on it.
+/// A card would refuse such memory with a bare EFAULT or expose it to peers, and shm would crash on it.
 fn check_mapped(bytes: Range<usize>, writable: bool) -> Result<()> {
     let maps = std::fs::read("/proc/self/maps").map_err(|cause| Error::os("read /proc/self/maps", cause))?;
     let mut reached = bytes.start;
@@ -153,11 +153,10 @@ impl Region {
             );
             return register(Device::cuda(index)?, Memory::Device);
         }
-        let check = || check_mapped(address..end, access & GPURDMA_ACCESS_LOCAL_WRITE != 0);
-        match domain.nic.provider() {
-            Provider::Shm => check().and_then(|()| register(Device::cpu(), Memory::Host)),
-            Provider::Verbs => register(Device::cpu(), Memory::Host).or_else(|cause| check().and(Err(cause))),
+        if access & GPURDMA_ACCESS_ON_DEMAND == 0 {
+            check_mapped(address..end, access & GPURDMA_ACCESS_LOCAL_WRITE != 0)?;
         }
+        register(Device::cpu(), Memory::Host)
     }
 
     pub(super) fn with_open<T>(&self, work: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {

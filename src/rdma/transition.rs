@@ -54,8 +54,9 @@ pub fn rule(qp_type: QpType, from: u32, to: u32) -> Option<(u32, u32)> {
         (SQD, RTS) => (0, while_sending),
         (SQD, SQD) => (
             0,
-            connected(ROUTE | ALT_PATH | ACCESS | PKEY | MIGRATION)
-                | reliable(PORT | TIMEOUT)
+            connected(ALT_PATH | ACCESS | PKEY | MIGRATION)
+                // Linux adds the port to a route here, so UC, which may not change its port, gets neither.
+                | reliable(ROUTE | PORT | TIMEOUT)
                 | requester(RETRY | RNR_RETRY | READS)
                 | responder(DEST_READS | RNR_TIMER)
                 | only(&[Ud], PKEY | QKEY),

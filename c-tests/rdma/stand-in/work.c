@@ -194,6 +194,6 @@ void install_extended_cq(struct ibv_cq_ex *cq) {
   cq->start_poll = start_poll, cq->next_poll = next_poll, cq->end_poll = end_poll,
   cq->read_opcode = read_opcode;
   cq->read_byte_len = read_length, cq->read_wc_flags = read_flags, cq->read_completion_ts = read_clock;
-  cq->read_qp_num = cq->read_src_qp = cq->read_slid = zero_word;
+  cq->read_qp_num = cq->read_src_qp = cq->read_slid = cq->read_imm_data = zero_word;
   cq->read_sl = cq->read_dlid_path_bits = zero_byte;
 }
