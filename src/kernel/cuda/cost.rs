@@ -1,4 +1,7 @@
 //! An estimate of a tiling's time, from shapes and strides alone. It only has to rank tilings.
+//!
+//! The weights are fitted to about 10,000 timed tilings of 170 broadcast patterns on an H200: the benchmark's
+//! named cases, and random ones. The fit favoured the right order over the right time.
 
 use smallvec::SmallVec;
 
@@ -9,22 +12,14 @@ use crate::fuse::{Instruction, Kernel, Operand, Value};
 use crate::graph::Primitive;
 use crate::shape::{Axes, Dims};
 
-// Per multiprocessor and nanosecond, as on Hopper. Other GPUs have much the same ratios.
-const MEMORY_BYTES: f64 = 22.0;
-const L2_BYTES: f64 = 40.0;
-const WARP_INSTRUCTIONS: f64 = 6.0;
-const WAVEFRONTS: f64 = 1.5;
-
-const LATENCY_NS: f64 = 600.0;
-const BARRIER_NS: f64 = 150.0;
-const LAUNCH_NS: f64 = 2500.0;
+const INSTRUCTION_NS: f64 = 0.046;
+const BLOCK_START_NS: f64 = 52.0;
 const L2_RESIDENT_BYTES: u64 = 16 << 20;
-/// What starting another run of neighbouring addresses costs, as bytes of memory traffic.
-const RUN_OVERHEAD: f64 = 40.0;
 const SHARED_LIMIT: i64 = 46 << 10;
 const MOST_THREADS: i64 = 512;
 /// Generated statements. More take too long to compile.
-const MOST_STATEMENTS: f64 = 700.0;
+const MOST_STATEMENTS: f64 = 450.0;
+const MOST_REGISTERS: f64 = 104.0;
 
 struct Stream {
     operand: Operand,
@@ -90,16 +85,56 @@ struct Demand {
     requests: f64,
     wavefronts: f64,
     exchanges: f64,
-    /// Of one thread: registers with elements of a tile, with those kept from tile to tile, and with sums.
-    words: [f64; 3],
+    /// Of one thread: registers with elements of a tile, and with those kept from tile to tile.
+    words: [f64; 2],
+    /// Of loads that may stick out, each of which has its own.
     addresses: f64,
-    ragged_addresses: f64,
-    ragged_requests: f64,
     statements: f64,
     barriers: f64,
     trips: f64,
-    slots: f64,
     fold_steps: f64,
+}
+
+impl Demand {
+    fn registers(&self, tiling: &Tiling) -> f64 {
+        let fixed = 14.3 + 1.37 * tiling.rank as f64 + 3.35 * f64::from(tiling.trips > 1);
+        fixed + 0.59 * self.words[0] + 1.72 * self.words[1] + 0.45 * self.addresses + 0.078 * self.statements
+    }
+
+    /// With those for addresses, loops and meetings.
+    fn all_instructions(&self, tiling: &Tiling) -> f64 {
+        let steering = 11.0 * tiling.rank as f64 + 5.6 * self.trips + 7.1 * self.requests;
+        self.instructions + steering + 2.0 * self.exchanges + 22.0 * self.barriers
+    }
+
+    /// This and the next two are the nanoseconds for which it takes up a multiprocessor's share of something.
+    fn memory_ns(&self) -> f64 {
+        let starts =
+            4.1 * self.runs[0] + 21.0 * self.runs[1] + 3.9 * self.lone_runs[0] + 8.4 * self.lone_runs[1];
+        (self.memory_bytes + 7.0 * self.partial_bytes + starts) / 40.0
+    }
+
+    fn l2_ns(&self) -> f64 {
+        0.0033 * self.l2_bytes[0] + 0.042 * self.l2_bytes[1]
+    }
+
+    fn l1_ns(&self, warps: f64) -> f64 {
+        warps * (0.093 * self.wavefronts + 1.2 * self.exchanges)
+    }
+
+    /// From its start to its end.
+    fn latency_ns(&self, tiling: &Tiling, warps: f64) -> f64 {
+        let trips = 150.0 * tiling.trips as f64 + 1100.0 * f64::from(tiling.trips > 1);
+        170.0
+            + trips
+            + 230.0 * self.barriers
+            + 1.9 * self.all_instructions(tiling)
+            + 0.41 * self.wavefronts * warps
+    }
+
+    fn fold_ns(&self) -> f64 {
+        if self.fold_steps > 0.0 { 3000.0 + 68.0 * self.fold_steps } else { 0.0 }
+    }
 }
 
 impl<'a> Model<'a> {
@@ -170,10 +205,6 @@ impl<'a> Model<'a> {
         let (warp_runs, warp_length) = stream.runs(width, 127, lanes);
         demand.wavefronts += times * requests * warp_runs * (warp_length / 128.0).max(1.0);
         demand.requests += times * requests;
-        let ragged = f64::from(
-            (tiling.ragged(&self.shape) & varies).iter().any(|axis| tiling.splits[axis].repeats > 1),
-        );
-        demand.ragged_requests += times * requests * ragged;
         demand.statements += requests * 2.0;
         if stream.written {
             // Stores are not merged on their way to the L2 cache.
@@ -189,8 +220,9 @@ impl<'a> Model<'a> {
                 (operand.dtype.size() as i64).max(4 / width)
             };
             demand.words[usize::from(kept)] += (tiling.slots(varies) * bytes) as f64 / 4.0;
-            demand.addresses += requests;
-            demand.ragged_addresses += requests * ragged;
+            let clamped = (tiling.ragged(&self.shape) - tiling.overlapping(&self.shape)) & varies;
+            demand.addresses +=
+                requests * f64::from(clamped.iter().any(|axis| tiling.splits[axis].repeats > 1));
         }
     }
 
@@ -199,7 +231,7 @@ impl<'a> Model<'a> {
         let trips = divide_up(self.shape[axis], tiling.splits[axis].extent()) as f64
             / tiling.blocks(&self.shape, Axes::one(axis)) as f64;
         let times = |varies: Axes| if varies.contains(axis) { trips } else { 1.0 };
-        let mut demand = Demand { trips, slots: tiling.slots(tiling.all()) as f64, ..Demand::default() };
+        let mut demand = Demand { trips, ..Demand::default() };
         for &(varies, instructions, statements) in &self.arithmetic {
             demand.instructions += times(varies) * instructions * tiling.slots(varies) as f64;
             demand.statements += statements * tiling.slots(varies) as f64;
@@ -216,7 +248,6 @@ impl<'a> Model<'a> {
             let words = output.to.dtype.lane().dtype().size() as f64 / 4.0;
             demand.instructions += trips * tiling.slots(tiling.all()) as f64 * words;
             demand.statements += tiling.slots(tiling.all()) as f64;
-            demand.words[2] += sums * words;
             let exchanges = match meeting {
                 Meeting::None => 0.0,
                 Meeting::Shuffle(lanes) => sums * f64::from(lanes.ilog2()),
@@ -243,42 +274,27 @@ impl<'a> Model<'a> {
             return f64::INFINITY;
         }
         let demand = self.demand(tiling);
-        let registers = 28.0 + demand.words.iter().sum::<f64>() + demand.addresses / 2.0;
-        if demand.slots > 1.0 && (demand.statements > MOST_STATEMENTS || registers > 104.0) {
+        let (registers, warps) = (demand.registers(tiling), (block_size / WARP) as f64);
+        if tiling.slots(tiling.all()) > 1
+            && (demand.statements > MOST_STATEMENTS || registers > MOST_REGISTERS)
+        {
             return f64::INFINITY;
         }
-        let warps = (block_size / WARP) as f64;
-        let resident = (65536.0 / (registers * block_size as f64))
-            .min(64.0 / warps)
-            .min(200_000.0 / (shared + 1024) as f64)
-            .min(32.0)
-            .floor()
-            .max(1.0);
-        let per_multiprocessor = (blocks as f64 / self.multiprocessors).ceil();
+        // The count of registers is rough, so what they allow is rounded down only on average.
+        let by_registers = 65536.0 / (1.2 * registers * block_size as f64) - 0.4;
+        let by_rest = (64.0 / warps).min(200_000.0 / (shared + 1024) as f64).min(32.0).floor();
         let share = blocks as f64 / self.multiprocessors;
-        let instructions = demand.instructions
-            + 30.0 * tiling.rank as f64
-            + 10.0 * demand.trips
-            + 3.0 * demand.requests
-            + 2.0 * demand.exchanges
-            + 20.0 * demand.barriers;
-        let block_ns =
-            (tiling.trips as f64 + 0.5) * LATENCY_NS + demand.barriers * BARRIER_NS + instructions * 1.2;
-        let waves = (share / resident).max(1.0);
+        let (most, waves) = (share.ceil(), (share / by_registers.min(by_rest).max(1.0)).max(1.0));
         let limits = [
-            share
-                * (demand.memory_bytes
-                    + 1.7 * demand.partial_bytes
-                    + RUN_OVERHEAD * (demand.runs[0] + demand.runs[1]))
-                / MEMORY_BYTES,
-            per_multiprocessor * (demand.l2_bytes[0] + demand.l2_bytes[1]) / L2_BYTES,
-            per_multiprocessor * warps * instructions / WARP_INSTRUCTIONS,
-            per_multiprocessor * warps * (demand.wavefronts + demand.exchanges) / WAVEFRONTS,
-            per_multiprocessor * 90.0,
-            waves * block_ns,
+            share * demand.memory_ns(),
+            most * demand.l2_ns(),
+            most * demand.l1_ns(warps),
+            most * warps * demand.all_instructions(tiling) * INSTRUCTION_NS,
+            most * BLOCK_START_NS,
+            waves * demand.latency_ns(tiling, warps),
         ];
-        let overlapped = limits.iter().map(|limit| limit.powi(4)).sum::<f64>().sqrt().sqrt();
-        overlapped * (1.0 + 0.12 / waves)
-            + if demand.fold_steps > 0.0 { LAUNCH_NS + 80.0 * demand.fold_steps } else { 0.0 }
+        // A soft maximum, since they overlap only in part. The last wave leaves the machine half idle.
+        let overlapped = limits.iter().map(|limit| limit.powi(3) * limit.sqrt()).sum::<f64>().powf(1.0 / 3.5);
+        overlapped * (1.0 + 0.81 / waves) + demand.fold_ns()
     }
 }

@@ -34,6 +34,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void gpurdma_kernel(const __gri
 #pragma unroll 1
   while (block >= jobs.at[number].blocks) block -= jobs.at[number++].blocks;
   const Job job = jobs.at[number];
-  wait_for_previous_launch();
+  follow_previous_launch();
   FOLD_EACH_KIND
 }

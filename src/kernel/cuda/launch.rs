@@ -19,7 +19,7 @@ pub struct Function {
     arguments: Vec<Argument>,
     blocks: u32,
     threads: u32,
-    /// It waits for the launch before it by itself, which hides the gap between the two.
+    /// It waits for the plan's launch before it by itself, which hides the gap between the two.
     starts_early: bool,
 }
 
@@ -92,9 +92,9 @@ impl Launcher {
         let gpu = device.gpu().expect("a GPU");
         let entries = generated.iter().flat_map(|generated| &generated.entries);
         let sources: Vec<_> = entries.map(|entry| entry.source.as_str()).collect();
-        let mut loaded = Loaded::all(device, gpu, &sources)?.into_iter();
+        let mut loaded = Loaded::all(device, gpu, &sources)?.into_iter().enumerate();
         let launcher = |Generated { entries, scratch_bytes }| {
-            let function = |(number, (Entry { arguments, blocks, threads, .. }, kernel))| {
+            let function = |(Entry { arguments, blocks, threads, .. }, (number, kernel))| {
                 ensure!(
                     blocks <= i32::MAX.into(),
                     Limit,
@@ -109,7 +109,7 @@ impl Launcher {
                     starts_early,
                 })
             };
-            let functions = entries.into_iter().zip(&mut loaded).enumerate().map(function);
+            let functions = entries.into_iter().zip(&mut loaded).map(function);
             Ok(Self::Kernels { functions: functions.collect::<Result<_>>()?, scratch_bytes })
         };
         generated.into_iter().map(launcher).collect()

@@ -101,11 +101,9 @@ template <class R, int LANES, class T> INLINE T across_lanes(T a) {
   return a;
 }
 
-// A launch that folds may start before the one that it follows has ended.
+// A kernel's blocks may be placed before the launch ahead of it has ended. This precedes any use of memory.
+INLINE void follow_previous_launch() {
 #if __CUDA_ARCH__ >= 900
-INLINE void let_next_launch_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-INLINE void wait_for_previous_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-#else
-INLINE void let_next_launch_start() {}
-INLINE void wait_for_previous_launch() {}
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 #endif
+}

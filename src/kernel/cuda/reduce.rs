@@ -140,8 +140,10 @@ impl<'a> Writer<'a> {
                 split.threads,
                 tiling.thread_step(axis)
             );
-            let _ = write!(offset, " + (first{axis} + c{axis}) * {}", self.steps(&to.strides).names[axis]);
-            tests.extend(self.ragged.contains(axis).then(|| format!("first{axis} + c{axis} < n{axis}")));
+            let _ = write!(offset, " + (tile{axis} + c{axis}) * {}", self.steps(&to.strides).names[axis]);
+            tests.extend(
+                self.ragged.contains(axis).then(|| self.owns(axis, &format!("tile{axis} + c{axis}"))),
+            );
             (step, slot_step) = (step * split.extent(), slot_step * split.slots());
         }
         let mut step = 1;

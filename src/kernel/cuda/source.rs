@@ -56,7 +56,7 @@ impl Entry {
         let (threads, parameters) = (self.threads, self.declarations.join(", "));
         let _ = write!(
             self.source,
-            "extern \"C\" __global__ __launch_bounds__({threads}) void gpurdma_kernel({parameters}) {{\n{body}}}\n"
+            "extern \"C\" __global__ __launch_bounds__({threads}) void gpurdma_kernel({parameters}) {{\n  follow_previous_launch();\n{body}}}\n"
         );
         self
     }
@@ -93,6 +93,8 @@ pub struct Writer<'a> {
     pub body: String,
     /// The axes on which a tile can stick out of the space.
     pub ragged: Axes,
+    /// Those on which it steps back instead.
+    overlapping: Axes,
     steps: Vec<Steps>,
 }
 
@@ -134,7 +136,16 @@ impl Writer<'_> {
         format!("v{number}_{}", self.slot_number(slot, self.kernel.values[number].varies))
     }
 
-    /// `if (...) ` for `slot` being inside the space on `axes`, and for `more`.
+    /// The test that `position` on a ragged axis is the tile's own.
+    pub fn owns(&self, axis: usize, position: &str) -> String {
+        if self.overlapping.contains(axis) {
+            format!("{position} >= first{axis}")
+        } else {
+            format!("{position} < n{axis}")
+        }
+    }
+
+    /// `if (...) ` for `slot` being the tile's own on `axes`, and for `more`.
     pub fn guard(&self, slot: &Slot, axes: Axes, more: &[String]) -> String {
         let inside = (axes & self.ragged)
             .iter()
@@ -175,7 +186,7 @@ impl Writer<'_> {
     /// How far `slot` lies from the thread's first element. One that sticks out stands for the last that
     /// does not, so loads need no test. With one, the assembler waits for each load before the next.
     fn distance(&mut self, strides: &Dims, slot: &Slot) -> String {
-        let (tiling, ragged, steps) = (self.tiling, self.ragged, self.steps(strides));
+        let (tiling, ragged, steps) = (self.tiling, self.ragged - self.overlapping, self.steps(strides));
         let moved = (slot.axes_where(|at| at > 0) | ragged) & strides.axes_where(|stride| stride != 0);
         let term = |axis: usize| match (tiling.splits[axis], slot[axis], &steps.names[axis]) {
             (split, at, step) if ragged.contains(axis) => {
@@ -297,14 +308,22 @@ impl Writer<'_> {
         values.for_each(|(number, value)| self.compute(number, value));
     }
 
-    /// `i`: the thread's first position on an axis, given `first`, the tile's.
+    /// `tile` and `i`: where the tile and the thread start on an axis, given `first`, the tile's first own.
     fn coordinates(&mut self, axis: usize) {
-        let split = self.tiling.splits[axis];
-        line!(self, "const I i{axis} = first{axis} + t{axis} * {};", split.vector);
-        for repeat in (0..split.repeats).take_while(|_| self.ragged.contains(axis)).collect::<Vec<_>>() {
-            let (position, vector) = (split.position(repeat * split.vector), split.vector);
-            line!(self, "const bool in{axis}_{repeat} = i{axis} + {position} < n{axis};");
-            line!(self, "const I d{axis}_{repeat} = min(I({position}), n{axis} - {vector} - i{axis});");
+        let (split, overlaps) = (self.tiling.splits[axis], self.overlapping.contains(axis));
+        let (vector, first) = (split.vector, format!("first{axis}"));
+        let tile = if overlaps { format!("min({first}, n{axis} - {})", split.extent()) } else { first };
+        line!(self, "const I tile{axis} = {tile}, i{axis} = tile{axis} + t{axis} * {vector};");
+        for repeat in 0..if self.ragged.contains(axis) { split.repeats } else { 0 } {
+            let position = split.position(repeat * vector);
+            line!(
+                self,
+                "const bool in{axis}_{repeat} = {};",
+                self.owns(axis, &format!("i{axis} + {position}"))
+            );
+            if !overlaps {
+                line!(self, "const I d{axis}_{repeat} = min(I({position}), n{axis} - {vector} - i{axis});");
+            }
         }
     }
 
@@ -382,14 +401,11 @@ pub fn generate(kernel: &Kernel, tiling: &Tiling) -> Generated {
         threads: tiling.block_size(),
         ..Entry::default()
     };
-    let ragged = tiling.ragged(&kernel.shape);
-    let mut writer = Writer { kernel, tiling, entry, body: String::new(), ragged, steps: Vec::new() };
+    let (ragged, overlapping) = (tiling.ragged(&kernel.shape), tiling.overlapping(&kernel.shape));
+    let mut writer =
+        Writer { kernel, tiling, entry, body: String::new(), ragged, overlapping, steps: Vec::new() };
     let (axis, mut folds) = (tiling.loop_axis, Folds::default());
 
-    let folds_follow = |output| tiling.blocks(&kernel.shape, kernel.reduced_axes(output)) > 1;
-    if kernel.outputs.iter().any(folds_follow) {
-        line!(writer, "let_next_launch_start();");
-    }
     writer.prologue();
     let extent = tiling.splits[axis].extent();
     if tiling.trips == 1 {

@@ -92,15 +92,24 @@ impl Tiling {
         axes.iter().map(|axis| divide_up(shape[axis], self.reach(axis))).product()
     }
 
-    /// The axes on which a tile can stick out of `shape`.
+    /// The axes on which a tile can stick out of `shape`. Odd batch sizes share a kernel, fit or not.
     pub fn ragged(&self, shape: &[i64]) -> Axes {
-        self.all()
-            .iter()
-            .filter(|&axis| {
-                shape[axis] % self.splits[axis].extent() != 0
-                    && self.splits[axis].extent() > self.splits[axis].vector
-            })
-            .collect()
+        let is_ragged = |&axis: &usize| {
+            let (size, split) = (shape[axis], self.splits[axis]);
+            let is_odd_batch = axis == 0 && size > 32 && size % 32 != 0;
+            (size % split.extent() != 0 || is_odd_batch) && split.extent() > split.vector
+        };
+        self.all().iter().filter(is_ragged).collect()
+    }
+
+    /// Those of them on which the last tile steps back over the one before, which spares a thread an
+    /// address for each repeat. What it reads twice is in the cache, or little.
+    pub fn overlapping(&self, shape: &[i64]) -> Axes {
+        let suits = |&axis: &usize| {
+            let split = self.splits[axis];
+            split.repeats > 1 && shape[axis] >= split.extent() * if axis == 0 { 16 } else { 1 }
+        };
+        self.ragged(shape).iter().filter(suits).collect()
     }
 
     /// The axis along which a thread moves several elements of `operand` at once, and how many.

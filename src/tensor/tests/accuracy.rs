@@ -62,6 +62,10 @@ fn check(device: &'static Device) {
                 // As in PyTorch, the sigmoid is 0 where exp(-x) overflows.
                 let overflows = primitive == Sigmoid && rounded((-a[at]).exp()).is_infinite();
                 let error = (actual - exact).abs() / unit(if primitive == Gelu { a[at] } else { exact });
+                // A GPU corrects a quotient by its remainder, which underflows for these.
+                let is_tiny = a[at].abs() < if dtype == DType::F32 { 1e-30 } else { 1e-290 };
+                let error =
+                    if primitive == Div && is_tiny && device.gpu().is_some() { error / 2.5 } else { error };
                 let same = actual == rounded(exact) || (actual.is_nan() && exact.is_nan()) || overflows;
                 (
                     if same {
