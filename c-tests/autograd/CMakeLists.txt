@@ -8,5 +8,10 @@ endforeach()
 gpurdma_test(autograd-long-runs $<TARGET_FILE:test-autograd-long-runs> ON cpu cuda)
 
 set(modules "PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts:${PROJECT_SOURCE_DIR}/c-tests/api")
-gpurdma_python_test(autograd-pytorch pytorch.py ARGS "${PROJECT_SOURCE_DIR}/examples-c/data/digits.safetensors"
-  ON cpu cuda NEEDS torch safetensors numpy ENVIRONMENT "${modules}")
+set(comparison pytorch.py NEEDS torch safetensors numpy ENVIRONMENT "${modules}"
+  ARGS "${PROJECT_SOURCE_DIR}/examples-c/data/digits.safetensors")
+gpurdma_python_test(autograd-pytorch ${comparison} ON cpu)
+# A GPU compiles a kernel for each comparison, so `ctest -j` can share them out.
+foreach(part RANGE 3)
+  gpurdma_python_test(autograd-pytorch-${part} ${comparison} ${part} 4 ON cuda)
+endforeach()

@@ -1,4 +1,4 @@
-"""usage: pytorch.py DIGITS
+"""usage: pytorch.py DIGITS [PART PARTS]
 
 Holds every op against PyTorch's on the CPU: types, values, and first and second gradients.
 """
@@ -7,6 +7,7 @@ import itertools
 import math
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import binding
@@ -285,21 +286,23 @@ def perceptron():
     assert loss < 0.3
 
 
-for float_type in TOLERANCES:
-    elementwise(float_type)
-    over_axes(float_type)
-for any_type in torch.float32, torch.bfloat16, torch.int32, torch.bool:
-    rearranging(any_type)
-special_values(torch.float32)
-special_values(torch.float64)
-promotion()
-files()
-perceptron()
+SECTIONS = [
+    *(partial(check, dtype) for check in (elementwise, over_axes) for dtype in TOLERANCES),
+    *(partial(rearranging, dtype) for dtype in (torch.float32, torch.bfloat16, torch.int32, torch.bool)),
+    *(partial(special_values, dtype) for dtype in (torch.float32, torch.float64)),
+    promotion,
+    files,
+    perceptron,
+]
+part, parts = map(int, sys.argv[2:] or (0, 1))
+for section in SECTIONS[part::parts]:
+    section()
 
 # These have no counterpart that gives the same values, and have tests of their own.
 OTHERS = "scalar integer from_host from_memory from_exchange from_dlpack from_dlpack_legacy empty uniform normal parameter custom"
 COLLECTIVES = "all_reduce all_gather reduce_scatter broadcast_from"
 declared = {name.removeprefix("gpurdma_op_") for name in binding.FUNCTIONS if name.startswith("gpurdma_op_")}
-failures += [f"{name} has no test here" for name in declared - used - {*OTHERS.split(), *COLLECTIVES.split()}]
+untested = declared - used - {*OTHERS.split(), *COLLECTIVES.split()}
+failures += [f"{name} has no test here" for name in untested if parts == 1]
 print(*failures, f"{len(failures)} failures in {len(used)} ops", sep="\n\n")
 sys.exit(bool(failures))

@@ -8,7 +8,8 @@ gpurdma_test(sequences-many test-sequences ARGS 300 3000 ON cpu LABELS long TIME
 gpurdma_program(test-faults faults.cpp jobs.cpp)
 gpurdma_test(faults test-faults ARGS allocations launches registrations ON cpu)
 gpurdma_test(faults test-faults ARGS compilations allocations launches registrations ON cuda)
-gpurdma_test(faults test-faults ARGS registrations verbs_calls ON verbs)
+gpurdma_test(faults test-faults ARGS registrations ON verbs)
+gpurdma_test(faults-in-verbs test-faults ARGS verbs_calls ON verbs LABELS long TIMEOUT 900)
 gpurdma_test(no-descriptors test-faults ARGS descriptors ON cpu)
 
 gpurdma_cuda_test(sticky-error sticky.cu)

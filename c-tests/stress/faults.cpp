@@ -55,9 +55,11 @@ static uint64_t sweep(uint32_t site) {
       // What the library opens once stays open. Only compilations need a first run that is cold.
       if (site != GPURDMA_FAULT_COMPILATION) CHECK(!run(job, false, "", [] {}));
       long descriptors = entries_in("/proc/self/fd");
-      for (;; struck++) {
+      for (uint64_t spared = 0;; struck++) {
         // What has been compiled is kept, so that the next compilation is the first again.
-        inject_fault(site, site == GPURDMA_FAULT_COMPILATION ? struck > 0 : struck);
+        inject_fault(site, site == GPURDMA_FAULT_COMPILATION ? struck > 0 : spared);
+        // Ranks that wait for each other poll without bound, and each poll is a verbs call.
+        spared += site == GPURDMA_FAULT_VERBS && spared >= 80 ? spared / 4 : 1;
         reported += run(job, persists, "injected fault", [] {});
         if (inject_fault(0)) break;
         expect_empty_pools();

@@ -194,7 +194,10 @@ static void groups(const Step &step) {
     for (auto &rank : ranks) try {
         rank.get();
       } catch (const Error &error) {
-        if (error.status() == GPURDMA_ERROR_TIMEOUT) FAIL("a rank was left waiting: %s", error.what());
+        // A rank that fails before it reaches the rendezvous has no way to say so.
+        bool never_met = strstr(error.what(), "to join at") || strstr(error.what(), "rank 0 at");
+        if (error.status() == GPURDMA_ERROR_TIMEOUT && !never_met)
+          FAIL("a rank was left waiting: %s", error.what());
         messages += std::string(error.what()) + "\n";
       }
     if (!messages.empty()) throw Error(GPURDMA_ERROR_PEER_LOST, messages.c_str());
