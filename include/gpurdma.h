@@ -995,7 +995,8 @@ typedef struct gpurdma_region gpurdma_region;
  * stream of the group's context holds at the call.
  *
  * The library's later work on the tensors and exchange buffers of a collective comes after it. Other
- * memory, and that of a send, receive, put or get, must be left alone until the request has ended.
+ * memory, and that of a send, receive, put or get, must be left alone until the request has ended; an
+ * exchange refuses to move meanwhile.
  * Only the request tells whether the result is valid.
  */
 typedef struct gpurdma_request gpurdma_request;

@@ -134,6 +134,7 @@ static void a_failure_throws_and_spoils_nothing() {
   THROWS(from_host(context, {2, 2}, {1, 2, 3}), SHAPE);
   THROWS(maximum(1, 2), INVALID_ARGUMENT);
   THROWS(concat({}), INVALID_ARGUMENT);
+  THROWS_WITH(check(Error(GPURDMA_ERROR_IO, "our own words").report()), IO, "our own words");
   auto taken = std::move(a);
   THROWS(a + 1, INVALID_HANDLE);
   THROWS(taken + a, INVALID_HANDLE);

@@ -21,6 +21,9 @@ class Error : public std::runtime_error {
   /// This thread's latest failure.
   static Error last() { return {gpurdma_last_status(), gpurdma_last_error()}; }
 
+  /// Makes it this thread's latest failure, for a function of yours that C calls.
+  gpurdma_status report() const noexcept { return gpurdma_error_set(status_, what()); }
+
   gpurdma_status status() const noexcept { return status_; }
   const char *status_name() const noexcept { return gpurdma_status_name(status_); }
 
