@@ -6,10 +6,12 @@
 mod dtype;
 mod error;
 mod fault;
+mod latch;
 mod logging;
 mod profile;
 mod settings;
 mod shape;
+mod short;
 mod wait;
 
 mod device;

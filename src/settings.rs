@@ -53,3 +53,9 @@ pub fn flag(name: &str) -> Result<Option<bool>> {
 pub fn default_timeout() -> Result<Duration> {
     Ok(Duration::from_millis(number("GPURDMA_TIMEOUT_MS")?.unwrap_or(300_000)))
 }
+
+/// How many times their usual number of cases the property tests take.
+#[cfg(test)]
+pub fn test_rounds() -> u64 {
+    number("GPURDMA_TEST_ROUNDS").unwrap().unwrap_or(1)
+}

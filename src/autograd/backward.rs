@@ -9,6 +9,7 @@ use super::tape::{History, Rule, Step};
 use super::{Sink, Tape, Var};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Node, Primitive};
+use crate::short::Gather;
 
 /// Evaluates a node whose graph has grown long, so that a long pass stays in bounded pieces.
 pub trait Evaluator: Send + Sync {
@@ -31,7 +32,9 @@ pub struct Pass<'a> {
 
 struct Visit {
     tape: Arc<Tape>,
-    step: Option<Step>,
+    step: Option<Arc<Step>>,
+    /// For each input, its visit if that is needed.
+    parents: SmallVec<[Option<u32>; 2]>,
     freed: bool,
     sink: Option<Arc<dyn Sink>>,
     is_goal: bool,
@@ -51,8 +54,8 @@ fn position(visits: &[Visit], tape: &Tape) -> Option<usize> {
 }
 
 impl Visit {
-    fn contribute(&mut self, gradient: &Var, evaluator: &dyn Evaluator) -> Result<()> {
-        let gradient = gradient.cast(self.tape.dtype.accumulator());
+    fn contribute(&mut self, gradient: Var, evaluator: &dyn Evaluator) -> Result<()> {
+        let gradient = gradient.into_dtype(self.tape.dtype.accumulator());
         match self.contributions.iter_mut().find(|earlier| earlier.shape() == gradient.shape()) {
             Some(earlier) => *earlier = settled(earlier.with(Primitive::Add, &gradient), evaluator)?,
             None => self.contributions.push(gradient),
@@ -61,9 +64,8 @@ impl Visit {
     }
 
     fn total(&mut self) -> Option<Var> {
-        let sums = self
-            .contributions
-            .drain(..)
+        let sums = std::mem::take(&mut self.contributions)
+            .into_iter()
             .map(|own| if *own.shape() == self.tape.shape { own } else { own.sum_to(&self.tape.shape) });
         sums.reduce(|total, sum| total.with(Primitive::Add, &sum))
     }
@@ -79,14 +81,13 @@ fn settled(value: Var, evaluator: &dyn Evaluator) -> Result<Var> {
 impl Pass<'_> {
     /// Everything behind `root`, newest first, with what is needed marked.
     fn survey(&self, root: &Arc<Tape>) -> Result<Vec<Visit>> {
-        let mut goals: Vec<_> = if let Wanted::Only(tapes) = self.wanted {
-            tapes.iter().map(|tape| tape.number).collect()
-        } else {
-            Vec::new()
-        };
+        let only = if let Wanted::Only(tapes) = self.wanted { tapes } else { &[] };
+        let mut goals = only.iter().map(|tape| tape.number).gather::<[_; 8]>();
         goals.sort_unstable();
-        let mut visits = Vec::with_capacity(8);
-        let mut frontier = BinaryHeap::from([Arc::clone(root)]);
+        // Within what malloc keeps at hand.
+        let mut visits = Vec::with_capacity(1000 / size_of::<Visit>());
+        let mut frontier = BinaryHeap::with_capacity(8);
+        frontier.push(Arc::clone(root));
         // Nothing older than the oldest goal can lead to one.
         while let Some(tape) =
             frontier.pop().filter(|tape| goals.first().is_none_or(|&oldest| tape.number >= oldest))
@@ -96,10 +97,10 @@ impl Pass<'_> {
                 continue;
             }
             let (step, freed) = match &*tape.history.lock() {
-                History::Step(step) => (Some(step.clone()), false),
+                History::Step(step) => (Some(Arc::clone(step)), false),
                 other => (None, matches!(other, History::Freed)),
             };
-            let parents = step.iter().flat_map(|step| &step.inputs).filter_map(|input| input.tape.as_ref());
+            let parents = step.iter().flat_map(|step| &step.parents).flatten();
             parents.for_each(|parent| frontier.push(Arc::clone(parent)));
             let sink =
                 matches!(self.wanted, Wanted::Sinks).then(|| tape.sink.lock().as_ref()?.upgrade()).flatten();
@@ -108,6 +109,7 @@ impl Pass<'_> {
             visits.push(Visit {
                 tape,
                 step,
+                parents: SmallVec::new(),
                 freed,
                 sink,
                 is_goal,
@@ -124,9 +126,13 @@ impl Pass<'_> {
                     "an earlier backward pass has freed this graph; give that one GPURDMA_GRAD_KEEP_GRAPH, or detach what is carried between steps"
                 );
             }
-            let leads_on = Self::wanted_inputs(&visits, visits[at].step.as_ref()).contains(&true);
+            let needed = |parent: &Option<Arc<Tape>>| {
+                position(&visits, parent.as_ref()?).filter(|&at| visits[at].needed).map(|at| at as u32)
+            };
+            visits[at].parents = visits[at].step.iter().flat_map(|step| &step.parents).map(needed).gather();
+            let leads_on = visits[at].parents.iter().any(Option::is_some);
             if let Some(Step { rule: Rule::Custom(rule), .. }) =
-                visits[at].step.as_ref().filter(|_| leads_on && self.differentiable)
+                visits[at].step.as_deref().filter(|_| leads_on && self.differentiable)
             {
                 ensure!(
                     rule.is_differentiable(),
@@ -139,13 +145,6 @@ impl Pass<'_> {
         Ok(visits)
     }
 
-    fn wanted_inputs(visits: &[Visit], step: Option<&Step>) -> SmallVec<[bool; 8]> {
-        let is_needed = |input: &Var| {
-            input.tape.as_ref().and_then(|tape| position(visits, tape)).is_some_and(|at| visits[at].needed)
-        };
-        step.map_or(&[][..], |step| &step.inputs).iter().map(is_needed).collect()
-    }
-
     /// `upstream` is the gradient of the value that `root` is the history of.
     pub fn run(
         &self,
@@ -156,7 +155,7 @@ impl Pass<'_> {
         let mut visits = self.survey(root)?;
         if let Some(first) = visits.first_mut() {
             first.contribute(
-                &if self.differentiable { upstream.clone() } else { upstream.detached() },
+                if self.differentiable { upstream.clone() } else { upstream.detached() },
                 first_evaluator,
             )?;
         }
@@ -167,25 +166,19 @@ impl Pass<'_> {
             if visits[at].is_goal {
                 visits[at].gradient = Some(gradient.cast(visits[at].tape.dtype));
             }
-            let wanted = Self::wanted_inputs(&visits, step.as_ref());
+            let parents = std::mem::take(&mut visits[at].parents);
+            let wanted = parents.iter().map(Option::is_some).gather::<[_; 8]>();
             let Some(mut step) = step.filter(|_| wanted.contains(&true)) else { continue };
-            let parents: SmallVec<[_; 3]> =
-                step.inputs.iter().map(|input| position(&visits, input.tape.as_ref()?)).collect();
-            if !self.differentiable {
-                step.inputs.iter_mut().for_each(|input| input.tape = None);
+            if self.differentiable {
+                step = Arc::new(step.with_histories(&visits[at].tape));
             }
-            let output = Var {
-                node: Arc::clone(&step.output),
-                tape: self.differentiable.then(|| Arc::clone(&visits[at].tape)),
-            };
             let evaluator =
                 if let Rule::Custom(rule) = &step.rule { rule.evaluator().or(inherited) } else { inherited };
-            for ((gradient, parent), wanted) in
-                step.gradients(&output, &gradient, &wanted)?.into_iter().zip(parents).zip(wanted)
-            {
-                if let (Some(gradient), Some(parent), true) = (gradient, parent, wanted) {
-                    visits[parent].contribute(&gradient, evaluator.as_deref().unwrap_or(first_evaluator))?;
-                    visits[parent].evaluator.clone_from(&evaluator);
+            for (gradient, &parent) in step.gradients(&gradient, &wanted)?.iter_mut().zip(&parents) {
+                if let (Some(gradient), Some(parent)) = (gradient.take(), parent) {
+                    let parent = &mut visits[parent as usize];
+                    parent.contribute(gradient, evaluator.as_deref().unwrap_or(first_evaluator))?;
+                    parent.evaluator.clone_from(&evaluator);
                 }
             }
             visits[at].freed = !self.keep_graph;

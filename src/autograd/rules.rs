@@ -1,5 +1,6 @@
 //! The gradient of each op with respect to one input, still at the shape that it was broadcast to.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use std::ops::{Add, Div, Mul, Neg, Sub};
@@ -13,39 +14,46 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::{Primitive, Reduction, View, primitives};
 use crate::shape::Dims;
+use crate::short::Gather;
 
 /// The values in the gradient expressions of one op.
-struct Terms {
-    values: RefCell<SmallVec<[Var; 8]>>,
+struct Terms<'a> {
+    /// The operands, the output and its gradient.
+    given: &'a [Cow<'a, Var>],
+    made: RefCell<SmallVec<[Var; 4]>>,
     dtype: DType,
 }
 
 /// A value in the table's gradient column. It is `Copy`, so that a rule reads like its formula.
 #[derive(Clone, Copy)]
 struct Term<'a> {
-    terms: &'a Terms,
+    terms: &'a Terms<'a>,
     number: usize,
 }
 
-impl Terms {
+impl Terms<'_> {
     fn add(&self, value: Var) -> Term<'_> {
-        let mut values = self.values.borrow_mut();
-        values.push(value);
-        Term { terms: self, number: values.len() - 1 }
+        let mut made = self.made.borrow_mut();
+        made.push(value);
+        Term { terms: self, number: self.given.len() + made.len() - 1 }
     }
 
-    /// Gradients of half types are computed in f32.
-    fn widened(&self, value: &Var) -> Term<'_> {
-        self.add(if value.dtype().is_float() { value.cast(self.dtype) } else { value.clone() })
+    fn with_values<T>(&self, terms: &[Term], work: impl FnOnce(&[&Var]) -> T) -> T {
+        let made = self.made.borrow();
+        let value = |term: &Term| {
+            self.given
+                .get(term.number)
+                .map_or_else(|| &made[term.number - self.given.len()], |given| &**given)
+        };
+        work(&terms.iter().map(value).gather::<[_; 3]>())
     }
 
     fn apply(&self, primitive: Primitive, operands: &[Term]) -> Term<'_> {
-        let result = {
-            let values = self.values.borrow();
-            let operands: SmallVec<[_; 3]> = operands.iter().map(|operand| &values[operand.number]).collect();
-            Var::apply(primitive, &operands, operands[operands.len() - 1].dtype())
-        };
-        self.add(result)
+        self.add(
+            self.with_values(operands, |values| {
+                Var::apply(primitive, values, values[values.len() - 1].dtype())
+            }),
+        )
     }
 }
 
@@ -94,7 +102,7 @@ impl<'a> Term<'a> {
     }
 
     fn zeros(self) -> Self {
-        let shape = *self.terms.values.borrow()[self.number].shape();
+        let shape = self.terms.with_values(&[self], |values| *values[0].shape());
         self.terms.add(Var::number(0.0, self.terms.dtype).broadcast_to(shape))
     }
 
@@ -148,29 +156,28 @@ macro_rules! define_gradients {
 primitives!(define_gradients);
 
 impl Step {
-    /// The gradient of each `wanted` input, from `upstream`, which is the gradient of `output`.
-    pub(super) fn gradients(
-        &self,
-        output: &Var,
-        upstream: &Var,
-        wanted: &[bool],
-    ) -> Result<SmallVec<[Option<Var>; 3]>> {
+    /// The gradient of each `wanted` input, from `upstream`, which is that of the output.
+    pub(super) fn gradients(&self, upstream: &Var, wanted: &[bool]) -> Result<SmallVec<[Option<Var>; 3]>> {
         let each = |rule: &mut dyn FnMut(usize) -> Var| {
-            let mut gradients = SmallVec::new();
-            (0..wanted.len()).for_each(|input| gradients.push(wanted[input].then(|| rule(input))));
-            gradients
+            (0..wanted.len()).map(|input| wanted[input].then(|| rule(input))).gather()
         };
-        let first = &self.inputs[0];
+        let (first, output) = (&self.inputs[0], &self.output);
         Ok(match &self.rule {
             Rule::Identity | Rule::Apply(Primitive::Add) => each(&mut |_| upstream.clone()),
             &Rule::Apply(primitive) => {
-                let terms = Terms { values: RefCell::default(), dtype: upstream.dtype() };
-                let operands: SmallVec<[_; 3]> =
-                    self.inputs.iter().map(|input| terms.widened(input)).collect();
-                let (y, g) = (terms.widened(output), terms.widened(upstream));
+                // Gradients of half types are computed in f32.
+                let dtype = upstream.dtype();
+                let widened = self.inputs.iter().chain([output, upstream]).map(|value| {
+                    let widens = value.dtype() != dtype && value.dtype().is_float();
+                    if widens { Cow::Owned(value.cast(dtype)) } else { Cow::Borrowed(value) }
+                });
+                let given = widened.gather::<[_; 5]>();
+                let terms = Terms { given: &given, made: RefCell::default(), dtype };
+                let all: [_; 5] = std::array::from_fn(|number| Term { terms: &terms, number });
+                let (operands, rest) = all.split_at(self.inputs.len());
                 each(&mut |input| {
-                    let number = gradient(primitive, &operands, y, g, input).number;
-                    terms.values.borrow()[number].clone()
+                    let result = gradient(primitive, operands, rest[0], rest[1], input);
+                    terms.with_values(&[result], |values| values[0].clone())
                 })
             }
             &Rule::Power(exponent) => each(&mut |_| {

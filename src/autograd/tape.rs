@@ -4,13 +4,13 @@ use std::cmp::Ordering;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{Evaluator, Var};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::{Node, Primitive, Reduction, View};
+use crate::latch::Latch;
 use crate::shape::{Axes, Dims};
 
 /// The gradient of an op that the graph cannot see into.
@@ -64,16 +64,31 @@ pub(super) enum Rule {
     Custom(Arc<dyn CustomRule>),
 }
 
-#[derive(Clone)]
 pub(super) struct Step {
     pub rule: Rule,
+    /// Without their histories, as most backward passes want them.
     pub inputs: SmallVec<[Var; 2]>,
-    pub output: Arc<Node>,
+    pub output: Var,
+    pub parents: SmallVec<[Option<Arc<Tape>>; 2]>,
+}
+
+impl Step {
+    /// The same with histories, for gradients that are differentiated again. `tape` is its own.
+    pub fn with_histories(&self, tape: &Arc<Tape>) -> Self {
+        let with = |value: &Var, tape| Var { node: Arc::clone(&value.node), tape };
+        let inputs = self.inputs.iter().zip(&self.parents).map(|(input, parent)| with(input, parent.clone()));
+        Self {
+            rule: self.rule.clone(),
+            inputs: inputs.collect(),
+            output: with(&self.output, Some(Arc::clone(tape))),
+            parents: SmallVec::new(),
+        }
+    }
 }
 
 pub(super) enum History {
     Leaf,
-    Step(Step),
+    Step(Arc<Step>),
     /// A backward pass that did not keep the graph went through it.
     Freed,
 }
@@ -83,8 +98,8 @@ pub struct Tape {
     pub(super) number: u64,
     pub(super) shape: Dims,
     pub(super) dtype: DType,
-    pub(super) history: Mutex<History>,
-    pub(super) sink: Mutex<Option<Weak<dyn Sink>>>,
+    pub(super) history: Latch<History>,
+    pub(super) sink: Latch<Option<Weak<dyn Sink>>>,
 }
 
 impl Tape {
@@ -94,8 +109,8 @@ impl Tape {
             number: NEXT.fetch_add(1, Relaxed),
             shape,
             dtype,
-            history: Mutex::new(history),
-            sink: Mutex::new(None),
+            history: Latch::new(history),
+            sink: Latch::new(None),
         })
     }
 
@@ -116,12 +131,12 @@ impl Tape {
         self.sink.lock().is_some()
     }
 
-    fn take_parents(&mut self) -> impl Iterator<Item = Arc<Self>> + use<> {
-        let inputs = match self.history.get_mut() {
-            History::Step(step) => std::mem::take(&mut step.inputs),
-            _ => SmallVec::new(),
-        };
-        inputs.into_iter().filter_map(|input| input.tape)
+    fn take_parents(&mut self, orphans: &mut SmallVec<[Arc<Self>; 8]>) {
+        if let History::Step(step) = self.history.get_mut()
+            && let Some(step) = Arc::get_mut(step)
+        {
+            step.parents.iter_mut().filter_map(Option::take).for_each(|parent| orphans.push(parent));
+        }
     }
 }
 
@@ -148,10 +163,11 @@ impl Ord for Tape {
 impl Drop for Tape {
     /// Without recursion, which a long chain would turn into a stack overflow.
     fn drop(&mut self) {
-        let mut orphans: SmallVec<[Arc<Self>; 8]> = self.take_parents().collect();
+        let mut orphans = SmallVec::new();
+        self.take_parents(&mut orphans);
         while let Some(orphan) = orphans.pop() {
             if let Some(mut tape) = Arc::into_inner(orphan) {
-                orphans.extend(tape.take_parents());
+                tape.take_parents(&mut orphans);
             }
         }
     }

@@ -10,6 +10,7 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::{Node, Number, Primitive, Reduction, View};
 use crate::shape::{self, Axes, Dims, Layout};
+use crate::short::Gather;
 
 #[derive(Clone)]
 pub struct Var {
@@ -24,14 +25,16 @@ impl From<Arc<Node>> for Var {
 }
 
 impl Var {
+    #[inline]
     fn made(node: Arc<Node>, rule: Rule, inputs: &[&Self]) -> Self {
-        let tape = (node.dtype.is_float() && inputs.iter().any(|input| input.tape.is_some())).then(|| {
+        let tape = (inputs.iter().any(|input| input.tape.is_some()) && node.dtype.is_float()).then(|| {
             let step = Step {
                 rule,
-                inputs: inputs.iter().map(|&input| input.clone()).collect(),
-                output: Arc::clone(&node),
+                inputs: inputs.iter().map(|input| input.detached()).gather(),
+                output: Arc::clone(&node).into(),
+                parents: inputs.iter().map(|input| input.tape.clone()).gather(),
             };
-            Tape::new(node.shape, node.dtype, History::Step(step))
+            Tape::new(node.shape, node.dtype, History::Step(Arc::new(step)))
         });
         Self { node, tape }
     }
@@ -53,7 +56,7 @@ impl Var {
     }
 
     pub fn apply(primitive: Primitive, operands: &[&Self], dtype: DType) -> Self {
-        let nodes: smallvec::SmallVec<[_; 3]> = operands.iter().map(|operand| &operand.node).collect();
+        let nodes: smallvec::SmallVec<[_; 3]> = operands.iter().map(|operand| &operand.node).gather();
         let node = Node::apply(primitive, &nodes, dtype);
         if let (Primitive::Mul, [left, right]) = (primitive, operands)
             && left
@@ -110,6 +113,11 @@ impl Var {
         } else {
             Self::made(self.node.cast(dtype), Rule::Identity, &[self])
         }
+    }
+
+    /// [`Var::cast`] that spares a count where the type stays.
+    pub fn into_dtype(self, dtype: DType) -> Self {
+        if dtype == self.dtype() { self } else { self.cast(dtype) }
     }
 
     pub fn copy(&self) -> Self {

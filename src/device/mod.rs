@@ -14,7 +14,7 @@ use std::sync::LazyLock;
 
 use parking_lot::Mutex;
 
-pub use counters::{Counter, Counters};
+pub use counters::Counters;
 pub use gate::{Gate, Hold};
 pub use hazard::{Access, Mark};
 pub use pool::Pool;

@@ -12,6 +12,7 @@ use super::hazard::{Access, Hazards, Marks};
 use super::pool::Block;
 use super::{Device, Pool, Stream, cpu};
 use crate::error::Result;
+use crate::latch::Latch;
 use crate::wait::Deadline;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +42,7 @@ pub struct Storage {
     memory: Memory,
     device: &'static Device,
     owner: Owner,
-    pub(super) hazards: Mutex<Hazards>,
+    pub(super) hazards: Latch<Hazards>,
     version: AtomicU64,
     /// Only storage whose owner sets a gate has one.
     keeper: OnceLock<Arc<Mutex<Keeper>>>,
@@ -63,7 +64,7 @@ impl Storage {
             memory,
             device,
             owner,
-            hazards: Mutex::new(hazards),
+            hazards: Latch::new(hazards),
             version: AtomicU64::new(0),
             keeper: OnceLock::new(),
             watcher: OnceLock::new(),

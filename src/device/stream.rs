@@ -357,16 +357,14 @@ impl Stream {
     pub fn synchronize(&self, deadline: &Deadline) -> Result<()> {
         // An event would delay short work. Longer work needs one, as other threads may keep adding more.
         const WITHOUT_EVENT: Duration = Duration::from_micros(25);
-        let (gpu, submitted) = match &self.backend {
+        let (stream, ticket) = match &self.backend {
             Backend::Cpu(queue) => return queue.wait(queue.last_ticket(), deadline),
-            Backend::Cuda { stream, submitted, .. } => (stream.gpu(), submitted),
+            Backend::Cuda { stream, submitted, .. } => (stream, submitted.load(Ordering::Acquire)),
         };
-        let _current = gpu.make_current()?;
-        if !Deadline::after(deadline.remaining().min(WITHOUT_EVENT)).poll(|| self.is_idle())? {
-            let ticket = submitted.load(Ordering::Acquire);
-            self.fence()?.wait(deadline)?;
-            self.note_past(ticket);
+        if !stream.is_idle_within(deadline.remaining().min(WITHOUT_EVENT))? {
+            stream.record()?.wait(deadline)?;
         }
+        self.note_past(ticket);
         Ok(())
     }
 

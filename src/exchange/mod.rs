@@ -20,7 +20,6 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 pub use buffer::{Declaration, Direction, Extent};
 pub use contents::Options;
-pub use loans::Loan;
 pub use state::{Side, State};
 
 use self::contents::Contents;

@@ -8,9 +8,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
-use parking_lot::Mutex;
-
 use crate::error::{Error, Result, ensure, error};
+use crate::latch::Latch;
 
 pub(crate) struct KindInfo {
     pub name: &'static str,
@@ -72,7 +71,7 @@ struct Vacancies {
 
 /// Each is null, or the first of its slots, which are never freed.
 static CHUNKS: [AtomicPtr<Slot>; CHUNK_COUNT] = [const { AtomicPtr::new(std::ptr::null_mut()) }; CHUNK_COUNT];
-static VACANCIES: Mutex<Vacancies> = Mutex::new(Vacancies { free: Vec::new(), slots: 0, live: 0 });
+static VACANCIES: Latch<Vacancies> = Latch::new(Vacancies { free: Vec::new(), slots: 0, live: 0 });
 
 #[inline]
 fn slot(index: usize) -> Option<&'static Slot> {
@@ -98,7 +97,7 @@ fn vacant_index() -> Result<usize> {
             Limit,
             "{index} handles are alive, which is the limit; destroy some"
         );
-        if index % CHUNK_SLOTS == 0 {
+        if index.is_multiple_of(CHUNK_SLOTS) {
             let slots =
                 (index..index + CHUNK_SLOTS).map(|index| Slot { index: index as u32, ..Slot::default() });
             CHUNKS[index / CHUNK_SLOTS].store(Vec::from_iter(slots).leak().as_mut_ptr(), Ordering::Release);

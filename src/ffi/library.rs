@@ -1,4 +1,5 @@
 //! Calls about the library as a whole: version, logging and fault injection.
+#![allow(dead_code, reason = "some constants are only for C")]
 
 use std::ffi::{c_char, c_void};
 use std::sync::Arc;

@@ -9,4 +9,4 @@ pub use node::{Node, Op, Place};
 pub(crate) use primitive::primitives;
 pub use primitive::{Class, Primitive, Reduction};
 pub use record::{Number, View};
-pub use sketch::{Capture, Destination, Item, Root, Sketch};
+pub use sketch::{Capture, Destination, Item, Sketch};

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{Primitive, Reduction};
 use crate::device::Span;
 use crate::dtype::DType;
+use crate::latch::Latch;
 use crate::shape::{Axes, Dims, Layout};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -58,7 +58,9 @@ pub struct Node {
     depth: AtomicU32,
     /// The most elements in any stored node that it is computed from.
     largest_source: i64,
-    pub(super) state: Mutex<State>,
+    pub(super) state: Latch<State>,
+    /// Its number in the latest capture that met it.
+    pub(super) number: AtomicU32,
 }
 
 /// Elements in memory.
@@ -89,6 +91,7 @@ impl Place {
 }
 
 impl Node {
+    #[inline]
     pub(super) fn lazy(op: Op, inputs: Inputs, shape: Dims, dtype: DType) -> Arc<Self> {
         let (mut depth, mut largest_source) = (1, 1);
         for input in &inputs {
@@ -103,7 +106,8 @@ impl Node {
             dtype,
             depth: depth.into(),
             largest_source,
-            state: Mutex::new(State::Lazy { op, inputs }),
+            state: Latch::new(State::Lazy { op, inputs }),
+            number: u32::MAX.into(),
         })
     }
 
@@ -114,7 +118,8 @@ impl Node {
             dtype,
             depth: 0.into(),
             largest_source: shape.count(),
-            state: Mutex::new(State::Stored { span, private }),
+            state: Latch::new(State::Stored { span, private }),
+            number: u32::MAX.into(),
         })
     }
 
@@ -126,10 +131,6 @@ impl Node {
     /// free. A broadcast of smaller sources gets more room, since storing it is what fusion avoids.
     pub fn is_overdue(&self) -> bool {
         self.depth() >= 96 && (self.depth() >= 384 || self.shape.count() <= self.largest_source.max(1 << 12))
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.shape.count() as usize * self.dtype.size()
     }
 
     /// From now on the value lies in `span`, and its recipe is forgotten.
@@ -176,6 +177,15 @@ impl Node {
             State::Lazy { op: Op::View(_), inputs } => inputs[0].depth() > 0,
             state => matches!(state, State::Lazy { .. }),
         }
+    }
+
+    /// What has to be stored before it can be read without a kernel.
+    pub fn into_work(self: Arc<Self>) -> Option<Arc<Self>> {
+        let is_view = match &*self.state.lock() {
+            State::Lazy { op: Op::View(_), inputs } => (inputs[0].depth() > 0).then_some(true)?,
+            state => matches!(state, State::Lazy { .. }).then_some(false)?,
+        };
+        Some(if is_view { self.unshaped() } else { self })
     }
 
     /// The node that holds the same bytes in the same order: what a reshape reshapes.

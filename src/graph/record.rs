@@ -5,10 +5,10 @@ use std::sync::Arc;
 use half::{bf16, f16};
 use smallvec::smallvec;
 
-use super::node::Inputs;
 use super::{Class, Node, Op, Primitive, Reduction};
 use crate::dtype::{DType, Lane};
 use crate::shape::{Axes, Dims, Layout};
+use crate::short::Gather;
 
 /// A number from the program, before it has an element type.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,8 +86,7 @@ impl Node {
         let primitive =
             if (primitive, dtype) == (Primitive::Add, DType::Bool) { Primitive::Maximum } else { primitive };
         let dtype = if primitive.class() == Class::Compare { DType::Bool } else { dtype };
-        let mut inputs = Inputs::new();
-        operands.iter().for_each(|&operand| inputs.push(Arc::clone(operand)));
+        let inputs = operands.iter().map(|&operand| Arc::clone(operand)).gather();
         Self::lazy(Op::Apply(primitive), inputs, shape, dtype)
     }
 

@@ -2,15 +2,15 @@
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::node::State;
 use super::{Node, Op, Place};
 use crate::device::Span;
 use crate::dtype::DType;
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, error};
 use crate::shape::{Dims, Layout};
 
 #[derive(Clone, Debug, Eq)]
@@ -66,9 +66,6 @@ pub struct Capture {
     pub nodes: Vec<Option<Arc<Node>>>,
     pub spans: Vec<Option<Span>>,
     pub scalars: Vec<u64>,
-    numbers: FxHashMap<usize, usize>,
-    /// Nodes that wait for their inputs to get numbers.
-    stack: Vec<Arc<Node>>,
 }
 
 fn alignment(span: &Span) -> usize {
@@ -83,12 +80,12 @@ impl Capture {
         self.nodes.clear();
         self.spans.clear();
         self.scalars.clear();
-        self.numbers.clear();
-        self.stack.clear();
     }
 
+    #[inline]
     pub fn number(&self, node: &Arc<Node>) -> Option<usize> {
-        self.numbers.get(&(Arc::as_ptr(node) as usize)).copied()
+        let number = node.number.load(Relaxed) as usize;
+        Arc::ptr_eq(self.nodes.get(number)?.as_ref()?, node).then_some(number)
     }
 
     /// Adds a root, unless it is stored or is one already.
@@ -142,43 +139,36 @@ impl Capture {
         survives
     }
 
-    /// Numbers `root` and all that it needs, inputs first.
-    fn visit(&mut self, root: &Arc<Node>) -> Result<usize> {
-        self.stack.push(Arc::clone(root));
-        while let Some(node) = self.stack.pop() {
-            if self.number(&node).is_some() {
-                continue;
-            }
-            let (mut numbers, state) = (SmallVec::new(), node.state.lock());
-            let (op, span, bits) = match &*state {
-                State::Lost => bail!(
-                    WrongState,
-                    "this value needs memory that a failed assignment has overwritten; compute it afresh"
-                ),
-                State::Stored { span, .. } => {
-                    (Op::Input { alignment: alignment(span) }, Some(span.clone()), 0)
-                }
-                &State::Lazy { op: Op::Scalar(bits), .. } => (Op::Scalar(0), None, bits),
-                State::Lazy { op, inputs } => {
-                    inputs
-                        .iter()
-                        .map_while(|input| self.number(input))
-                        .for_each(|number| numbers.push(number));
-                    if numbers.len() < inputs.len() {
-                        self.stack.push(Arc::clone(&node));
-                        self.stack.extend(inputs[numbers.len()..].iter().rev().cloned());
-                        continue;
-                    }
-                    (op.clone(), None, 0)
-                }
-            };
-            drop(state);
-            self.numbers.insert(Arc::as_ptr(&node) as usize, self.nodes.len());
-            self.sketch.items.push(Item { op, inputs: numbers, shape: node.shape, dtype: node.dtype });
-            self.nodes.push(Some(node));
-            self.spans.push(span);
-            self.scalars.push(bits);
-        }
-        Ok(self.number(root).expect("it has just been visited"))
+    #[inline]
+    fn visit(&mut self, node: &Arc<Node>) -> Result<usize> {
+        self.number(node).map_or_else(|| self.add(node), Ok)
     }
+
+    /// Numbers `node` and all that it needs, inputs first. [`Node::is_overdue`] bounds the recursion.
+    fn add(&mut self, node: &Arc<Node>) -> Result<usize> {
+        let mut numbers = SmallVec::new();
+        let (op, span, bits) = match &*node.state.lock() {
+            State::Lost => return Err(lost()),
+            State::Stored { span, .. } => (Op::Input { alignment: alignment(span) }, Some(span.clone()), 0),
+            &State::Lazy { op: Op::Scalar(bits), .. } => (Op::Scalar(0), None, bits),
+            State::Lazy { op, inputs } => {
+                for input in inputs {
+                    numbers.push(self.visit(input)?);
+                }
+                (op.clone(), None, 0)
+            }
+        };
+        let number = self.nodes.len();
+        node.number.store(number as u32, Relaxed);
+        self.sketch.items.push(Item { op, inputs: numbers, shape: node.shape, dtype: node.dtype });
+        self.nodes.push(Some(Arc::clone(node)));
+        self.spans.push(span);
+        self.scalars.push(bits);
+        Ok(number)
+    }
+}
+
+#[cold]
+fn lost() -> Error {
+    error!(WrongState, "this value needs memory that a failed assignment has overwritten; compute it afresh")
 }

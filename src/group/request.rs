@@ -7,8 +7,8 @@ use super::Group;
 use super::buffer::Buffer;
 use super::control::Need;
 use super::transfers::{Outcome, Transfer};
-use crate::device::{Access, Fence};
-use crate::error::{Result, error};
+use crate::device::Fence;
+use crate::error::Result;
 use crate::wait::Deadline;
 
 pub enum Work {
@@ -20,7 +20,8 @@ pub enum Work {
     Transfer {
         id: u32,
         peer: usize,
-        buffer: Buffer,
+        /// Kept alive and held until the transfer ends.
+        _buffer: Buffer,
     },
 }
 
@@ -46,7 +47,7 @@ impl Request {
         let id = mesh.with_plane(|plane| {
             plane.transfers.start(&mut plane.channels, transfer, peer, &buffer, Arc::clone(&outcome))
         })?;
-        Ok(Self::new(group, Work::Transfer { id, peer, buffer }, outcome))
+        Ok(Self::new(group, Work::Transfer { id, peer, _buffer: buffer }, outcome))
     }
 
     /// Its result, or `None` if it is still under way at the deadline.

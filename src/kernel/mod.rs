@@ -11,6 +11,7 @@ use crate::device::{Access, Device, Queue, Span, Storage, Stream};
 use crate::error::Result;
 use crate::fault::{self, Site};
 use crate::fuse::{Matmul, RowMix, Work};
+use crate::short::Gather;
 
 /// Below this many operations, handing a job to the stream's thread takes longer than doing it.
 const SHORT_JOB: i64 = 1 << 19;
@@ -97,15 +98,10 @@ impl Compiled {
             }
             _ => None,
         };
-        let buffers: SmallVec<[usize; 8]> = reads.iter().chain(writes).map(|span| span.address()).collect();
-        let mut uses: SmallVec<[_; 12]> = reads.iter().map(|span| (&*span.storage, Access::Read)).collect();
-        uses.extend(
-            writes
-                .iter()
-                .map(|span| &span.storage)
-                .chain(&scratch)
-                .map(|storage| (&**storage, Access::Write)),
-        );
+        let buffers: SmallVec<[usize; 8]> = reads.iter().chain(writes).map(|span| span.address()).gather();
+        let written = writes.iter().map(|span| &span.storage).chain(&scratch);
+        let written = written.map(|storage| (&**storage, Access::Write));
+        let uses = reads.iter().map(|span| (&*span.storage, Access::Read)).chain(written).gather::<[_; 12]>();
         let counters = &stream.device().counters;
         stream.enqueue(&uses, |queue| match (&self.0, queue) {
             (Backend::Cpu { work, short }, Queue::Cpu(queue)) => {

@@ -170,7 +170,7 @@ impl SendRules {
         if bit & (ATOMICS | ATOMIC_WRITE) != 0 {
             let address = request.remote_address;
             ensure!(
-                address % 8 == 0,
+                address.is_multiple_of(8),
                 InvalidArgument,
                 "the address {address:#x} of a {} is not a multiple of 8",
                 name()

@@ -4,7 +4,6 @@
 //! is done by a provider, behind the traits of [`provider`].
 
 pub mod abi;
-mod latch;
 mod provider;
 mod work;
 

@@ -200,9 +200,6 @@ pub trait Qp: Object {
     ) -> Result<Option<MappedRegion>> {
         Ok(None)
     }
-    fn peer_is_gone(&self) -> bool {
-        false
-    }
 }
 
 #[cold]

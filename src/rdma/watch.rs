@@ -113,6 +113,7 @@ impl Ledger {
 }
 
 /// A queue's part of the ledger. Dropping it ends the queue's holds.
+#[expect(clippy::redundant_allocation, reason = "the box's address is the queue's identity")]
 pub struct Account(Box<Arc<Nic>>);
 
 impl Account {

@@ -84,11 +84,13 @@ impl Dims {
     }
 }
 
-// These run for every node of every step, and most lists are far shorter than their array.
+// These run for every node of every step, and the derived ones call out of line.
 impl PartialEq for Dims {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        self.len == other.len && self.iter().zip(&other.values).all(|(own, other)| own == other)
+        let differences =
+            self.values.iter().zip(&other.values).fold(0, |bits, (own, other)| bits | own ^ other);
+        self.len == other.len && differences == 0
     }
 }
 
@@ -174,10 +176,6 @@ impl Axes {
 
     pub fn is_empty(self) -> bool {
         self.0 == 0
-    }
-
-    pub fn bits(self) -> u8 {
-        self.0
     }
 
     pub fn iter(self) -> impl DoubleEndedIterator<Item = usize> + Clone {

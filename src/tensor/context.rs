@@ -3,7 +3,6 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::evaluate::Engine;
@@ -11,6 +10,7 @@ use super::handle::Base;
 use crate::device::{Device, Stream};
 use crate::error::Result;
 use crate::graph::{Node, Place};
+use crate::latch::Latch;
 use crate::wait::Deadline;
 
 /// A write that waits for the next evaluation, so that several can share a kernel.
@@ -32,7 +32,7 @@ pub struct Context {
     pub reason: String,
     grad_enabled: AtomicBool,
     pub(super) engine: &'static Engine,
-    pub(super) agenda: Mutex<Agenda>,
+    pub(super) agenda: Latch<Agenda>,
 }
 
 impl Context {
@@ -44,7 +44,7 @@ impl Context {
             reason,
             grad_enabled: AtomicBool::new(true),
             engine,
-            agenda: Mutex::default(),
+            agenda: Latch::default(),
         })
     }
 

@@ -10,6 +10,7 @@ use crate::dtype::{DType, Lane};
 use crate::error::{Error, Result, ensure};
 use crate::graph::{Class, Node, Primitive};
 use crate::shape::{self, Dims};
+use crate::short::Gather;
 
 /// The type of a result, by PyTorch's rule: tensors with axes decide, and then those without and
 /// plain numbers can only lift it from bool to integer, or from integer to float.
@@ -82,8 +83,7 @@ impl Tensor {
         let result = exponent.map(|exponent| vars[0].power(exponent.as_f64()));
         Self::from_var(
             context,
-            result
-                .unwrap_or_else(|| Var::apply(primitive, &vars.iter().collect::<SmallVec<[_; 3]>>(), dtype)),
+            result.unwrap_or_else(|| Var::apply(primitive, &vars.iter().gather::<[_; 3]>(), dtype)),
         )
     }
 

@@ -17,6 +17,7 @@ use crate::fuse::{Buffer, Cache, Plan, Step};
 use crate::graph::{Capture, Node, Sketch};
 use crate::kernel::{self, Compiled};
 use crate::profile;
+use crate::short::Gather;
 
 /// In graph nodes. With their kernels, that is some tens of megabytes.
 const PLAN_CACHE_CAPACITY: usize = 1 << 14;
@@ -124,11 +125,8 @@ impl Run<'_> {
         let capture = &mut engine.capture;
         // Nodes that are not stored would only keep their inputs' memory from being reused.
         let completed = executable.plan.steps.iter().flat_map(|step| &step.completes);
-        let mut nodes = completed
-            .map(|&(item, _)| capture.nodes[item].take())
-            .collect::<SmallVec<[_; 8]>>()
-            .into_iter()
-            .flatten();
+        let mut nodes =
+            completed.map(|&(item, _)| capture.nodes[item].take()).gather::<[_; 8]>().into_iter().flatten();
         capture.nodes.clear();
         for (step, compiled) in executable.plan.steps.iter().zip(&executable.steps) {
             self.launch(step, compiled, capture)?;
@@ -168,10 +166,9 @@ impl Run<'_> {
                 capture.spans[number] = Some(Span::whole(storage));
             }
         }
-        let spans = |buffers: &[Buffer]| {
-            buffers.iter().map(|&buffer| self.span(buffer, capture)).collect::<SmallVec<[_; 8]>>()
-        };
-        let scalars: SmallVec<[u64; 8]> = step.scalars.iter().map(|&item| capture.scalars[item]).collect();
+        let spans =
+            |buffers: &[Buffer]| buffers.iter().map(|&buffer| self.span(buffer, capture)).gather::<[_; 8]>();
+        let scalars: SmallVec<[u64; 8]> = step.scalars.iter().map(|&item| capture.scalars[item]).gather();
         // SAFETY: the plan was made for this device and for a sketch with these sizes and alignments.
         unsafe { compiled.launch(stream, &spans(&step.reads), &spans(&step.writes), &scalars) }?;
         self.overwrote |= step.writes.iter().any(|buffer| matches!(buffer, Buffer::Destination(_)));
@@ -221,18 +218,16 @@ impl Context {
             let expected = std::mem::take(&mut self.agenda.lock().expected);
             expected.iter().filter_map(|base| base.upgrade()?.lazy_node()).for_each(|node| nodes.push(node));
         }
-        self.store(Self::unreadable(&mut nodes))
+        self.store(&Self::unreadable(nodes))
     }
 
-    fn unreadable(nodes: &mut Nodes) -> &[Arc<Node>] {
-        nodes.retain(|node| node.needs_work());
-        nodes.iter_mut().filter(|node| node.as_view().is_some()).for_each(|node| *node = node.unshaped());
-        nodes
+    fn unreadable(nodes: Nodes) -> Nodes {
+        nodes.into_iter().filter_map(Node::into_work).gather()
     }
 
     fn lazy_nodes(&self, tensors: &[&Tensor]) -> Result<Nodes> {
         tensors.iter().try_for_each(|tensor| tensor.check_device(self))?;
-        Ok(tensors.iter().filter_map(|tensor| tensor.base.lazy_node()).collect())
+        Ok(tensors.iter().filter_map(|tensor| tensor.base.lazy_node()).gather())
     }
 
     /// Enqueues `tensors` in one plan with pending gradients and deferred assignments.
@@ -269,7 +264,7 @@ impl Context {
             overwrote: false,
             borrowed: Vec::new(),
         };
-        run.capture(&mut capture, Self::unreadable(&mut nodes))?;
+        run.capture(&mut capture, &Self::unreadable(nodes))?;
         for (root, Assignment { place, .. }) in agenda.assignments.iter().enumerate() {
             capture.find_aliases(root, place, &Watch::of(&place.span).readers(&place.span.bytes));
         }

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
-
 use super::Context;
 use super::watch::Watch;
 use crate::autograd::{Evaluator, Tape, Var};
@@ -12,6 +10,7 @@ use crate::device::{Access, Device, Span};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::graph::{Node, Number, Place};
+use crate::latch::Latch;
 use crate::shape::{Dims, Layout};
 
 enum Contents {
@@ -21,15 +20,15 @@ enum Contents {
 }
 
 /// What a tensor shares with its views.
-pub(super) struct Base(Mutex<Contents>);
+pub(super) struct Base(Latch<Contents>);
 
 impl Base {
     pub fn value(node: Arc<Node>) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Contents::Value(node))))
+        Arc::new(Self(Latch::new(Contents::Value(node))))
     }
 
     pub fn memory(place: Place) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Contents::Memory(Box::new(place), 0, Weak::new()))))
+        Arc::new(Self(Latch::new(Contents::Memory(Box::new(place), 0, Weak::new()))))
     }
 
     /// Its value, as long as it has no memory of its own.
@@ -115,7 +114,7 @@ pub struct Tensor {
     pub(super) window: Option<Box<Layout>>,
     /// A number that takes the type of the tensor that it meets.
     pub(super) literal: Option<Number>,
-    pub(super) notes: Mutex<Notes>,
+    pub(super) notes: Latch<Notes>,
 }
 
 impl Tensor {
@@ -126,7 +125,7 @@ impl Tensor {
         dtype: DType,
         tape: Option<Arc<Tape>>,
     ) -> Self {
-        let notes = Mutex::new(Notes { tape, ..Notes::default() });
+        let notes = Latch::new(Notes { tape, ..Notes::default() });
         Self { context: Arc::clone(context), shape, dtype, base, window: None, literal: None, notes }
     }
 

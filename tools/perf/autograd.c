@@ -180,9 +180,14 @@ static double measure(gpurdma_context *context, const char *name, const workload
   char pattern[256];
   autograd_describe(work, pattern, sizeof pattern);
   report.floor_us = strcmp(name, "tiny") ? report.bytes / copy_rate : 0;
-  const char *keys[] = {"launches", "compilations", "first_us", "queued_us", "extra_bytes", sweep ? "pattern" : NULL};
-  double numbers[] = {after.launches - before.launches, after.compilations - before.compilations, first_us, queued_us,
-                      spare_bytes, 0};
+  const char *keys[] = {"launches",  "compilations", "first_us",
+                        "queued_us", "extra_bytes",  sweep ? "pattern" : NULL};
+  double numbers[] = {after.launches - before.launches,
+                      after.compilations - before.compilations,
+                      first_us,
+                      queued_us,
+                      spare_bytes,
+                      0};
   for (size_t i = 0; i < COUNT(keys); i++) report.more[i].key = keys[i], report.more[i].number = numbers[i];
   report.more[COUNT(keys) - 1].text = pattern;
   perf_report(&report);

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult, CUstream};
 use parking_lot::{RwLock, RwLockReadGuard};
@@ -113,9 +114,14 @@ impl Stream {
     }
 
     pub fn is_idle(&self) -> Result<bool> {
+        self.is_idle_within(Duration::ZERO)
+    }
+
+    /// Looks at least once. The wait must be short, since it holds up [`Stream::detach`].
+    pub fn is_idle_within(&self, wait: Duration) -> Result<bool> {
         let (_current, stream) = (self.gpu.make_current_beside_captures()?, self.uncaptured()?);
         // SAFETY: the stream is valid and its context is current.
-        is_done(unsafe { sys::cuStreamQuery(stream.raw()) }, "cuStreamQuery")
+        Deadline::after(wait).poll(|| is_done(unsafe { sys::cuStreamQuery(stream.raw()) }, "cuStreamQuery"))
     }
 
     pub fn record(&self) -> Result<Event> {

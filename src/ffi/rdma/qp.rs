@@ -164,10 +164,10 @@ pub unsafe extern "C" fn gpurdma_qp_modify(
     forbidden: Option<&mut u32>,
 ) -> gpurdma_status {
     guard(|| {
-        // SAFETY: the header asks for a valid struct.
         let read = || {
-            args::required((!attributes.is_null()).then_some(()), "attributes")
-                .and_then(|()| unsafe { args::options(attributes) })
+            args::required((!attributes.is_null()).then_some(()), "attributes")?;
+            // SAFETY: the header asks for a valid struct.
+            unsafe { args::options(attributes) }
         };
         modify(qp, read, [missing, forbidden])
     })

@@ -57,9 +57,8 @@ impl Run<'_> {
         let (mut arrival, mut message) = (self.receive(peer, None)?, [0_u8; Frame::INLINE]);
         let payload = arrival.payload().clipped(0, message.len());
         // SAFETY: the array outlives the copy.
-        self.mesh
-            .copier
-            .copy(payload, unsafe { Bytes::new(message.as_mut_ptr() as usize, payload.len(), false) })?;
+        let target = unsafe { Bytes::new(message.as_mut_ptr() as usize, payload.len(), false) };
+        self.mesh.copier.copy(payload, target)?;
         let Some((&offset, descriptor)) = message[..payload.len()].split_first_chunk() else {
             return otherwise.ok_or_else(|| error!(Format, "rank {peer} sent a malformed step"));
         };

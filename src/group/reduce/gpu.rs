@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Fold, Reduction};
 use crate::device::{Memory, Span, Storage, Stream};
-use crate::dtype::{DType, Lane};
+use crate::dtype::Lane;
 use crate::error::Result;
 use crate::fuse::{Instruction, Kernel, Operand, Output, Value, Work};
 use crate::graph::Primitive;

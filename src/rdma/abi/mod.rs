@@ -3,6 +3,7 @@
 //!
 //! The `///` comments here become the header's.
 #![allow(non_camel_case_types)]
+#![allow(dead_code, reason = "some constants are only for C")]
 
 mod nic;
 

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::bell::Alarm;
 use super::engine::Pair;
 use crate::error::Result;
-use crate::rdma::latch::Latch;
+use crate::latch::Latch;
 use crate::rdma::provider::{self, Object};
 use crate::rdma::{Completion, Kind};
 

@@ -16,8 +16,8 @@ use super::responder::{Inbound, Responder};
 use super::service::{Next, TICK};
 use crate::device::cpu;
 use crate::error::Result;
+use crate::latch::Latch;
 use crate::rdma::abi::*;
-use crate::rdma::latch::Latch;
 use crate::rdma::{Attributes, Completion, QpType};
 
 pub type Pair = Latch<Engine>;
@@ -88,7 +88,6 @@ pub struct Engine {
     is_wound_up: bool,
     /// Whether a completion queue has stopped polling it.
     is_dormant: bool,
-    pub peer_is_gone: bool,
     last_poll: Option<Instant>,
     last_traffic: Instant,
     last_bulk: Option<Instant>,
@@ -110,7 +109,6 @@ impl Engine {
             link: None,
             is_wound_up: false,
             is_dormant: false,
-            peer_is_gone: false,
             last_poll: None,
             last_traffic: now,
             last_bulk: None,
@@ -258,7 +256,7 @@ impl Engine {
         self.responder.reset();
         self.context.attributes =
             Attributes { capacity: self.context.attributes.capacity, ..Default::default() };
-        (self.link, self.is_wound_up, self.peer_is_gone) = (None, false, false);
+        (self.link, self.is_wound_up) = (None, false);
     }
 
     /// Returns a loan that has ended, for the caller to unmap outside the latch.
@@ -311,7 +309,6 @@ impl Engine {
             Some(outbound) => is_ours && !outbound.channel.is_closed(),
             None => self.responder.inbounds.iter().any(is_cut_off),
         };
-        self.peer_is_gone |= is_ours;
         self.advance_all();
         self.responder.prune();
         let context = &mut self.context;

@@ -15,8 +15,8 @@ use super::receives::Srq;
 use super::responder::Responder;
 use crate::device::Device;
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::latch::Latch;
 use crate::rdma::abi::*;
-use crate::rdma::latch::Latch;
 use crate::rdma::provider::{self, Bind, Object, QpQueues, own};
 use crate::rdma::transition::state_name;
 use crate::rdma::{Attributes, Capacity, Kind, QpOptions, QpType, ReceiveRequest, RemoteRegion, SendRequest};
@@ -216,9 +216,5 @@ impl provider::Qp for Qp {
             Ok(answer.is_some())
         })?;
         answer.ok_or_else(|| deadline.missed("the peer to share a region"))
-    }
-
-    fn peer_is_gone(&self) -> bool {
-        self.pair.lock().peer_is_gone
     }
 }

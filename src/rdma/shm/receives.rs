@@ -7,8 +7,8 @@ use smallvec::SmallVec;
 
 use super::hub::Hub;
 use crate::error::Result;
+use crate::latch::Latch;
 use crate::rdma::abi::GPURDMA_EVENT_SRQ_LIMIT;
-use crate::rdma::latch::Latch;
 use crate::rdma::provider::{self, Object, queue_full};
 use crate::rdma::{Buffer, ReceiveRequest};
 

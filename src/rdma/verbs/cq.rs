@@ -13,8 +13,8 @@ use super::card::Card;
 use super::lane::{LANE_TAG, Lane, MOST_LANES, Pool};
 use crate::error::{Error, Result, ensure, error};
 use crate::fault::{self, Site};
+use crate::latch::Latch;
 use crate::rdma::abi::*;
-use crate::rdma::latch::Latch;
 use crate::rdma::provider::{self, Object};
 use crate::rdma::work::completion_opcode;
 use crate::rdma::{Completion, CqOptions, Kind};
@@ -150,11 +150,11 @@ impl Cq {
             create,
             destroyer!(ibv_destroy_cq),
         )?;
-        // SAFETY: completions are plain structs.
         let state = Latch::new(State {
             sources: Sources { is_soft_roce: card.is_soft_roce(), ..Sources::default() },
             backlog: VecDeque::new(),
             is_plain: !is_extended,
+            // SAFETY: completions are plain structs.
             scratch: unsafe { blank() },
         });
         Ok(Self(Arc::new(Shared {

@@ -7,7 +7,7 @@
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::rdma::latch::Latch;
+use crate::latch::Latch;
 
 /// The top 12 bits of the ids of a queue pair's requests. Then come the lane's index and a count.
 pub const LANE_TAG: u32 = 0xfa5 << 20;

@@ -11,7 +11,7 @@ use super::lane::{Pool, Slot};
 use super::send::{accepted, refusal};
 use crate::error::Result;
 use crate::fault::{self, Site};
-use crate::rdma::latch::Latch;
+use crate::latch::Latch;
 use crate::rdma::provider::{self, Object, own, queue_full};
 use crate::rdma::{ReceiveRequest, SrqOptions};
 

@@ -10,8 +10,8 @@ use super::lane::Slot;
 use super::request::{add_buffer, add_operation, fill, new_chain};
 use crate::error::{Error, Result, error};
 use crate::fault::{self, Site};
+use crate::latch::Latch;
 use crate::rdma::abi::*;
-use crate::rdma::latch::Latch;
 use crate::rdma::provider::{Bind, queue_full};
 use crate::rdma::{QpType, SendRequest};
 

@@ -153,6 +153,7 @@ fn for_seeds(
     elements: f64,
     check: fn(&Arc<Context>, &mut Rng, f64),
 ) {
+    let seeds = seeds.start..seeds.end * crate::settings::test_rounds();
     let next = AtomicU64::new(seeds.start);
     let work = || {
         let context = context_on(device);

@@ -8,5 +8,5 @@ mod executable;
 mod translate;
 
 pub use encode::Loop;
-pub use executable::{Entry, Executable};
+pub use executable::Executable;
 pub use translate::{can_translate, translate};

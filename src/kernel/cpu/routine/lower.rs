@@ -12,7 +12,7 @@ use crate::kernel::cpu::isa::Level;
 use crate::kernel::cpu::op::{Extent, Op};
 use crate::kernel::cpu::partials::Partials;
 use crate::kernel::cpu::pattern::Pattern;
-use crate::kernel::cpu::prefetch::{self, Lines};
+use crate::kernel::cpu::prefetch;
 use crate::kernel::cpu::reduce::Reducer;
 use crate::kernel::cpu::schedule::{Schedule, as_stored, memory_order};
 use crate::kernel::cpu::step::{Action, FIRST_STREAM, Home, Tile};

@@ -125,22 +125,18 @@ fn check_f32(arguments: &[f32]) -> [f64; BOUNDS.len()] {
     })
 }
 
+/// With 16411 rounds it takes every argument.
 #[test]
 fn f32_functions_keep_their_bounds() {
-    check_f32(&special().chain((0..=u32::MAX).step_by(16_411).map(f32::from_bits)).collect::<Vec<_>>());
-}
-
-#[test]
-#[ignore = "needs a release build and half an hour of processor time"]
-fn f32_functions_keep_their_bounds_for_every_argument() {
-    let worst = Mutex::new([0.0_f64; BOUNDS.len()]);
-    let check = |high: usize| {
-        let errors =
-            check_f32(&(0..1 << 14).map(|low| f32::from_bits((high as u32) << 14 | low)).collect::<Vec<_>>());
+    let worst = Mutex::new(check_f32(&special().collect::<Vec<_>>()));
+    let step = 16_411_usize.div_ceil(crate::settings::test_rounds() as usize);
+    let check = |batch: usize| {
+        let bits = (batch << 14..(batch + 1) << 14).filter_map(|at| u32::try_from(at * step).ok());
+        let errors = check_f32(&bits.map(f32::from_bits).collect::<Vec<_>>());
         worst.lock().iter_mut().zip(errors).for_each(|(worst, error)| *worst = worst.max(error));
         Ok(())
     };
-    pool::for_each(1 << 18, &check).unwrap();
+    pool::for_each((1_usize << 18).div_ceil(step), &check).unwrap();
     println!("{:.3?}", BOUNDS.iter().map(|bound| bound.0).zip(worst.into_inner()).collect::<Vec<_>>());
 }
 

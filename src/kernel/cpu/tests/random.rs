@@ -185,9 +185,8 @@ fn compare(seed: u64, mut sketch: Sketch, level: Level, grain: Grain) {
     }
 }
 
-/// GPURDMA_TEST_ROUNDS multiplies the number of cases.
 fn seeds(first: u64, count: u64) -> std::ops::Range<u64> {
-    first..first + count * crate::settings::number("GPURDMA_TEST_ROUNDS").unwrap().unwrap_or(1)
+    first..first + count * crate::settings::test_rounds()
 }
 
 #[test]

@@ -1,7 +1,7 @@
-//! The lock of the posting and polling paths.
+//! The lock of the hot paths, for work that does not block.
 //!
-//! Releasing it is a plain store. A mutex that can park needs a second locked instruction, which
-//! would stall until the message just written has reached the peer's cache line.
+//! Releasing it is a plain store. A mutex that can park needs a second locked instruction, which doubles
+//! the cost, and after a post would stall until the message has reached the peer's cache line.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
@@ -22,8 +22,12 @@ unsafe impl<T: Send> Sync for Latch<T> {}
 pub struct Held<'a, T>(&'a Latch<T>);
 
 impl<T> Latch<T> {
-    pub fn new(value: T) -> Self {
+    pub const fn new(value: T) -> Self {
         Self { held: AtomicBool::new(false), wanted: AtomicBool::new(false), value: UnsafeCell::new(value) }
+    }
+
+    pub fn get_mut(&mut self) -> &mut T {
+        self.value.get_mut()
     }
 
     #[inline(always)]
