@@ -142,7 +142,10 @@ impl<'a> Survey<'a> {
             self.provider == Some(*provider) || peers.any(|peer| self.provider_for(peer) == *provider)
         };
         let open = |provider| {
-            Nic::open(&NicChoice { provider: Some(provider), near: Some(self.device), ..Default::default() })
+            let choice =
+                NicChoice { provider: Some(provider), near: Some(self.device), ..Default::default() };
+            let nic = Nic::open(&choice)?;
+            if provider == Provider::Verbs { nic.try_connection().map(|()| nic) } else { Ok(nic) }
         };
         let nics = [Provider::Shm, Provider::Verbs]
             .into_iter()

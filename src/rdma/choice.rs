@@ -143,7 +143,7 @@ impl NicChoice {
             // Only a card that is absent or down lets auto go on to shm.
             let status = obstacles.iter().map(Error::status).find(|&status| status != Status::Unavailable);
             let obstacles: Vec<_> = obstacles.iter().map(Error::to_string).collect();
-            let message = format_args!("no RDMA card is usable ({})", obstacles.join("; "));
+            let message = format!("no RDMA card is usable ({})", obstacles.join("; "));
             return Err(Error::new(status.unwrap_or(Status::Unavailable), message));
         };
         let reason = match (count, self.near.filter(|_| gpu.is_some())) {

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use super::abi::*;
 use super::qp::check_mask;
 use super::transition::{Names, check_values, rule, state_name};
-use super::{Address, AddressHandle, Attributes, Nic, Provider, QpType, QueuePair, Route};
+use super::{
+    Address, AddressHandle, Attributes, CompletionQueue, CqOptions, Domain, Nic, Provider, QpOptions, QpType,
+    QueuePair, Queues, Route,
+};
 use crate::error::{Result, ensure};
 
 /// A lost packet is sent again after 0.54 s.
@@ -20,6 +23,13 @@ const HOP_LIMIT: u32 = 64;
 const WAY: [u32; 4] = [GPURDMA_QP_RESET, GPURDMA_QP_INIT, GPURDMA_QP_RTR, GPURDMA_QP_RTS];
 
 impl Nic {
+    /// Fails on cards that open but make no reliable connection by address, such as EFA and iWARP.
+    pub fn try_connection(self: &Arc<Self>) -> Result<()> {
+        let (domain, completions) = (Domain::new(self)?, CompletionQueue::new(self, &CqOptions::default())?);
+        let pair = QueuePair::new(&domain, &Queues::both(&completions), &QpOptions::default())?;
+        pair.connect(&pair.address()?, &Attributes::default())
+    }
+
     pub fn route_to(&self, peer: &Address) -> Result<Route> {
         let (ours, theirs) = (self.provider().name(), peer.provider.name());
         ensure!(
@@ -43,8 +53,7 @@ impl Nic {
             own.index,
             peer.gid
         );
-        let in_subnet = link == GPURDMA_LINK_INFINIBAND && peer.lid != 0 && gid[..8] == own.gid[..8];
-        let gid = if in_subnet { [0; 16] } else { gid };
+        // Even within an InfiniBand subnet, since some ports, such as virtual ones, insist on the GID.
         Ok(Route {
             gid,
             port,

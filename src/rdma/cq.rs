@@ -13,7 +13,8 @@ use super::{Completion, CqOptions, Kind, Nic};
 use crate::error::{Result, ensure};
 use crate::wait::Deadline;
 
-const FIRST_DEPTH: u32 = 256;
+/// Room for several queue pairs, since some drivers cannot resize a queue.
+const FIRST_DEPTH: u32 = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Room {
@@ -69,7 +70,8 @@ impl CompletionQueue {
         );
         if taken + entries > room.depth {
             let depth = (taken + entries).max(room.depth.saturating_mul(2)).min(most);
-            self.inner.resize(depth)?;
+            let remedy = "the completion queue cannot grow; give it its depth when you create it";
+            self.inner.resize(depth).map_err(|cause| cause.context(remedy))?;
             room.depth = depth;
         }
         room.reserved += entries;

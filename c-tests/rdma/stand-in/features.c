@@ -50,10 +50,21 @@ static void infiniband_routes_by_lid_and_not_to_ethernet(void) {
   stand_in_card.is_infiniband = true;
   open_both(NULL, NULL);
   QUERY(gpurdma_qp_attributes, now, gpurdma_qp_query_attributes(a.qp, GPURDMA_ATTR_ROUTE, &now));
-  CHECK(now.route.lid == 7 && now.route.port == 2 && is_zero(now.route.gid, 16));
+  CHECK(now.route.lid == 7 && now.route.port == 2 && !is_zero(now.route.gid, 16));
   FAILS(gpurdma_qp_connect(a.qp, &ethernet, NULL), MISMATCH, "InfiniBand");
   close_both();
   stand_in_card.is_infiniband = false;
+}
+
+static void mlx5_does_not_scatter_from_its_completions(void) {
+  for (int is_mlx5 = 1; is_mlx5 >= 0; is_mlx5--) {
+    stand_in_card.is_mlx5 = is_mlx5;
+    a = end_open(0);
+    stand_in_card.pairs_without_scatter = 0;
+    a.qp = new_qp(&a, NULL);
+    CHECK(stand_in_card.pairs_without_scatter == is_mlx5);
+    end_close(&a);
+  }
 }
 
 static void a_route_that_times_out_names_both_ends(void) {
@@ -197,6 +208,7 @@ int main(int argc, char **argv) {
       CASE(auto_takes_the_fastest_active_port_and_the_routable_v2_gid),
       CASE(options_and_variables_override_the_choice),
       CASE(infiniband_routes_by_lid_and_not_to_ethernet),
+      CASE(mlx5_does_not_scatter_from_its_completions),
       CASE(a_route_that_times_out_names_both_ends),
       CASE(auto_is_extended_where_the_driver_can),
       CASE(xrc_reaches_the_shared_queue_that_it_names),

@@ -14,6 +14,8 @@ extern struct stand_in_card {
   /* Set by tests. */
   const char *sysfs;
   bool lacks_extended_pairs, lacks_dma_buf, lacks_peer_memory, is_infiniband, fails_polls;
+  bool is_mlx5;
+  int pairs_without_scatter;
   int refuses_request;                        /* from 1: that request of the next post fails */
   void (*copy)(void *, const void *, size_t); /* how the card moves bytes */
   uintptr_t gpu_memory;                       /* what only peer memory can register */

@@ -93,7 +93,7 @@ fn request_id(peer: usize, sequence: usize) -> u64 {
 }
 
 impl Fabric {
-    fn open(nic: &Arc<Nic>, mailbox: &Arc<Storage>, inbox: &Slots) -> Result<Self> {
+    fn open(nic: &Arc<Nic>, mailbox: &Arc<Storage>, inbox: &Slots, peers: usize) -> Result<Self> {
         let domain = Domain::new(nic)?;
         let register =
             |storage: &Arc<Storage>, access| Region::new(&domain, Span::whole(Arc::clone(storage)), access);
@@ -103,7 +103,10 @@ impl Fabric {
             register(gpu, GPURDMA_ACCESS_ALL).inspect_err(|cause| log::warn!("{cause}")).ok()
         }));
         let (completions, mailbox) = (
-            CompletionQueue::new(nic, &CqOptions::default())?,
+            CompletionQueue::new(
+                nic,
+                &CqOptions { depth: (2 * QUEUE_DEPTH * peers) as _, ..Default::default() },
+            )?,
             register(mailbox, GPURDMA_ACCESS_LOCAL_WRITE)?,
         );
         Ok(Self { domain, completions, mailbox, inboxes, outbox: None })
@@ -123,8 +126,13 @@ impl QueuePairWire {
     ) -> Result<Self> {
         let (rank, size) = (control.rank, control.size());
         let mailbox = Storage::idle(Device::cpu(), cell(size, false, 0).start)?;
-        let fabrics =
-            nics.iter().map(|nic| Fabric::open(nic, &mailbox, inbox)).collect::<Result<Vec<_>>>()?;
+        let peers_on = |nic: &Nic| {
+            (0..size).filter(|&peer| peer != rank && provider_for(peer) == nic.provider()).count()
+        };
+        let fabrics = nics
+            .iter()
+            .map(|nic| Fabric::open(nic, &mailbox, inbox, peers_on(nic)))
+            .collect::<Result<Vec<_>>>()?;
         let mut pairs = Vec::new();
         for peer in (0..size).filter(|&peer| peer != rank) {
             let index = nics

@@ -42,6 +42,9 @@ fn register_on_gpu(domain: *mut ibv_pd, gpu: &Gpu, span: &Span, access: u32) -> 
     register_dma_buf(domain, gpu, span, access).map(|raw| (raw, GPURDMA_PATH_DMA_BUF)).or_else(|first| {
         log::info!("no dma-buf, so trying peer memory: {first}");
         register_plainly(domain, span, access).map(|raw| (raw, GPURDMA_PATH_PEER_MEMORY)).map_err(|second| {
+            if access & GPURDMA_ACCESS_WINDOW_BIND != 0 {
+                return error!(Unsupported, "a dma-buf takes no windows, and peer memory failed ({second}); leave out WINDOW_BIND, or load nvidia-peermem");
+            }
             error!(
                 Unsupported,
                 "the card cannot reach GPU memory, neither as a dma-buf ({first}) nor as peer memory ({second}); use \

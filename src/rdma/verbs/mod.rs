@@ -6,6 +6,7 @@
 mod call;
 mod convert;
 mod lane;
+mod mlx5;
 mod request;
 
 mod gpu;

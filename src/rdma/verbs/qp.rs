@@ -101,7 +101,7 @@ fn create(
     // SAFETY: the objects that it names are live.
     let raw = Owned::create(
         action,
-        || unsafe { sys::ibv_create_qp_ex(card.raw(), &mut wanted) },
+        || unsafe { super::mlx5::create_qp(card.raw(), &mut wanted) },
         destroyer!(ibv_destroy_qp),
     );
     let explain = |cause: Error| match cause.status() {

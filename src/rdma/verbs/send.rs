@@ -343,7 +343,10 @@ impl SendQueue {
                     request.remote_number,
                     request.remote_qkey,
                 ),
-                QpType::XrcSend => sys::ibv_wr_set_xrc_srqn(pair, request.remote_number),
+                // An invalidation takes no further calls.
+                QpType::XrcSend if request.opcode != GPURDMA_WR_INVALIDATE => {
+                    sys::ibv_wr_set_xrc_srqn(pair, request.remote_number)
+                }
                 _ => {}
             }
             match request.list() {
