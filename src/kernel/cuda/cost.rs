@@ -295,6 +295,8 @@ impl<'a> Model<'a> {
         ];
         // A soft maximum, since they overlap only in part. The last wave leaves the machine half idle.
         let overlapped = limits.iter().map(|limit| limit.powi(3) * limit.sqrt()).sum::<f64>().powf(1.0 / 3.5);
-        overlapped * (1.0 + 0.81 / waves) + demand.fold_ns()
+        // Long kernels are slow to compile, and the estimate is least sure of them.
+        let caution = 1.0 + 0.08 * (demand.statements / MOST_STATEMENTS).powi(3);
+        overlapped * (1.0 + 0.81 / waves) * caution + demand.fold_ns()
     }
 }

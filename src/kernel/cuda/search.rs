@@ -148,7 +148,11 @@ pub fn choose(kernel: &Kernel, multiprocessors: u32) -> Tiling {
     if small {
         return plain(&search, kernel);
     }
-    let descents = (0..shape.len()).map(|loop_axis| search.descend(search.start(loop_axis)));
+    // A loop has a fixed cost, so a descent would seldom begin one.
+    let looping =
+        |start| (0..2).fold(start, |tiling, _| search.turned(tiling, Knob::Trips, true).unwrap_or(tiling));
+    let starts = (0..shape.len()).map(|loop_axis| search.start(loop_axis));
+    let descents = starts.flat_map(|start| [start, looping(start)]).map(|start| search.descend(start));
     let mut tiling = descents.min_by(|a, b| a.0.total_cmp(&b.0)).expect("a kernel has an axis").1;
     // The same number of blocks, evenly filled at the true size.
     let axis = tiling.loop_axis;
