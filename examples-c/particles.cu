@@ -87,7 +87,7 @@ static Lane make_lane(gpurdma_context *context) {
 // Queues the copy in, the kernel and the copy out. None of it waits.
 static void start_batch(const Lane &lane) {
   Particles *device;
-  TRY(gpurdma_exchange_to_device_async(lane.exchange, lane.stream));
+  TRY(gpurdma_exchange_to_device_async(lane.exchange, lane.stream, 0));
   TRY(gpurdma_exchange_lend(lane.exchange, lane.stream, GPURDMA_LOAN_MUTABLE, (void **)&device, nullptr));
   swing<<<(COUNT + 255) / 256, 256, 0, lane.cuda_stream>>>(device);
   if (cudaError_t error = cudaGetLastError()) fail(cudaGetErrorString(error));

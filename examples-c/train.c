@@ -28,7 +28,7 @@ static share load_share(gpurdma_context *context, gpurdma_scope *scope, table al
   TRY(gpurdma_exchange_host(exchange, (void **)&host));
   TRY(gpurdma_archive_read(all.file, all.x, first * x_row, rows * x_row, host->x));
   TRY(gpurdma_archive_read(all.file, all.y, first * y_row, rows * y_row, host->y));
-  TRY(gpurdma_exchange_to_device(exchange, GPURDMA_TIMEOUT_DEFAULT));
+  TRY(gpurdma_exchange_to_device(exchange, 0, GPURDMA_TIMEOUT_DEFAULT));
   share mine = {
       gpurdma_op_from_exchange(scope, exchange, 0, GPURDMA_SIDE_DEVICE, GPURDMA_F32,
                                GPURDMA_DIMS(rows, 1, all.columns)),
@@ -96,6 +96,7 @@ int main(int argc, char **argv) {
     }
     if (step == 1 || step == 10 || step % 100 == 0 || step == flags.steps) {
       double value = sum_over_ranks(s, group, loss);
+      if (!isfinite(value)) DIE(NOT_FINITE, step);
       if (me.rank == 0) printf("step %ld loss %.6f\n", step, value);
     }
     for (int i = 0; i < PARAMETERS && step < flags.steps; i++) {

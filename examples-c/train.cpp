@@ -2,6 +2,7 @@
 // hand.
 //
 //   logits[n,k] = b[k] - sum over d of ((x[n,d] - mu[k,d]) / s[k,d])^2
+#include <cmath>
 #include <gpurdma.hpp>
 
 #include "train_input.h"
@@ -25,7 +26,7 @@ static Share load_share(const Context &context, const Group &group, const table 
   check(gpurdma_archive_read(all.file, all.x, first * x_row, rows * x_row, host->x));
   check(gpurdma_archive_read(all.file, all.y, first * y_row, rows * y_row, host->y));
   OnDevice<Rows> device = std::move(host).to_device();
-  return {from_exchange(context, device, 0, {rows, 1, all.columns}),
+  return {from_exchange(context, device, 0, {rows, 1, all.columns}, GPURDMA_F32),
           from_exchange(context, device, 1, rows, GPURDMA_I64)};
 }
 
@@ -69,6 +70,7 @@ int main(int, char **argv) try {
     }
     if (step == 1 || step == 10 || step % 100 == 0 || step == flags.steps) {
       double value = sum_over_ranks(loss);  // from before the update, since tensors are values
+      if (!std::isfinite(value)) DIE(NOT_FINITE, step);
       if (prints) printf("step %ld loss %.6f\n", step, value);
     }
   }

@@ -18,8 +18,12 @@ typedef struct {
   double rate;
 } settings;
 
+#define NOT_FINITE "the loss at step %ld is not finite; lower --lr, or look for NaN in the data"
+
 static inline settings parse_flags(char **argv) {
-  const char *usage = "usage: train [--data FILE] [--steps S] [--lr L]";
+  const char *usage =
+      "usage: train [--data FILE] [--steps S] [--lr L]\n"
+      "FILE is safetensors with x_train [N,D] f32, y_train [N] i64, and likewise x_test and y_test.";
   settings chosen = {"examples-c/data/digits.safetensors", 300, 0.2};
   for (char **next = argv + 1; *next; next++) {
     if (!strcmp(*next, "--help") || !strcmp(*next, "-h")) puts(usage), exit(0);

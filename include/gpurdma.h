@@ -146,12 +146,17 @@ struct DLManagedTensorVersioned;
 /**
  * As the `peer` of a messenger's receive.
  */
-#define GPURDMA_ANY_RANK 4294967295
+#define GPURDMA_MESSENGER_ANY_RANK 4294967295
 
 /**
  * The library's own threads may call the messenger, at any time.
  */
 #define GPURDMA_MESSENGER_ANY_THREAD 1
+
+/**
+ * As the `count` of a payload in an exchange.
+ */
+#define GPURDMA_COUNT_ALL 18446744073709551615ull
 
 /**
  * Compare-and-swap and fetch-and-add.
@@ -1085,9 +1090,10 @@ typedef struct gpurdma_context_options {
    */
   void *cuda_stream;
   /**
-   * Bounds the waits of calls that take no time-out. 0 is GPURDMA_TIMEOUT_MS, or five minutes.
+   * Bounds the waits of calls that take no time-out. 0 and GPURDMA_TIMEOUT_DEFAULT
+   * stand for GPURDMA_TIMEOUT_MS, or five minutes.
    */
-  uint64_t timeout_ms;
+  int64_t timeout_ms;
   /**
    * GPURDMA_CONTEXT_* flags.
    */
@@ -1411,9 +1417,10 @@ typedef struct gpurdma_nic_options {
    */
   uint32_t flags;
   /**
-   * The time-out of all that is made from it. 0 is GPURDMA_TIMEOUT_MS, or five minutes.
+   * The time-out of all that is made from it. 0 and GPURDMA_TIMEOUT_DEFAULT
+   * stand for GPURDMA_TIMEOUT_MS, or five minutes.
    */
-  uint64_t timeout_ms;
+  int64_t timeout_ms;
 } gpurdma_nic_options;
 
 /**
@@ -2553,9 +2560,10 @@ typedef struct gpurdma_group_options {
    */
   gpurdma_engine engine;
   /**
-   * How long joining, or any step of an operation, waits. 0 is GPURDMA_TIMEOUT_MS, or five minutes.
+   * How long joining, or any step of an operation, waits. 0 and GPURDMA_TIMEOUT_DEFAULT
+   * stand for GPURDMA_TIMEOUT_MS, or five minutes.
    */
-  uint64_t timeout_ms;
+  int64_t timeout_ms;
   /**
    * Rank 0's host, in place of MASTER_ADDR.
    */
@@ -2627,7 +2635,7 @@ typedef struct gpurdma_group_info {
 /**
  * What this rank has done in a group. What NCCL's own collectives move is not counted.
  */
-typedef struct gpurdma_group_traffic {
+typedef struct gpurdma_traffic_counters {
   /**
    * sizeof this struct, set by the caller.
    */
@@ -2648,7 +2656,7 @@ typedef struct gpurdma_group_traffic {
    * Bytes of data that went from this rank's memory to another's.
    */
   uint64_t bytes_sent;
-} gpurdma_group_traffic;
+} gpurdma_traffic_counters;
 
 /**
  * Non-blocking messages in host memory, in order for each peer and tag: what the MPI engine runs on.
@@ -2732,7 +2740,7 @@ typedef int32_t gpurdma_reduction;
 
 /**
  * Elements in host memory or on the group's GPU. Set the fields of one of three forms and zero the rest:
- * {.tensor}, {.data, .count, .dtype} or {.exchange, .buffer, .side, .dtype}.
+ * {.tensor}, {.data, .count, .dtype} or {.exchange, .buffer, .side, .count, .dtype}.
  */
 typedef struct gpurdma_payload {
   /**
@@ -2744,7 +2752,7 @@ typedef struct gpurdma_payload {
    */
   void *data;
   /**
-   * Elements at `data`, or in the buffer, where 0 is all from `first` on.
+   * Elements at `data`, or in the buffer, where GPURDMA_COUNT_ALL is all from `first` on.
    */
   size_t count;
   /**
@@ -3452,12 +3460,14 @@ gpurdma_status gpurdma_exchange_export(struct gpurdma_exchange *exchange,
 /**
  * Moves the exchange to the device on the context's stream, and blocks until it is there. On the host.
  *
- * The struct's own fields are always sent afresh.
+ * The struct's own fields are always sent afresh. `flags` must be 0.
  *
  * Errors: WRONG_STATE, also while a transfer uses the exchange; INVALID_ARGUMENT if a buffer's pointer was
  * changed; DEVICE; TIMEOUT, after which the move is still pending.
  */
-gpurdma_status gpurdma_exchange_to_device(struct gpurdma_exchange *exchange, int64_t timeout_ms);
+gpurdma_status gpurdma_exchange_to_device(struct gpurdma_exchange *exchange,
+                                          uint32_t flags,
+                                          int64_t timeout_ms);
 
 /**
  * Starts a move to the device on `stream`, or with null on the context's. On the host.
@@ -3467,7 +3477,8 @@ gpurdma_status gpurdma_exchange_to_device(struct gpurdma_exchange *exchange, int
  * Errors: as for gpurdma_exchange_to_device(); INVALID_ARGUMENT for a stream of another device.
  */
 gpurdma_status gpurdma_exchange_to_device_async(struct gpurdma_exchange *exchange,
-                                                struct gpurdma_stream *stream);
+                                                struct gpurdma_stream *stream,
+                                                uint32_t flags);
 
 /**
  * Moves the exchange to the host on the context's stream, and blocks until it is there.
@@ -3979,8 +3990,8 @@ gpurdma_status gpurdma_qp_export(struct gpurdma_qp *qp,
  *
  * `peer` may be null for UD and raw packet; on UD it is the destination of requests without an `ah`. The
  * attributes in the mask of `overrides`, which may be null, replace the library's choices; of a route, only
- * the service level, rate, flow label, hop limit and traffic class count. RC sends wait 3 s for the peer to
- * connect, and without limit for its receives. Blocks while the route is resolved.
+ * the service level, rate, flow label, hop limit and traffic class count. RC sends wait about 4 s for the
+ * peer to connect, and without limit for its receives. Blocks while the route is resolved.
  *
  * Errors: FORMAT; MISMATCH if the peer's type, provider, link or version is another; as gpurdma_qp_modify().
  */
@@ -4017,7 +4028,9 @@ gpurdma_status gpurdma_ah_create_reply(struct gpurdma_domain *domain,
                                        struct gpurdma_ah **ah);
 
 /**
- * Destroys the address handle. Blocks briefly. Errors: INVALID_HANDLE.
+ * Destroys the address handle. Poll the completions of its requests first: some cards read it until then.
+ *
+ * Blocks briefly. Errors: INVALID_HANDLE.
  */
 gpurdma_status gpurdma_ah_destroy(struct gpurdma_ah *ah);
 
@@ -5051,7 +5064,7 @@ gpurdma_status gpurdma_group_check(struct gpurdma_group *group);
  *
  * Errors: INVALID_HANDLE, INVALID_ARGUMENT.
  */
-gpurdma_status gpurdma_group_counters(struct gpurdma_group *group, struct gpurdma_group_traffic *traffic);
+gpurdma_status gpurdma_group_counters(struct gpurdma_group *group, struct gpurdma_traffic_counters *traffic);
 
 /**
  * Makes a group through the caller's all-gather, in place of a launcher's environment.

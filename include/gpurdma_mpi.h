@@ -41,7 +41,7 @@ static inline int32_t gpurdma_mpi_receive_(void *communicator, uint32_t peer, in
   gpurdma_mpi_request_ started;
   started.bits = 0;
   if (gpurdma_mpi_has_ended_()) return MPI_ERR_OTHER;
-  int source = peer == GPURDMA_ANY_RANK ? MPI_ANY_SOURCE : (int)peer;
+  int source = peer == GPURDMA_MESSENGER_ANY_RANK ? MPI_ANY_SOURCE : (int)peer;
   int code = MPI_Irecv(data, (int)bytes, MPI_BYTE, source, tag, *(MPI_Comm *)communicator, &started.request);
   *request = started.bits;
   return code;

@@ -51,7 +51,7 @@ pub fn flag(name: &str) -> Result<Option<bool>> {
 
 /// How long a wait lasts when its caller names no time-out.
 pub fn default_timeout() -> Result<Duration> {
-    Ok(Duration::from_millis(number("GPURDMA_TIMEOUT_MS")?.unwrap_or(300_000)))
+    Ok(Duration::from_millis(number("GPURDMA_TIMEOUT_MS")?.filter(|&given| given > 0).unwrap_or(300_000)))
 }
 
 /// How many times their usual number of cases the property tests take.

@@ -12,6 +12,9 @@ COMPILES(is_a_condition, value ? 1 : 0);
 COMPILES(rebinds_a_view, value.slice(0, 1) = value);
 COMPILES(adds_in_place, value += value);
 static_assert(!is_a_condition<Tensor> && !rebinds_a_view<Tensor> && !adds_in_place<Tensor>);
+COMPILES(takes_an_axis_for_keep, value.sum(0, 1));
+COMPILES(takes_a_size_for_a_type, zeros(value.site(), 3, 4));
+static_assert(!takes_an_axis_for_keep<Tensor> && !takes_a_size_for_a_type<Tensor>);
 static_assert(std::is_nothrow_move_constructible_v<Tensor> && std::is_copy_assignable_v<Tensor>);
 
 static void holds(int line, const Tensor &tensor, const std::vector<double> &expected) {
@@ -21,6 +24,30 @@ static void holds(int line, const Tensor &tensor, const std::vector<double> &exp
     FAIL("line %d: the tensor is %s", line, tensor.to_string().c_str());
 }
 #define HOLDS(tensor, ...) holds(__LINE__, tensor, {__VA_ARGS__})
+
+static void no_grad_outlives_a_temporary_context() {
+  Group group = Group::join();
+  Tensor w = parameter(ones(group.context(), 1));
+  {
+    NoGrad guard(group.context());
+    CHECK(!(w * w).requires_grad());
+  }
+  CHECK((w * w).requires_grad());
+}
+
+static void a_write_to_an_exchange_leaves_a_gradient_alone() {
+  struct Row {
+    float *x;
+  };
+  Context context = Context::cpu();
+  OnHost<Row> host(context, {buffer(&Row::x, 1)});
+  Tensor x = from_exchange(context, host, 0, 1, GPURDMA_F32, GPURDMA_SIDE_HOST),
+         w = parameter(ones(context, 1));
+  host->x[0] = 1;
+  (x * w).sum().backward();
+  host->x[0] = 5;
+  HOLDS(w.grad(), 1);
+}
 
 static void an_expression_and_its_gradients() {
   Context context;
@@ -82,7 +109,7 @@ static void views_and_reductions() {
 }
 
 static void making_and_accessing() {
-  Context context, cpu(GPURDMA_DEVICE_CPU);
+  Context context, cpu = Context::cpu();
   auto t = empty(context, 2);
   t.write(std::vector<float>{1, 2});
   HOLDS(concat({t, zeros(context, 1), full(context, 1, 7), zeros_like(t), full_like(t, 3)}), 1, 2, 0, 7, 0, 0,
@@ -181,7 +208,9 @@ static void beside_the_c_api() {
 }
 
 int main(int argc, char **argv) {
-  const test_case cases[] = {CASE(an_expression_and_its_gradients),
+  const test_case cases[] = {CASE(no_grad_outlives_a_temporary_context),
+                             CASE(a_write_to_an_exchange_leaves_a_gradient_alone),
+                             CASE(an_expression_and_its_gradients),
                              CASE(operators_and_functions),
                              CASE(views_and_reductions),
                              CASE(making_and_accessing),

@@ -8,7 +8,7 @@ enum { BYTES = 5000, LARGE = (20 << 20) + 123 };
 
 /* Checks that the device got `sent` in `both`, and has it write `answer` there. */
 static void round_trip(gpurdma_exchange *exchange, int sent, int answer, size_t bytes) {
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   const sample *image = lend(exchange, NULL, GPURDMA_LOAN_MUTABLE);
   CHECK(device_all_are(main_stream, image->nested.both, sent, bytes));
   device_fill(main_stream, image->nested.both, answer, bytes);
@@ -37,7 +37,7 @@ static void resizing_keeps_the_contents(void) {
 
   OK(gpurdma_exchange_resize(exchange, BOTH, 0));
   CHECK(host->nested.both == NULL);
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   const sample *image = lend(exchange, NULL, GPURDMA_LOAN_READ_ONLY);
   CHECK(image->nested.both == NULL && device_all_are(main_stream, image->scratch, 0, 100 * BYTES));
   OK(gpurdma_exchange_destroy(exchange));
@@ -101,7 +101,7 @@ static void adopted_memory_may_be_shared_by_exchanges(void) {
   OK(gpurdma_exchange_destroy(first));
   /* A copy from memory that was no longer pinned would block here. */
   stall(main_stream);
-  OK(gpurdma_exchange_to_device_async(second, NULL));
+  OK(gpurdma_exchange_to_device_async(second, NULL, 0));
   lend(second, NULL, GPURDMA_LOAN_MUTABLE);
   OK(gpurdma_exchange_to_host_async(second, NULL, 0));
   resume();
@@ -123,7 +123,7 @@ static void destroy_waits_for_a_move_into_adopted_memory(void) {
   gpurdma_exchange *exchange;
   OK(gpurdma_exchange_create(context, sizeof(sample), &buffer, 1, NULL, &exchange));
   stall(main_stream);
-  OK(gpurdma_exchange_to_device_async(exchange, NULL));
+  OK(gpurdma_exchange_to_device_async(exchange, NULL, 0));
   device_fill(main_stream, lend(exchange, NULL, GPURDMA_LOAN_MUTABLE)->output, 9, BYTES);
   OK(gpurdma_exchange_to_host_async(exchange, NULL, 0));
   pthread_t thread;
@@ -143,7 +143,7 @@ static void pageable_memory_goes_in_and_out(void) {
     uint64_t before = counters().bytes_copied;
     OK(gpurdma_exchange_import(exchange, BOTH, 0, source, LARGE, flags));
     OK(gpurdma_exchange_import(exchange, BOTH, 77, memset(source + 77, 255, 3), 3, 0));
-    OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+    OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
     CHECK(counters().bytes_copied - before == sizeof(sample) + LARGE + 3 * flags);
     device_read(main_stream, seen, lend(exchange, NULL, GPURDMA_LOAN_READ_ONLY)->nested.both, LARGE);
     CHECK(!memcmp(seen, source, LARGE));
@@ -189,7 +189,7 @@ static void guarded_pointers_fault_while_the_exchange_is_away(void) {
     OK(gpurdma_exchange_resize(exchange, OUTPUT, 10 * BYTES));
     const sample *host = host_of(exchange), stale = *host;
     stall(main_stream);
-    OK(gpurdma_exchange_to_device_async(exchange, NULL));
+    OK(gpurdma_exchange_to_device_async(exchange, NULL, 0));
     CHECK(!is_readable(host) && !is_readable(stale.input) && !is_readable(stale.output));
     OK(gpurdma_exchange_to_host_async(exchange, NULL, 0));
     CHECK(!is_readable(stale.input));

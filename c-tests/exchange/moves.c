@@ -4,7 +4,7 @@
 enum { BYTES = 100000 };
 
 static void there_and_back(gpurdma_exchange *exchange, gpurdma_loan_kind kind) {
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   lend(exchange, NULL, kind);
   OK(gpurdma_exchange_to_host(exchange, 0, PATIENCE_MS));
 }
@@ -15,7 +15,7 @@ static void the_device_struct_holds_device_pointers(void) {
   CHECK(host->step == 0 && host->scratch == NULL && all_are(host->output, 0, BYTES));
   host->step = 7, host->nested.scale = 0.5;
   const unsigned char *host_input = host->input;
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
 
   void *device;
   const sample *image;
@@ -34,7 +34,7 @@ static void each_buffer_follows_its_direction(void) {
     gpurdma_exchange *exchange = make_sample(BYTES, 0);
     CHECK(all_are(host_of(exchange)->output, 0, BYTES));
     memset(host_of(exchange)->output, 3, BYTES);
-    OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+    OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
     const sample *image = lend(exchange, NULL, GPURDMA_LOAN_MUTABLE);
     CHECK(device_all_are(main_stream, image->output, 0, BYTES));
     CHECK(device_all_are(main_stream, image->scratch, 0, BYTES));
@@ -45,7 +45,7 @@ static void each_buffer_follows_its_direction(void) {
     sample *host = host_of(exchange);
     CHECK(all_are(host->input, 1, BYTES) && all_are(host->nested.both, 11, BYTES));
     CHECK(all_are(host->output, 12, BYTES));
-    OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+    OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
     image = lend(exchange, NULL, GPURDMA_LOAN_READ_ONLY);
     CHECK(device_all_are(main_stream, image->input, 1, BYTES));
     CHECK(device_all_are(main_stream, image->scratch, 13, BYTES));
@@ -58,7 +58,7 @@ static void fields_come_back_only_on_request(void) {
   const unsigned char *input = host_of(exchange)->input;
   for (uint32_t flags = 0, step = 5; flags <= GPURDMA_MOVE_FIELDS; flags++, step++) {
     host_of(exchange)->step = step;
-    OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+    OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
     void *device;
     int sent;
     OK(gpurdma_exchange_lend(exchange, NULL, GPURDMA_LOAN_MUTABLE, &device, NULL));
@@ -96,7 +96,7 @@ static void only_marked_ranges_move(void) {
   OK(gpurdma_exchange_mark_dirty(exchange, BOTH, 1000, 100));
   OK(gpurdma_exchange_mark_dirty(exchange, BOTH, BYTES - 1, 1));
   gpurdma_counters before = counters();
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   CHECK(counters().copies == before.copies + 3);
   CHECK(counters().bytes_copied == before.bytes_copied + sizeof(sample) + 151);
 
@@ -140,7 +140,7 @@ static void a_changed_pointer_is_reported_and_a_nulled_one_mended(void) {
   sample *host = host_of(exchange);
   unsigned char *input = host->input, elsewhere[1];
   host->input = elsewhere;
-  FAILS(gpurdma_exchange_to_device(exchange, PATIENCE_MS), INVALID_ARGUMENT, "buffer 0's pointer");
+  FAILS(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS), INVALID_ARGUMENT, "buffer 0's pointer");
   *host = (sample){.step = 3};
   there_and_back(exchange, GPURDMA_LOAN_MUTABLE);
   CHECK(host->step == 3 && host->input == input && all_are(host->nested.both, 2, BYTES));
@@ -179,7 +179,7 @@ static void random_histories_match_a_model(void) {
       memset(model[!side][i] + start, byte, bytes);
     }
     OK(side ? gpurdma_exchange_to_host(exchange, 0, PATIENCE_MS)
-            : gpurdma_exchange_to_device_async(exchange, NULL));
+            : gpurdma_exchange_to_device_async(exchange, NULL, 0));
   }
   OK(gpurdma_exchange_destroy(exchange));
 }

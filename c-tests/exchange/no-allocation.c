@@ -22,11 +22,11 @@ void *realloc(void *old, size_t bytes) {
 
 static void round_trips(gpurdma_exchange *exchange) {
   OK(gpurdma_exchange_mark_dirty(exchange, BOTH, 8, 8));
-  OK(gpurdma_exchange_to_device_async(exchange, NULL));
+  OK(gpurdma_exchange_to_device_async(exchange, NULL, 0));
   lend(exchange, other_stream, GPURDMA_LOAN_MUTABLE);
   OK(gpurdma_exchange_to_host_async(exchange, NULL, GPURDMA_MOVE_FIELDS));
   OK(gpurdma_exchange_wait(exchange, PATIENCE_MS));
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   OK(gpurdma_exchange_to_host(exchange, 0, PATIENCE_MS));
 }
 

@@ -13,7 +13,7 @@ static void is_held_up(gpurdma_stream *stream) {
 static void the_host_is_kept_off_a_move_in_flight(void) {
   gpurdma_exchange *exchange = make_sample(BYTES, 0);
   stall(main_stream);
-  OK(gpurdma_exchange_to_device_async(exchange, NULL));
+  OK(gpurdma_exchange_to_device_async(exchange, NULL, 0));
   void *host = &host;
   bool arrived = true;
   FAILS(gpurdma_exchange_host(exchange, &host), WRONG_STATE, "moving to the device");
@@ -29,7 +29,7 @@ static void the_host_is_kept_off_a_move_in_flight(void) {
 static void a_whole_round_is_queued_without_waiting(void) {
   gpurdma_exchange *exchange = make_sample(BYTES, 0);
   stall(other_stream);
-  OK(gpurdma_exchange_to_device_async(exchange, other_stream));
+  OK(gpurdma_exchange_to_device_async(exchange, other_stream, 0));
   const sample *image = lend(exchange, other_stream, GPURDMA_LOAN_MUTABLE);
   device_copy(other_stream, image->output, image->input, BYTES);
   OK(gpurdma_exchange_to_host_async(exchange, other_stream, 0));
@@ -43,7 +43,7 @@ static void a_whole_round_is_queued_without_waiting(void) {
 static void a_synchronous_move_that_times_out_goes_on(void) {
   gpurdma_exchange *exchange = make_sample(BYTES, 0);
   stall(main_stream);
-  FAILS(gpurdma_exchange_to_device(exchange, 0), TIMEOUT, "0 ms");
+  FAILS(gpurdma_exchange_to_device(exchange, 0, 0), TIMEOUT, "0 ms");
   CHECK(state_of(exchange) == GPURDMA_STATE_MOVING_TO_DEVICE);
   resume();
   OK(gpurdma_exchange_wait(exchange, PATIENCE_MS));
@@ -53,7 +53,7 @@ static void a_synchronous_move_that_times_out_goes_on(void) {
 
 static void a_move_ends_although_its_stream_is_busy(void) {
   gpurdma_exchange *exchange = make_sample(BYTES, 0);
-  OK(gpurdma_exchange_to_device_async(exchange, NULL));
+  OK(gpurdma_exchange_to_device_async(exchange, NULL, 0));
   stall(main_stream);
   OK(gpurdma_exchange_wait(exchange, PATIENCE_MS));
   resume();
@@ -63,7 +63,7 @@ static void a_move_ends_although_its_stream_is_busy(void) {
 static void a_loan_to_another_stream_follows_the_move(void) {
   gpurdma_exchange *exchange = make_sample(BYTES, 0);
   stall(main_stream);
-  OK(gpurdma_exchange_to_device_async(exchange, NULL));
+  OK(gpurdma_exchange_to_device_async(exchange, NULL, 0));
   const sample *image = lend(exchange, other_stream, GPURDMA_LOAN_READ_ONLY);
   is_held_up(other_stream);
   resume();
@@ -73,7 +73,7 @@ static void a_loan_to_another_stream_follows_the_move(void) {
 
 static void the_move_back_follows_every_loan(void) {
   gpurdma_exchange *exchange = make_sample(BYTES, 0);
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   const sample *image = lend(exchange, other_stream, GPURDMA_LOAN_MUTABLE);
   OK(gpurdma_stream_synchronize(other_stream, PATIENCE_MS)); /* an idle stream does not end a loan */
   stall(other_stream);
@@ -88,7 +88,7 @@ static void the_move_back_follows_every_loan(void) {
 static void loans_wait_only_where_they_conflict(void) {
   gpurdma_exchange *exchange = make_sample(BYTES, 0);
   gpurdma_exchange_info info = {.struct_size = sizeof info};
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   lend(exchange, other_stream, GPURDMA_LOAN_READ_ONLY);
   stall(other_stream);
   lend(exchange, NULL, GPURDMA_LOAN_READ_ONLY);
@@ -104,7 +104,7 @@ static void loans_wait_only_where_they_conflict(void) {
 
 static void work_after_the_end_of_a_loan_holds_nothing_up(void) {
   gpurdma_exchange *exchange = make_sample(BYTES, 0);
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   device_fill(other_stream, lend(exchange, other_stream, GPURDMA_LOAN_MUTABLE)->output, 4, BYTES);
   OK(gpurdma_exchange_end_loan(exchange, other_stream));
   stall(other_stream);
@@ -119,7 +119,7 @@ static void streams_can_depend_on_moves_and_on_streams(void) {
   gpurdma_stream *third;
   OK(gpurdma_stream_create(context, &third));
   stall(main_stream);
-  OK(gpurdma_exchange_to_device_async(exchange, NULL));
+  OK(gpurdma_exchange_to_device_async(exchange, NULL, 0));
   OK(gpurdma_stream_wait_exchange(other_stream, exchange));
   OK(gpurdma_stream_wait_stream(third, other_stream));
   is_held_up(other_stream);
@@ -149,7 +149,7 @@ static void a_callback_sees_the_result(void) {
   notice taken = {.exchange = make_sample(BYTES, 0), .status = -1};
   sem_init(&taken.called, 0, 0);
   stall(main_stream);
-  OK(gpurdma_exchange_to_device_async(taken.exchange, NULL));
+  OK(gpurdma_exchange_to_device_async(taken.exchange, NULL, 0));
   device_fill(main_stream, lend(taken.exchange, NULL, GPURDMA_LOAN_MUTABLE)->output, 8, BYTES);
   OK(gpurdma_exchange_to_host_async(taken.exchange, NULL, 0));
   OK(gpurdma_exchange_notify(taken.exchange, take_notice, &taken));
@@ -171,7 +171,7 @@ static void a_callback_outlives_its_exchange_and_hears_of_a_time_out(void) {
   notice taken = {.status = -1};
   sem_init(&taken.called, 0, 0);
   stall(stream);
-  OK(gpurdma_exchange_to_device_async(exchange, stream));
+  OK(gpurdma_exchange_to_device_async(exchange, stream, 0));
   OK(gpurdma_exchange_notify(exchange, take_notice, &taken));
   OK(gpurdma_exchange_destroy(exchange));
   sem_wait(&taken.called);
@@ -185,7 +185,7 @@ static void a_callback_outlives_its_exchange_and_hears_of_a_time_out(void) {
 static void memory_freed_under_another_streams_loan_is_not_reused(void) {
   void *result = device_allocate(BYTES);
   gpurdma_exchange *exchange = make_sample(BYTES, 0);
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   const unsigned char *input = lend(exchange, other_stream, GPURDMA_LOAN_READ_ONLY)->input;
   OK(gpurdma_stream_synchronize(other_stream, PATIENCE_MS));
   stall(other_stream);
@@ -194,7 +194,7 @@ static void memory_freed_under_another_streams_loan_is_not_reused(void) {
 
   exchange = make_sample(BYTES, 0);
   memset(host_of(exchange)->input, 66, BYTES);
-  OK(gpurdma_exchange_to_device_async(exchange, NULL));
+  OK(gpurdma_exchange_to_device_async(exchange, NULL, 0));
   CHECK(lend(exchange, NULL, GPURDMA_LOAN_READ_ONLY)->input != input);
   resume();
   CHECK(device_all_are(other_stream, result, 1, BYTES));
@@ -207,7 +207,7 @@ static void memory_destroyed_in_flight_is_reused_only_after_the_move(void) {
   OK(gpurdma_pool_trim(context, GPURDMA_POOL_PINNED));
   gpurdma_exchange *doomed = make_sample(BYTES, 0);
   const sample *place = host_of(doomed);
-  OK(gpurdma_exchange_to_device(doomed, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(doomed, 0, PATIENCE_MS));
   lend(doomed, NULL, GPURDMA_LOAN_MUTABLE);
   stall(main_stream);
   OK(gpurdma_exchange_to_host_async(doomed, NULL, 0));
@@ -234,7 +234,7 @@ static void *use_at_random(void *exchange) {
     gpurdma_status status;
     switch (rand_r(&seed) % 7) {
       case 0:
-        status = gpurdma_exchange_to_device_async(exchange, stream);
+        status = gpurdma_exchange_to_device_async(exchange, stream, 0);
         break;
       case 1:
         status = gpurdma_exchange_to_host_async(exchange, stream, GPURDMA_MOVE_FIELDS);

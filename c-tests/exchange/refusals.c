@@ -40,7 +40,7 @@ static void bad_declarations(void) {
   FAILS(gpurdma_exchange_create(context, 8, NULL, SIZE_MAX, NULL, &exchange), LIMIT, "buffers");
   FAILS(gpurdma_exchange_create(context, 8, NULL, 0, &options, &exchange), INVALID_ARGUMENT, "0x8");
   OK(gpurdma_exchange_create(context, 1, NULL, 0, NULL, &exchange));
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   OK(gpurdma_exchange_destroy(exchange));
 }
 
@@ -59,11 +59,11 @@ static void bad_arguments(void) {
   FAILS(gpurdma_exchange_export(exchange, SCRATCH, 0, 1, memory), INVALID_ARGUMENT, "no host side");
   FAILS(gpurdma_exchange_host(exchange, NULL), INVALID_ARGUMENT, "host_struct is null");
   FAILS(gpurdma_exchange_notify(exchange, NULL, NULL), INVALID_ARGUMENT, "callback is null");
-  FAILS(gpurdma_exchange_to_device(exchange, -2), INVALID_ARGUMENT, "negative");
-  FAILS(gpurdma_exchange_to_device_async(exchange, (void *)context), INVALID_HANDLE,
+  FAILS(gpurdma_exchange_to_device(exchange, 0, -2), INVALID_ARGUMENT, "negative");
+  FAILS(gpurdma_exchange_to_device_async(exchange, (void *)context, 0), INVALID_HANDLE,
         "gpurdma_stream belongs");
   FAILS(gpurdma_stream_launch_host(main_stream, NULL, NULL), INVALID_ARGUMENT, "function is null");
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   FAILS(gpurdma_exchange_lend(exchange, NULL, 0, &out, NULL), INVALID_ARGUMENT, "GPURDMA_LOAN_*");
   FAILS(gpurdma_exchange_to_host(exchange, 2, PATIENCE_MS), INVALID_ARGUMENT, "0x2");
   OK(gpurdma_exchange_destroy(exchange));
@@ -78,7 +78,7 @@ static void streams_must_be_of_the_exchanges_device(void) {
   OK(gpurdma_stream_create(cpu, &stream));
   gpurdma_exchange *exchange = make_sample(100, 0);
   if (on_gpu)
-    FAILS(gpurdma_exchange_to_device_async(exchange, stream), INVALID_ARGUMENT,
+    FAILS(gpurdma_exchange_to_device_async(exchange, stream, 0), INVALID_ARGUMENT,
           "cuda:0, but the stream to cpu");
   OK(gpurdma_exchange_destroy(exchange));
   OK(gpurdma_stream_destroy(stream));
@@ -108,7 +108,7 @@ static void a_fault_in_any_allocation_changes_nothing(void) {
       OK(gpurdma_fault_inject(0, 0, &survived));
       CHECK(status == (survived ? GPURDMA_OK : GPURDMA_ERROR_OUT_OF_MEMORY));
       CHECK(survived || (bytes_in_use() == before && all_are(host_of(exchange)->nested.both, 2, 100)));
-      OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+      OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
       OK(gpurdma_exchange_destroy(exchange));
       OK(gpurdma_exchange_destroy(made));
     }
@@ -119,7 +119,7 @@ static void a_fault_in_any_allocation_changes_nothing(void) {
 static void a_forked_child_gets_errors_and_harms_nothing(void) {
   gpurdma_exchange *exchange = make_sample(1 << 20, 0);
   stall(main_stream);
-  OK(gpurdma_exchange_to_device_async(exchange, NULL));
+  OK(gpurdma_exchange_to_device_async(exchange, NULL, 0));
   pid_t child = fork();
   if (child == 0) {
     FAILS(gpurdma_exchange_wait(exchange, PATIENCE_MS), WRONG_STATE, "forked");

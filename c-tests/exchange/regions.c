@@ -89,7 +89,7 @@ static void a_region_works_only_while_its_side_owns_the_exchange(void) {
   OK(post_send(host));
   peer_receives(2);
 
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   FAILS(post_receive(host), WRONG_STATE, "is on the device");
   OK(gpurdma_region_query(device, &info));
   CHECK((void *)info.address == lend(exchange, NULL, GPURDMA_LOAN_READ_ONLY)->nested.both);
@@ -106,10 +106,10 @@ static void posted_requests_keep_moves_and_loans_away(void) {
   set_up();
   void *device;
   OK(post_receive(over(BOTH, GPURDMA_SIDE_HOST)));
-  FAILS(gpurdma_exchange_to_device(exchange, PATIENCE_MS), WRONG_STATE, "1 transfer");
+  FAILS(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS), WRONG_STATE, "1 transfer");
   FAILS(gpurdma_exchange_resize(exchange, BOTH, 1), WRONG_STATE, "1 transfer");
   peer_sends();
-  OK(gpurdma_exchange_to_device_async(exchange, other_stream));
+  OK(gpurdma_exchange_to_device_async(exchange, other_stream, 0));
 
   memset(peer_memory, 0, BYTES);
   OK(post_send(over(BOTH, GPURDMA_SIDE_DEVICE)));
@@ -123,7 +123,7 @@ static void posted_requests_keep_moves_and_loans_away(void) {
   OK(post_receive(regions[0]));
   OK(gpurdma_qp_destroy(ours->qp));
   ours->qp = NULL;
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   tear_down();
 }
 
@@ -135,7 +135,7 @@ static void nap(void *unused) {
 static void a_send_follows_the_kernels_of_an_ended_loan(void) {
   set_up();
   gpurdma_region *output = over(OUTPUT, GPURDMA_SIDE_DEVICE);
-  OK(gpurdma_exchange_to_device_async(exchange, other_stream));
+  OK(gpurdma_exchange_to_device_async(exchange, other_stream, 0));
   const sample *image = lend(exchange, other_stream, GPURDMA_LOAN_MUTABLE);
   OK(gpurdma_stream_launch_host(other_stream, nap, NULL));
   device_fill(other_stream, image->output, 5, BYTES);
@@ -148,7 +148,7 @@ static void a_send_follows_the_kernels_of_an_ended_loan(void) {
 static void what_a_peer_puts_on_the_device_comes_back(void) {
   set_up();
   gpurdma_region *output = over(OUTPUT, GPURDMA_SIDE_DEVICE);
-  OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   OK(post_receive(output));
   peer_sends();
   OK(gpurdma_exchange_to_host(exchange, 0, PATIENCE_MS));
@@ -166,7 +166,7 @@ static void what_a_peer_puts_on_the_device_comes_back(void) {
                                       .remote_address = (uintptr_t)target.address,
                                       .remote_key = target.remote_key};
   memset(peer_memory, 9, BYTES);
-  OK(gpurdma_exchange_to_device_async(exchange, NULL));
+  OK(gpurdma_exchange_to_device_async(exchange, NULL, 0));
   OK(gpurdma_region_begin_write(output, PATIENCE_MS));
   OK(gpurdma_qp_post_send(peer->qp, &write, 1, NULL));
   complete(peer);

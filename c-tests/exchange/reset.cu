@@ -11,7 +11,7 @@ static void handles_can_be_destroyed_after_a_reset() {
   CHECK(cudaFree(nullptr) == cudaSuccess);  // a runtime that has not started resets nothing
   OK(gpurdma_stream_create(context, &stream));
   OK(gpurdma_exchange_create(context, sizeof(void *), &buffer, 1, nullptr, &exchange));
-  OK(gpurdma_exchange_to_device_async(exchange, stream));
+  OK(gpurdma_exchange_to_device_async(exchange, stream, 0));
   OK(gpurdma_exchange_lend(exchange, stream, GPURDMA_LOAN_MUTABLE, &device, nullptr));
 
   CHECK(cudaDeviceReset() == cudaSuccess);

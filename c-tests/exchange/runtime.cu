@@ -32,7 +32,7 @@ static gpurdma_exchange *make_vector(void *host_memory = nullptr, void *device_m
 
 static vector *send_and_lend(gpurdma_exchange *exchange, gpurdma_stream *stream) {
   vector *device;
-  OK(gpurdma_exchange_to_device_async(exchange, stream));
+  OK(gpurdma_exchange_to_device_async(exchange, stream, 0));
   OK(gpurdma_exchange_lend(exchange, stream, GPURDMA_LOAN_MUTABLE, (void **)&device, nullptr));
   return device;
 }

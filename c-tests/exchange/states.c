@@ -24,11 +24,11 @@ static const struct {
 
 static gpurdma_exchange *exchange_in(situation wanted) {
   gpurdma_exchange *exchange = make_sample(BYTES, 0);
-  if (wanted & (DEVICE | LENT | TO_HOST)) OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS));
+  if (wanted & (DEVICE | LENT | TO_HOST)) OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS));
   if (wanted & LENT)
     lend(exchange, NULL, wanted == READ_LOAN ? GPURDMA_LOAN_READ_ONLY : GPURDMA_LOAN_MUTABLE);
   if (wanted & MOVING) stall(other_stream);
-  if (wanted == TO_DEVICE) OK(gpurdma_exchange_to_device_async(exchange, other_stream));
+  if (wanted == TO_DEVICE) OK(gpurdma_exchange_to_device_async(exchange, other_stream, 0));
   if (wanted == TO_HOST) OK(gpurdma_exchange_to_host_async(exchange, other_stream, 0));
   return exchange;
 }
@@ -69,8 +69,8 @@ static void host_calls(void) {
   TRY_EVERYWHERE(gpurdma_exchange_import(exchange, BOTH, 0, memory, BYTES, 0), HOST, 0);
   TRY_EVERYWHERE(gpurdma_exchange_import(exchange, BOTH, 0, memory, BYTES, GPURDMA_IMPORT_SEND), HOST, 0);
   TRY_EVERYWHERE(gpurdma_exchange_export(exchange, BOTH, 0, BYTES, memory), HOST, 0);
-  TRY_EVERYWHERE(gpurdma_exchange_to_device(exchange, timeout), HOST, 0);
-  TRY_EVERYWHERE(gpurdma_exchange_to_device_async(exchange, NULL), HOST, 0);
+  TRY_EVERYWHERE(gpurdma_exchange_to_device(exchange, 0, timeout), HOST, 0);
+  TRY_EVERYWHERE(gpurdma_exchange_to_device_async(exchange, NULL, 0), HOST, 0);
 }
 
 static void device_calls(void) {

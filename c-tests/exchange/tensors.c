@@ -53,7 +53,7 @@ static gpurdma_status try_to(bool write, gpurdma_context *owner, gpurdma_tensor 
 #define READ(owner, tensor) try_to(false, owner, tensor)
 #define WRITE(owner, tensor) try_to(true, owner, tensor)
 
-static void send(void) { OK(gpurdma_exchange_to_device(exchange, PATIENCE_MS)); }
+static void send(void) { OK(gpurdma_exchange_to_device(exchange, 0, PATIENCE_MS)); }
 static void fetch(void) { OK(gpurdma_exchange_to_host(exchange, 0, PATIENCE_MS)); }
 
 static void a_tensor_is_the_buffer_itself(void) {
@@ -115,7 +115,7 @@ static void a_tensor_follows_its_buffer_and_results_keep_their_values(void) {
 static void deferred_assignments_travel_with_the_next_move(void) {
   set_up();
   OK(gpurdma_tensor_assign(on_host, over(on_host, INPUT), times(on_host, over(on_host, BOTH), 4)));
-  OK(gpurdma_exchange_to_device_async(exchange, other_stream));
+  OK(gpurdma_exchange_to_device_async(exchange, other_stream, 0));
   OK(gpurdma_tensor_assign(on_device, over(on_device, OUTPUT), times(on_device, over(on_device, INPUT), 2)));
   OK(gpurdma_exchange_to_host_async(exchange, other_stream, 0));
   OK(gpurdma_exchange_wait(exchange, PATIENCE_MS));
@@ -167,7 +167,7 @@ static void moves_wait_for_enqueued_tensor_work(void) {
   OK(gpurdma_exchange_to_host_async(exchange, other_stream, 0));
   OK(gpurdma_exchange_wait(exchange, PATIENCE_MS));
   memset(host_of(exchange)->input, 3, BYTES);
-  OK(gpurdma_exchange_to_device_async(exchange, other_stream));
+  OK(gpurdma_exchange_to_device_async(exchange, other_stream, 0));
   FAILS(gpurdma_exchange_wait(exchange, 20), TIMEOUT, "20 ms");
   resume();
   CHECK(holds(on_device, result, 11) && holds(on_device, input, 3));

@@ -164,7 +164,7 @@ static void exchange_buffers(void) {
   gpurdma_payload middle = {
       .exchange = exchange, .side = GPURDMA_SIDE_DEVICE, .dtype = GPURDMA_F32, .first = 1, .count = 2};
   FAILS(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_SUM, &middle, NULL, NULL), WRONG_STATE, "");
-  OK(gpurdma_exchange_to_device(exchange, GPURDMA_TIMEOUT_DEFAULT));
+  OK(gpurdma_exchange_to_device(exchange, 0, GPURDMA_TIMEOUT_DEFAULT));
   OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_SUM, &middle, NULL, NULL));
   OK(gpurdma_exchange_to_host(exchange, 0, GPURDMA_TIMEOUT_DEFAULT));
   OK(gpurdma_exchange_host(exchange, (void **)&fields));
@@ -220,8 +220,8 @@ static void one_of_each(void) {
 static void many_ranks(void) { run_group(MOST_RANKS, one_of_each); }
 static void two_ranks(void) { run_group(2, everything); }
 
-static gpurdma_group_traffic traffic(void) {
-  gpurdma_group_traffic counted = {.struct_size = sizeof counted};
+static gpurdma_traffic_counters traffic(void) {
+  gpurdma_traffic_counters counted = {.struct_size = sizeof counted};
   OK(gpurdma_group_counters(group, &counted));
   return counted;
 }

@@ -137,9 +137,10 @@ static void an_open_receive_holds_its_exchange(void) {
   gpurdma_request *request;
   int64_t number = 7, **fields;
   OK(gpurdma_exchange_create(context, sizeof *fields, &(gpurdma_buffer){.bytes = 8}, 1, NULL, &exchange));
-  OK(gpurdma_exchange_to_device(exchange, GPURDMA_TIMEOUT_DEFAULT));
+  OK(gpurdma_exchange_to_device(exchange, 0, GPURDMA_TIMEOUT_DEFAULT));
   gpurdma_payload source = number_at(&number);
-  gpurdma_payload target = {.exchange = exchange, .side = GPURDMA_SIDE_DEVICE, .dtype = GPURDMA_I64};
+  gpurdma_payload target = {
+      .exchange = exchange, .side = GPURDMA_SIDE_DEVICE, .dtype = GPURDMA_I64, .count = GPURDMA_COUNT_ALL};
   OK(gpurdma_group_receive(group, rank, 9, &target, &request));
   FAILS(gpurdma_exchange_to_host(exchange, 0, GPURDMA_TIMEOUT_DEFAULT), WRONG_STATE, "");
   OK(gpurdma_group_send(group, rank, 9, &source, NULL));

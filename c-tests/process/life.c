@@ -39,7 +39,7 @@ static job stalled_job(void) {
   memset(host->bytes, 7, BYTES);
   is_stalled = true;
   OK(gpurdma_stream_launch_host(made.stream, stall, NULL));
-  OK(gpurdma_exchange_to_device_async(made.exchange, NULL));
+  OK(gpurdma_exchange_to_device_async(made.exchange, NULL, 0));
   return made;
 }
 

@@ -36,20 +36,20 @@ static void exchanges(const Step &step) {
   step([&] { host.resize(1, ELEMENTS * sizeof(float)); });
   step([&] { device = std::move(host).to_device(); });
   step([&] {
-    Tensor input = from_exchange(context, device, 0, ELEMENTS);
-    from_exchange(context, device, 1, ELEMENTS).assign(input * input);
+    Tensor input = from_exchange(context, device, 0, ELEMENTS, GPURDMA_F32);
+    from_exchange(context, device, 1, ELEMENTS, GPURDMA_F32).assign(input * input);
     earlier = input + 1;
     flush(context);
   });
   step([&] { host = std::move(device).to_host(); });
   CHECK(all_are(host->output, ELEMENTS, 9));
-  step([&] { host.begin_write().input[0] = 0; });
+  step([&] { host->input[0] = 0; });
   step([&] { device = std::move(host).to_device(); });
   expect(step, earlier, 4);
 }
 
 static void gradients(const Step &step) {
-  Context context, cpu(GPURDMA_DEVICE_CPU);
+  Context context, cpu = Context::cpu();
   Tensor x, w, b, old_w;
   step([&] { x = from_host(cpu, {ROWS, COLUMNS}, std::vector<float>(ELEMENTS, 2)).to(context); });
   step([&] { w = parameter(full(context, COLUMNS, 3)); });

@@ -43,8 +43,8 @@ static gpurdma_status create_exchange(void) {
 }
 
 static gpurdma_status move_to_device(void) {
-  return below(2) ? gpurdma_exchange_to_device(any(EXCHANGE), PATIENCE_MS)
-                  : gpurdma_exchange_to_device_async(any(EXCHANGE), any(STREAM));
+  return below(2) ? gpurdma_exchange_to_device(any(EXCHANGE), 0, PATIENCE_MS)
+                  : gpurdma_exchange_to_device_async(any(EXCHANGE), any(STREAM), 0);
 }
 
 static gpurdma_status move_to_host(void) {

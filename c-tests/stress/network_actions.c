@@ -91,8 +91,10 @@ static gpurdma_status join(void) {
 
 static gpurdma_payload some_payload(void) {
   if (below(2)) return (gpurdma_payload){.tensor = any(TENSOR)};
-  return (gpurdma_payload){
-      .exchange = any(EXCHANGE), .side = GPURDMA_SIDE_HOST + below(2), .dtype = GPURDMA_F32};
+  return (gpurdma_payload){.exchange = any(EXCHANGE),
+                           .side = GPURDMA_SIDE_HOST + below(2),
+                           .dtype = GPURDMA_F32,
+                           .count = GPURDMA_COUNT_ALL};
 }
 
 static gpurdma_status all_reduce(void) {

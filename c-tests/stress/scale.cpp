@@ -10,7 +10,7 @@
 using namespace gpurdma;
 
 static void chained_ops(size_t count) {
-  Tensor x = parameter(ones(Context(), 16, GPURDMA_F64)), y = x;
+  Tensor x = parameter(ones(Context(), {16}, GPURDMA_F64)), y = x;
   for (size_t i = 0; i < count; i++) y = y + x;
   y.backward();
   CHECK(x.grad().mean().item() == count + 1);

@@ -7,7 +7,7 @@ using namespace gpurdma;
 __global__ void fault(volatile float *nowhere) { *nowhere = 1; }
 
 static void a_faulted_gpu_gives_errors_and_the_cpu_goes_on() {
-  Context gpu(GPURDMA_DEVICE_CUDA), cpu(GPURDMA_DEVICE_CPU);
+  Context gpu = Context::cuda(), cpu = Context::cpu();
   auto w = parameter(ones(gpu, 1 << 16));
   CHECK((w * 2).sum().item() == 2 << 16);
   auto recorded = (w * 3).sum();
@@ -20,7 +20,7 @@ static void a_faulted_gpu_gives_errors_and_the_cpu_goes_on() {
   THROWS_WITH(w.to(cpu).to_vector<float>(), DEVICE, "ILLEGAL_ADDRESS");
   THROWS_WITH(tanh(w).max().item(), DEVICE, "ILLEGAL_ADDRESS");
   THROWS_WITH(gpu.synchronize(), DEVICE, "ILLEGAL_ADDRESS");
-  THROWS_WITH(ones(Context(GPURDMA_DEVICE_CUDA), 1).to_vector<float>(), DEVICE, "ILLEGAL_ADDRESS");
+  THROWS_WITH(ones(Context::cuda(), 1).to_vector<float>(), DEVICE, "ILLEGAL_ADDRESS");
 
   CHECK((ones(cpu, 1 << 16) * 2).sum().item() == 2 << 16);
 }

@@ -108,10 +108,12 @@ class Context : public Handle<gpurdma_context, gpurdma_context_destroy> {
   using Handle::Handle;
 
   /// On a GPU if there is one, else on the CPU.
-  Context() : Context(GPURDMA_DEVICE_AUTO) {}
-  explicit Context(gpurdma_device_kind device, uint32_t index = 0) : Context(options_for(device, index)) {}
+  Context() : Context(options_for(GPURDMA_DEVICE_AUTO, 0)) {}
   explicit Context(const gpurdma_context_options &options)
       : Handle(detail::get<gpurdma_context *>(gpurdma_context_create, &options)) {}
+
+  static Context cpu() { return Context(options_for(GPURDMA_DEVICE_CPU, 0)); }
+  static Context cuda(uint32_t index = 0) { return Context(options_for(GPURDMA_DEVICE_CUDA, index)); }
 
   /// On the caller's cudaStream_t, which must outlive the context.
   static Context on_cuda_stream(void *stream, uint32_t index = 0) {

@@ -19,6 +19,14 @@ inline Tensor zeros(const Site &site, const Dims &shape, gpurdma_dtype dtype = G
 inline Tensor ones(const Site &site, const Dims &shape, gpurdma_dtype dtype = GPURDMA_F32) {
   return site.record(gpurdma_op_ones, dtype, shape.data(), shape.size());
 }
+/// `zeros(context, 3, 4)` would take 4 for a type. Write the shape in braces.
+template <class Size, class = std::enable_if_t<std::is_integral_v<Size>>>
+Tensor empty(const Site &, Size, gpurdma_dtype) = delete;
+template <class Size, class = std::enable_if_t<std::is_integral_v<Size>>>
+Tensor zeros(const Site &, Size, gpurdma_dtype) = delete;
+template <class Size, class = std::enable_if_t<std::is_integral_v<Size>>>
+Tensor ones(const Site &, Size, gpurdma_dtype) = delete;
+
 inline Tensor full(const Site &site, const Dims &shape, double value, gpurdma_dtype dtype = GPURDMA_F32) {
   return site.record(gpurdma_op_full, dtype, shape.data(), shape.size(), value);
 }
@@ -73,7 +81,7 @@ Tensor from_memory(const Site &site, const Dims &shape, T *data, const Dims &str
 
 /// A tensor over one side of an exchange's buffer. It can be used while that side owns the exchange.
 inline Tensor from_exchange(const Site &site, const Exchange &exchange, size_t buffer, const Dims &shape,
-                            gpurdma_dtype dtype = GPURDMA_F32, gpurdma_side side = GPURDMA_SIDE_DEVICE) {
+                            gpurdma_dtype dtype, gpurdma_side side = GPURDMA_SIDE_DEVICE) {
   return site.record(gpurdma_op_from_exchange, exchange.get(), buffer, side, dtype, shape.data(),
                      shape.size());
 }

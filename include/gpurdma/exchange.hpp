@@ -132,22 +132,17 @@ class OnHost : public detail::Owned {
   OnHost(const Context &context, const std::vector<gpurdma_buffer> &buffers, uint32_t flags = 0)
       : Owned(create(context, buffers, flags)) {}
 
-  T *operator->() { return get() && host_ ? host_ : &begin_write(); }
+  /// Tensors over the host side keep the values of the time of the call.
+  T *operator->() { return static_cast<T *>(detail::get<void *>(gpurdma_exchange_host, get())); }
   T &operator*() { return *operator->(); }
-  const T *operator->() const {
-    return get() && host_ ? host_ : static_cast<T *>(detail::get<void *>(gpurdma_exchange_host, get()));
-  }
+  const T *operator->() const { return const_cast<OnHost &>(*this).operator->(); }
   const T &operator*() const { return *operator->(); }
-
-  /// The struct, after tensors over the host side have taken their values.
-  T &begin_write() { return *(host_ = static_cast<T *>(detail::get<void *>(gpurdma_exchange_host, get()))); }
 
   void resize(size_t buffer, size_t bytes) { check(gpurdma_exchange_resize(get(), buffer, bytes)); }
   void adopt(size_t buffer, void *host_memory, void *device_memory, size_t bytes) {
     check(gpurdma_exchange_adopt(get(), buffer, host_memory, device_memory, bytes));
   }
   void import_from(size_t buffer, size_t offset, const void *source, size_t bytes, uint32_t flags = 0) {
-    host_ = nullptr;
     check(gpurdma_exchange_import(get(), buffer, offset, source, bytes, flags));
   }
   void export_to(size_t buffer, size_t offset, size_t bytes, void *destination) const {
@@ -155,13 +150,11 @@ class OnHost : public detail::Owned {
   }
 
   [[nodiscard]] OnDevice<T> to_device() && {
-    host_ = nullptr;
-    check(gpurdma_exchange_to_device(get(), GPURDMA_TIMEOUT_DEFAULT));
+    check(gpurdma_exchange_to_device(get(), 0, GPURDMA_TIMEOUT_DEFAULT));
     return OnDevice<T>(release());
   }
   [[nodiscard]] Pending<OnDevice<T>> to_device_async(StreamRef stream = {}) && {
-    host_ = nullptr;
-    check(gpurdma_exchange_to_device_async(get(), stream.get()));
+    check(gpurdma_exchange_to_device_async(get(), stream.get(), 0));
     return Pending<OnDevice<T>>(release());
   }
 
@@ -173,8 +166,6 @@ class OnHost : public detail::Owned {
     return detail::get<gpurdma_exchange *>(gpurdma_exchange_create, context.get(), sizeof(T), buffers.data(),
                                            buffers.size(), &options);
   }
-
-  T *host_ = nullptr;
 };
 
 /// An exchange that the device owns.

@@ -43,10 +43,10 @@ class Output : public Input {
   Output(std::vector<T> &elements) : Input(elements) {}
   Output(const gpurdma_payload &raw) : Input(raw) {}
 
-  /// Elements of one side of an exchange's buffer. A count of 0 is all from `first` on.
+  /// Elements of one side of an exchange's buffer.
   template <class T>
   static Output buffer(const Exchange &exchange, size_t buffer, gpurdma_side side, size_t first = 0,
-                       size_t count = 0) {
+                       size_t count = GPURDMA_COUNT_ALL) {
     return gpurdma_payload{nullptr, nullptr, count, dtype_of<T>, side, exchange.get(), buffer, first, {}};
   }
 };
@@ -98,8 +98,8 @@ class Group : public Handle<gpurdma_group, gpurdma_group_destroy> {
     return detail::get<uint32_t>(gpurdma_group_former_rank, get(), present);
   }
   Context context() const { return Context(detail::get<gpurdma_context *>(gpurdma_group_context, get())); }
-  gpurdma_group_traffic counters() const {
-    return detail::query<gpurdma_group_traffic>(gpurdma_group_counters, get());
+  gpurdma_traffic_counters counters() const {
+    return detail::query<gpurdma_traffic_counters>(gpurdma_group_counters, get());
   }
   /// Throws the failure that has broken the group, if any has.
   void check() const { gpurdma::check(gpurdma_group_check(get())); }

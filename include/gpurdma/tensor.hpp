@@ -22,6 +22,13 @@ class Dims : public std::vector<int64_t> {
   Dims(const int64_t *sizes, size_t count) : vector(sizes, sizes + count) {}
 };
 
+/// Whether a reduction keeps its axes. Only a bool is one, so `x.sum(0, 1)` does not compile.
+struct Keep {
+  template <class Bool, class = std::enable_if_t<std::is_same_v<Bool, bool>>>
+  Keep(Bool keeps) : value(keeps) {}
+  bool value;
+};
+
 /// The shape to which two shapes broadcast.
 inline Dims broadcast_shapes(const Dims &left, const Dims &right) {
   int64_t shape[GPURDMA_MAX_RANK];
@@ -168,16 +175,24 @@ class Tensor : public Handle<gpurdma_tensor, gpurdma_tensor_destroy> {
                                     uint32_t flags = 0) const;
 
   /// With no axes, these reduce over all.
-  Tensor sum(const Dims &axes = {}, bool keep = false) const { return over(gpurdma_op_sum, axes, keep); }
-  Tensor mean(const Dims &axes = {}, bool keep = false) const { return over(gpurdma_op_mean, axes, keep); }
-  Tensor max(const Dims &axes = {}, bool keep = false) const { return over(gpurdma_op_max, axes, keep); }
-  Tensor min(const Dims &axes = {}, bool keep = false) const { return over(gpurdma_op_min, axes, keep); }
-  Tensor logsumexp(const Dims &axes = {}, bool keep = false) const {
-    return over(gpurdma_op_logsumexp, axes, keep);
+  Tensor sum(const Dims &axes = {}, Keep keep = false) const {
+    return over(gpurdma_op_sum, axes, keep.value);
+  }
+  Tensor mean(const Dims &axes = {}, Keep keep = false) const {
+    return over(gpurdma_op_mean, axes, keep.value);
+  }
+  Tensor max(const Dims &axes = {}, Keep keep = false) const {
+    return over(gpurdma_op_max, axes, keep.value);
+  }
+  Tensor min(const Dims &axes = {}, Keep keep = false) const {
+    return over(gpurdma_op_min, axes, keep.value);
+  }
+  Tensor logsumexp(const Dims &axes = {}, Keep keep = false) const {
+    return over(gpurdma_op_logsumexp, axes, keep.value);
   }
   Tensor sum_to_shape(const Dims &sizes) const { return over(gpurdma_op_sum_to_shape, sizes); }
-  Tensor argmax(int64_t axis, bool keep = false) const { return apply(gpurdma_op_argmax, axis, keep); }
-  Tensor argmin(int64_t axis, bool keep = false) const { return apply(gpurdma_op_argmin, axis, keep); }
+  Tensor argmax(int64_t axis, Keep keep = false) const { return apply(gpurdma_op_argmax, axis, keep.value); }
+  Tensor argmin(int64_t axis, Keep keep = false) const { return apply(gpurdma_op_argmin, axis, keep.value); }
   Tensor softmax(int64_t axis) const { return apply(gpurdma_op_softmax, axis); }
   Tensor log_softmax(int64_t axis) const { return apply(gpurdma_op_log_softmax, axis); }
 
@@ -277,6 +292,7 @@ class NoGrad {
   explicit NoGrad(const Context &context)
       : context_(context.get()),
         previous_(detail::get<bool>(gpurdma_context_set_grad_enabled, context_, false)) {}
+  explicit NoGrad(Context &&context) : NoGrad(context) { owned_ = std::move(context); }
   NoGrad(const NoGrad &) = delete;
   NoGrad &operator=(const NoGrad &) = delete;
   ~NoGrad() { gpurdma_context_set_grad_enabled(context_, previous_, nullptr); }
@@ -284,6 +300,7 @@ class NoGrad {
  private:
   gpurdma_context *context_;
   bool previous_;
+  Handle<gpurdma_context, gpurdma_context_destroy> owned_;
 };
 
 /// A scope for code that is written against the C API. Tensor needs none.

@@ -37,9 +37,14 @@ pub(crate) fn flags(given: u32, known: u32, name: &str) -> Result<u32> {
 
 /// A call's `timeout_ms`.
 pub(crate) fn deadline(timeout_ms: i64, default: Duration) -> Result<Deadline> {
+    Ok(Deadline::after(timeout(timeout_ms)?.unwrap_or(default)))
+}
+
+/// `None` for the default.
+pub(crate) fn timeout(timeout_ms: i64) -> Result<Option<Duration>> {
     match u64::try_from(timeout_ms) {
-        Ok(milliseconds) => Ok(Deadline::after(Duration::from_millis(milliseconds))),
-        Err(_) if timeout_ms == GPURDMA_TIMEOUT_DEFAULT => Ok(Deadline::after(default)),
+        Ok(milliseconds) => Ok(Some(Duration::from_millis(milliseconds))),
+        Err(_) if timeout_ms == GPURDMA_TIMEOUT_DEFAULT => Ok(None),
         Err(_) => bail!(
             InvalidArgument,
             "the time-out {timeout_ms} is negative; give milliseconds or GPURDMA_TIMEOUT_DEFAULT"

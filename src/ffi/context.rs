@@ -43,8 +43,8 @@ pub(crate) fn kind_code(device: &Device) -> gpurdma_device_kind {
 }
 
 /// The `timeout_ms` of an options struct, where 0 is the default.
-pub(crate) fn own_timeout(timeout_ms: u64) -> Result<Duration> {
-    if timeout_ms == 0 { settings::default_timeout() } else { Ok(Duration::from_millis(timeout_ms)) }
+pub(crate) fn own_timeout(timeout_ms: i64) -> Result<Duration> {
+    args::timeout(timeout_ms)?.filter(|given| !given.is_zero()).map_or_else(settings::default_timeout, Ok)
 }
 
 /// Work on `cuda_stream`, even if that is null, CUDA's default stream.
@@ -61,8 +61,9 @@ pub struct gpurdma_context_options {
     pub device_index: u32,
     /// The caller's cudaStream_t or CUstream, which must stay valid until this handle is destroyed.
     pub cuda_stream: *mut c_void,
-    /// Bounds the waits of calls that take no time-out. 0 is GPURDMA_TIMEOUT_MS, or five minutes.
-    pub timeout_ms: u64,
+    /// Bounds the waits of calls that take no time-out. 0 and GPURDMA_TIMEOUT_DEFAULT
+    /// stand for GPURDMA_TIMEOUT_MS, or five minutes.
+    pub timeout_ms: i64,
     /// GPURDMA_CONTEXT_* flags.
     pub flags: u32,
     /// Zero.

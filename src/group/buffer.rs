@@ -93,10 +93,16 @@ impl Buffer {
         Ok(Self::over(tensor.dense_span(tensor.context(), access)?, tensor.dtype()))
     }
 
-    /// `count` elements of `span` from `first` on, or with 0 all, made ready for `access`.
-    pub fn within(span: &Span, first: usize, count: usize, dtype: DType, access: Access) -> Result<Self> {
+    /// `count` elements of `span` from `first` on, or else all, made ready for `access`.
+    pub fn within(
+        span: &Span,
+        first: usize,
+        count: Option<usize>,
+        dtype: DType,
+        access: Access,
+    ) -> Result<Self> {
         let (size, len) = (dtype.size(), span.len());
-        let end = if count == 0 { len.div_ceil(size).max(first) } else { first.saturating_add(count) };
+        let end = count.map_or(len.div_ceil(size).max(first), |count| first.saturating_add(count));
         ensure!(
             end <= len / size,
             Shape,

@@ -87,7 +87,7 @@ impl Tensor {
         ensure!(
             self.tape()?.has_sink(),
             WrongState,
-            "{self} is an intermediate result; call gpurdma_tensor_set_requires_grad on it before backward to keep its gradient"
+            "{self} is an intermediate result; call gpurdma_tensor_set_requires_grad on it before backward to keep its gradient, or update a parameter with gpurdma_tensor_assign"
         );
         let zeros = || Base::value(Node::full(Number::Integer(0), *self.shape(), self.dtype()));
         let base = Arc::clone(self.notes.lock().gradient.get_or_insert_with(zeros));

@@ -47,8 +47,8 @@ static double median_us(const gpurdma_payload *payload) {
   return largest(perf_median(samples, taken));
 }
 
-static gpurdma_group_traffic traffic(void) {
-  gpurdma_group_traffic counted = {.struct_size = sizeof counted};
+static gpurdma_traffic_counters traffic(void) {
+  gpurdma_traffic_counters counted = {.struct_size = sizeof counted};
   TRY(gpurdma_group_counters(group, &counted));
   return counted;
 }
@@ -105,9 +105,9 @@ static void measure(const char *name, size_t count, bool as_pointer) {
   }
   size_t wrong = count_wrong(tensor, &payload, count);
   double us = median_us(&payload);
-  gpurdma_group_traffic before = traffic();
+  gpurdma_traffic_counters before = traffic();
   wrong += count_wrong(tensor, &payload, count);
-  gpurdma_group_traffic after = traffic();
+  gpurdma_traffic_counters after = traffic();
   double steps = largest(after.steps - before.steps), sent = largest(after.bytes_sent - before.bytes_sent);
   double most_wrong = largest(wrong);
   if (place.rank == 0) report(name, count, us, most_wrong, steps, sent);

@@ -51,7 +51,7 @@ static void lend(const subject *s) {
   TRY(gpurdma_exchange_lend(s->exchange, NULL, GPURDMA_LOAN_MUTABLE, &device, NULL));
 }
 
-static void send_up(const subject *s) { TRY(gpurdma_exchange_to_device(s->exchange, WAIT)); }
+static void send_up(const subject *s) { TRY(gpurdma_exchange_to_device(s->exchange, 0, WAIT)); }
 
 static void fetch_down(const subject *s) {
   lend(s);
@@ -129,7 +129,7 @@ static double duplex(subject *s) {
   send_up(&s[1]);
   lend(&s[1]);
   TRY(gpurdma_exchange_end_loan(s[1].exchange, NULL));
-  TIMED(TRY(gpurdma_exchange_to_device_async(s[0].exchange, streams[0]));
+  TIMED(TRY(gpurdma_exchange_to_device_async(s[0].exchange, streams[0], 0));
         TRY(gpurdma_exchange_to_host_async(s[1].exchange, streams[1], 0));
         for (int i = 0; i < 2; i++) TRY(gpurdma_exchange_wait(s[i].exchange, WAIT)));
   TRY(gpurdma_exchange_to_host(s[0].exchange, 0, WAIT));
@@ -155,7 +155,7 @@ static double plain_round_trip(subject *s) {
 }
 
 static double queued(subject *s) {
-  TIMED(TRY(gpurdma_exchange_to_device_async(s->exchange, NULL)); fetch_down(s));
+  TIMED(TRY(gpurdma_exchange_to_device_async(s->exchange, NULL, 0)); fetch_down(s));
   return us;
 }
 

@@ -14,17 +14,19 @@ use crate::ffi::stream::{gpurdma_stream, stream_or};
 
 /// Moves the exchange to the device on the context's stream, and blocks until it is there. On the host.
 ///
-/// The struct's own fields are always sent afresh.
+/// The struct's own fields are always sent afresh. `flags` must be 0.
 ///
 /// Errors: WRONG_STATE, also while a transfer uses the exchange; INVALID_ARGUMENT if a buffer's pointer was
 /// changed; DEVICE; TIMEOUT, after which the move is still pending.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_exchange_to_device(
     exchange: *mut gpurdma_exchange,
+    flags: u32,
     timeout_ms: i64,
 ) -> gpurdma_status {
     guard(|| {
         let exchange = handle::get(exchange)?;
+        args::flags(flags, 0, "flags")?;
         exchange.move_now(Side::Device, true, &args::deadline(timeout_ms, exchange.stream().timeout())?)
     })
 }
@@ -38,9 +40,11 @@ pub extern "C" fn gpurdma_exchange_to_device(
 pub extern "C" fn gpurdma_exchange_to_device_async(
     exchange: *mut gpurdma_exchange,
     stream: *mut gpurdma_stream,
+    flags: u32,
 ) -> gpurdma_status {
     guard(|| {
         let exchange = handle::get(exchange)?;
+        args::flags(flags, 0, "flags")?;
         exchange.start_move(&stream_or(stream, exchange.stream())?, Side::Device, true)
     })
 }

@@ -12,7 +12,7 @@ use crate::ffi::status::gpurdma_status;
 use crate::group::{Bootstrap, Bytes, Group, Messenger};
 
 /// As the `peer` of a messenger's receive.
-pub const GPURDMA_ANY_RANK: u32 = 0xffff_ffff;
+pub const GPURDMA_MESSENGER_ANY_RANK: u32 = 0xffff_ffff;
 /// The library's own threads may call the messenger, at any time.
 pub const GPURDMA_MESSENGER_ANY_THREAD: u32 = 1;
 
@@ -87,7 +87,7 @@ impl Messenger for Callbacks {
     }
 
     fn receive(&self, peer: Option<usize>, tag: i32, bytes: Bytes) -> Result<u64> {
-        self.start(true, peer.map_or(GPURDMA_ANY_RANK, |peer| peer as u32), tag, bytes)
+        self.start(true, peer.map_or(GPURDMA_MESSENGER_ANY_RANK, |peer| peer as u32), tag, bytes)
     }
 
     fn test(&self, request: u64) -> Result<bool> {

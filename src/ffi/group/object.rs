@@ -50,8 +50,9 @@ pub struct gpurdma_group_options {
     pub device: gpurdma_device_kind,
     /// The same on all ranks.
     pub engine: gpurdma_engine,
-    /// How long joining, or any step of an operation, waits. 0 is GPURDMA_TIMEOUT_MS, or five minutes.
-    pub timeout_ms: u64,
+    /// How long joining, or any step of an operation, waits. 0 and GPURDMA_TIMEOUT_DEFAULT
+    /// stand for GPURDMA_TIMEOUT_MS, or five minutes.
+    pub timeout_ms: i64,
     /// Rank 0's host, in place of MASTER_ADDR.
     pub address: *const c_char,
     /// What ranks must know to join, in place of GPURDMA_TOKEN.
@@ -229,7 +230,7 @@ pub extern "C" fn gpurdma_group_check(group: *mut gpurdma_group) -> gpurdma_stat
 
 /// What this rank has done in a group. What NCCL's own collectives move is not counted.
 #[repr(C)]
-pub struct gpurdma_group_traffic {
+pub struct gpurdma_traffic_counters {
     /// sizeof this struct, set by the caller.
     pub struct_size: usize,
     /// Collective calls.
@@ -242,7 +243,7 @@ pub struct gpurdma_group_traffic {
     pub bytes_sent: u64,
 }
 // SAFETY: plain integers.
-unsafe impl Growable for gpurdma_group_traffic {}
+unsafe impl Growable for gpurdma_traffic_counters {}
 
 /// Reads the group's counters. Never blocks.
 ///
@@ -250,11 +251,11 @@ unsafe impl Growable for gpurdma_group_traffic {}
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpurdma_group_counters(
     group: *mut gpurdma_group,
-    traffic: *mut gpurdma_group_traffic,
+    traffic: *mut gpurdma_traffic_counters,
 ) -> gpurdma_status {
     guard(|| {
         let (collectives, counted) = handle::get(group)?.counters();
-        let answer = gpurdma_group_traffic {
+        let answer = gpurdma_traffic_counters {
             struct_size: 0,
             collectives,
             steps: counted.steps,

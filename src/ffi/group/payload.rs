@@ -10,15 +10,18 @@ use crate::ffi::tensor::gpurdma_tensor;
 use crate::ffi::{args, handle};
 use crate::group::{Buffer, Group, Reduction};
 
+/// As the `count` of a payload in an exchange.
+pub const GPURDMA_COUNT_ALL: u64 = 0xffff_ffff_ffff_ffff;
+
 /// Elements in host memory or on the group's GPU. Set the fields of one of three forms and zero the rest:
-/// {.tensor}, {.data, .count, .dtype} or {.exchange, .buffer, .side, .dtype}.
+/// {.tensor}, {.data, .count, .dtype} or {.exchange, .buffer, .side, .count, .dtype}.
 #[repr(C)]
 pub struct gpurdma_payload {
     /// All its elements. One that is written must be dense.
     pub tensor: *mut gpurdma_tensor,
     /// The caller's memory, valid until the operation ends. It is written only as an output.
     pub data: *mut c_void,
-    /// Elements at `data`, or in the buffer, where 0 is all from `first` on.
+    /// Elements at `data`, or in the buffer, where GPURDMA_COUNT_ALL is all from `first` on.
     pub count: usize,
     /// Their type.
     pub dtype: gpurdma_dtype,
@@ -71,6 +74,7 @@ pub(super) unsafe fn resolve(
         // SAFETY: as the caller promises.
         return unsafe { Buffer::at(group.context.device(), data as usize, count, dtype) };
     }
+    let count = Some(count).filter(|&count| count as u64 != GPURDMA_COUNT_ALL);
     Buffer::within(&buffer_span(exchange, payload.buffer, payload.side)?, first, count, dtype, access)
 }
 

@@ -41,8 +41,8 @@ pub extern "C" fn gpurdma_qp_export(
 ///
 /// `peer` may be null for UD and raw packet; on UD it is the destination of requests without an `ah`. The
 /// attributes in the mask of `overrides`, which may be null, replace the library's choices; of a route, only
-/// the service level, rate, flow label, hop limit and traffic class count. RC sends wait 3 s for the peer to
-/// connect, and without limit for its receives. Blocks while the route is resolved.
+/// the service level, rate, flow label, hop limit and traffic class count. RC sends wait about 4 s for the
+/// peer to connect, and without limit for its receives. Blocks while the route is resolved.
 ///
 /// Errors: FORMAT; MISMATCH if the peer's type, provider, link or version is another; as gpurdma_qp_modify().
 #[unsafe(no_mangle)]
@@ -141,7 +141,9 @@ pub unsafe extern "C" fn gpurdma_ah_create_reply(
     })
 }
 
-/// Destroys the address handle. Blocks briefly. Errors: INVALID_HANDLE.
+/// Destroys the address handle. Poll the completions of its requests first: some cards read it until then.
+///
+/// Blocks briefly. Errors: INVALID_HANDLE.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_ah_destroy(ah: *mut gpurdma_ah) -> gpurdma_status {
     guard(|| handle::destroy(ah))

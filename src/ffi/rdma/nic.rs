@@ -62,8 +62,9 @@ pub struct gpurdma_nic_options {
     pub gid_index: u32,
     /// GPURDMA_NIC_* flags.
     pub flags: u32,
-    /// The time-out of all that is made from it. 0 is GPURDMA_TIMEOUT_MS, or five minutes.
-    pub timeout_ms: u64,
+    /// The time-out of all that is made from it. 0 and GPURDMA_TIMEOUT_DEFAULT
+    /// stand for GPURDMA_TIMEOUT_MS, or five minutes.
+    pub timeout_ms: i64,
 }
 growable!(gpurdma_nic_options);
 
