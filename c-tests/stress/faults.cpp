@@ -93,6 +93,7 @@ static bool runs_out(const Job &job, bool persists, rlim_t spare) {
     CHECK(!setrlimit(RLIMIT_NOFILE, &tight));
     auto relieve = [&] { CHECK(!setrlimit(RLIMIT_NOFILE, &usual)); };
     bool failed = run(job, persists, "Too many open files", relieve);
+    relieve();
     CHECK(!run(job, false, "", relieve));
     exit(failed ? 42 : 0);
   }
@@ -105,6 +106,8 @@ static bool runs_out(const Job &job, bool persists, rlim_t spare) {
 
 // Before this process makes a handle, so that its children may.
 static void descriptors() {
+  // Some runs wait it out.
+  setenv("GPURDMA_TIMEOUT_MS", "5000", true);
   for (const Job &job : jobs) {
     rlim_t spare = 0;
     while (runs_out(job, false, spare) && runs_out(job, true, spare)) spare++;

@@ -140,9 +140,7 @@ class Meeting {
       return meeting->gather(rank, std::string(static_cast<const char *>(own), bytes),
                              static_cast<char *>(all));
     };
-    auto options = sized<gpurdma_group_options>();
-    options.timeout_ms = 20000;
-    return Group::create(bootstrap, options);
+    return Group::create(bootstrap);
   }
 
   void leave() {
