@@ -22,6 +22,8 @@ import autograd_peers
 TITLES = {"eager": "PyTorch eager", "compile": "torch.compile", "jax": "JAX jit"}
 # Neither is bound by memory, so their floors say nothing.
 WITHOUT_FLOOR = {"tiny", "pairloss"}
+# As in the queued_us of gpurdma-perf.
+QUEUED_STEPS = 10
 KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 SHARE_MACHINE = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
@@ -41,6 +43,7 @@ class Worker:
     def __init__(self, peer: str, cases: list[str], options: argparse.Namespace, allocator: dict[str, str]):
         self.peer, self.cases = peer, cases
         command = [sys.executable, autograd_peers.__file__, peer, "--on-demand", "--case", *cases]
+        command += ["--steps", str(QUEUED_STEPS if options.queued else 1)]
         self.process = subprocess.Popen(
             [*command, "--device", options.device, "--time", str(options.time)],
             env=os.environ | SHARE_MACHINE | allocator,
@@ -87,7 +90,7 @@ def time_ours(case: str, options: argparse.Namespace) -> tuple[float, float | No
     if done.returncode != 0:
         sys.exit(done.stderr)
     result = next(line for line in map(json.loads, done.stdout.splitlines()) if line["case"] == case)
-    return result["us"], None if case in WITHOUT_FLOOR else result["floor_us"]
+    return result["queued_us" if options.queued else "us"], None if case in WITHOUT_FLOOR else result["floor_us"]
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
@@ -162,6 +165,7 @@ def main() -> None:
     parser.add_argument("--case", nargs="+", choices=cases, default=cases)
     parser.add_argument("--peer", nargs="+", choices=TITLES, default=list(TITLES))
     parser.add_argument("--time", type=int, default=300, metavar="MS", help="how long to time each")
+    parser.add_argument("--queued", action="store_true", help="on a GPU, wait only after every tenth step")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the times as lines of JSON")
     parser.add_argument("--load", type=Path, metavar="FILE", help="show saved times and run nothing")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw an SVG or PNG (needs matplotlib)")

@@ -62,6 +62,8 @@ class Peer(Protocol):
 
     def step(self, expression: Callable[..., Array]) -> Step: ...
 
+    def wait(self, result: Array) -> None: ...
+
 
 class Torch:
     def __init__(self, device: str, compiles: bool) -> None:
@@ -78,20 +80,17 @@ class Torch:
         forward = (
             self.torch.compile(expression, dynamic=False, fullgraph=True) if self.compiles else expression
         )
-        grad, synchronize, is_cuda = (
-            self.torch.autograd.grad,
-            self.torch.cuda.synchronize,
-            self.device == "cuda",
-        )
+        grad = self.torch.autograd.grad
 
         def run(inputs: Sequence[Array], upstream: Array) -> tuple[Array, Sequence[Array]]:
             result = forward(*inputs)
-            gradients = grad(result, inputs, upstream)
-            if is_cuda:
-                synchronize()
-            return result, gradients
+            return result, grad(result, inputs, upstream)
 
         return run
+
+    def wait(self, result: Array) -> None:
+        if self.device == "cuda":
+            self.torch.cuda.synchronize()
 
 
 class Jax:
@@ -111,14 +110,12 @@ class Jax:
             result, backward = self.jax.vjp(expression, *inputs)
             return result, backward(upstream)
 
-        compiled = self.jax.jit(both_ways)
+        compiled: Step = self.jax.jit(both_ways)
+        return compiled
 
-        def run(inputs: Sequence[Array], upstream: Array) -> tuple[Array, Sequence[Array]]:
-            result, gradients = compiled(inputs, upstream)
-            # One executable makes all outputs, so they are ready together.
-            return result.block_until_ready(), gradients
-
-        return run
+    def wait(self, result: Array) -> None:
+        # One executable makes all outputs, so they are ready together.
+        result.block_until_ready()
 
 
 PEERS: dict[str, Callable[[str], Peer]] = {
@@ -148,6 +145,13 @@ def check(name: str, step: Step, inputs: list[Array], upstream: Array) -> None:
             )
 
 
+def run_steps(peer: Peer, step: Step, count: int, inputs: list[Array], upstream: Array) -> None:
+    for _ in range(count - 1):
+        step(inputs, upstream)
+    outputs = step(inputs, upstream)
+    peer.wait(outputs[0])
+
+
 def median_us(run: Callable[[], object], seconds: float) -> float:
     def sample() -> float:
         start = time.perf_counter()
@@ -169,6 +173,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--case", nargs="+", choices=workloads("cpu"), default=list(workloads("cpu")))
     parser.add_argument("--time", type=int, default=300, metavar="MS", help="how long to time each case")
+    parser.add_argument("--steps", type=int, default=1, help="how many steps come before each wait")
     parser.add_argument(
         "--on-demand",
         action="store_true",
@@ -183,7 +188,9 @@ def main() -> None:
     if options.on_demand:
         print("ready", flush=True)
     for name in map(str.strip, sys.stdin if options.on_demand else options.case):
-        us = median_us(functools.partial(steps[name], *arguments(peer, cases[name])), options.time / 1000)
+        run = functools.partial(run_steps, peer, steps[name], options.steps, *arguments(peer, cases[name]))
+        us = median_us(run, options.time / 1000) / options.steps
+        del run
         print(json.dumps({"case": name, "peer": options.peer, "us": us, "version": peer.version}), flush=True)
 
 
