@@ -85,6 +85,19 @@ pub struct SendRules {
     max_tso_header: u32,
 }
 
+const HARMLESS: u32 = GPURDMA_SEND_FENCE | GPURDMA_SEND_SIGNALED | GPURDMA_SEND_SOLICITED;
+
+/// Two neighbouring fields, which the compiler then reads as one.
+#[inline(always)]
+fn both(first: u32, second: u32) -> u64 {
+    u64::from(first) | u64::from(second) << 32
+}
+
+#[inline(always)]
+fn has_one_buffer(request: &SendRequest) -> bool {
+    both(request.buffer_count, request.reserved) == 1 && !request.buffers.is_null()
+}
+
 impl SendRules {
     pub fn new(options: &QpOptions, granted: &Capacity, capabilities: u32) -> Self {
         let sums = capabilities & GPURDMA_CAN_CHECKSUM != 0
@@ -106,10 +119,22 @@ impl SendRules {
     /// # Safety
     /// A list that is not null is valid.
     #[inline(always)]
-    pub unsafe fn is_plain(&self, request: &SendRequest) -> bool {
-        const HARMLESS: u32 = GPURDMA_SEND_FENCE | GPURDMA_SEND_SIGNALED | GPURDMA_SEND_SOLICITED;
-        let one_buffer = u64::from(request.buffer_count) | u64::from(request.reserved) << 32 == 1;
-        if !one_buffer || request.buffers.is_null() || request.opcode >= self.first_unplain {
+    pub unsafe fn are_plain(&self, requests: &[SendRequest]) -> bool {
+        // Sends and writes have the opcodes below READ's, so one test covers the opcode and the flags.
+        let is_send_or_write = |request: &SendRequest| {
+            let allowed = both(GPURDMA_WR_READ - 1, HARMLESS);
+            both(request.opcode, request.flags) & !allowed == 0 && has_one_buffer(request)
+        };
+        self.first_unplain >= GPURDMA_WR_READ && requests.iter().all(is_send_or_write)
+            // SAFETY: as the caller promises.
+            || requests.iter().all(|request| unsafe { self.is_plain(request) })
+    }
+
+    /// # Safety
+    /// As for [`SendRules::are_plain`].
+    #[inline(always)]
+    unsafe fn is_plain(&self, request: &SendRequest) -> bool {
+        if !has_one_buffer(request) || request.opcode >= self.first_unplain {
             return false;
         }
         // SAFETY: as the caller promises.

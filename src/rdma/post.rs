@@ -80,7 +80,7 @@ impl QueuePair {
             if !requests.is_empty()
                 && self.has_reached(GPURDMA_QP_RTS)
                 && self.domain.watched.is_empty()
-                && requests.iter().all(|request| self.rules.is_plain(request))
+                && self.rules.are_plain(requests)
             {
                 self.inner.post_send(requests, posted)
             } else {
