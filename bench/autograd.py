@@ -90,7 +90,8 @@ def time_ours(case: str, options: argparse.Namespace) -> tuple[float, float | No
     if done.returncode != 0:
         sys.exit(done.stderr)
     result = next(line for line in map(json.loads, done.stdout.splitlines()) if line["case"] == case)
-    return result["queued_us" if options.queued else "us"], None if case in WITHOUT_FLOOR else result["floor_us"]
+    floor = None if case in WITHOUT_FLOOR else result["floor_us"]
+    return result["queued_us" if options.queued else "us"], floor
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
