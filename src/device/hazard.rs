@@ -37,6 +37,23 @@ impl Mark {
         self.stream.is_known_past(self.ticket)
     }
 
+    fn shares_stream(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.stream, &other.stream)
+    }
+
+    /// Whether the work has ended once all of `awaited` has.
+    fn is_covered_by(&self, awaited: &[Self]) -> bool {
+        self.is_known_done()
+            || awaited.iter().any(|mark| mark.shares_stream(self) && mark.ticket >= self.ticket)
+    }
+
+    /// It never goes back, although threads that share its stream may report out of order.
+    fn advance_to(&mut self, work: &Self) {
+        if work.ticket >= self.ticket {
+            (self.ticket, self.fence) = (work.ticket, work.fence.clone());
+        }
+    }
+
     /// Whether the work has ended. Repeated polls see it end even if the stream is never idle.
     pub fn poll(&mut self) -> Result<bool> {
         let done = self.is_known_done()
@@ -80,7 +97,7 @@ pub(super) type Marks = SmallVec<[Mark; 2]>;
 #[derive(Default)]
 pub(super) struct Hazards {
     write: Option<Mark>,
-    /// Since that write: the latest read of each stream.
+    /// Since that write: the latest read of each stream. Also earlier work that it may overtake.
     reads: SmallVec<[Mark; 1]>,
 }
 
@@ -90,24 +107,29 @@ impl Hazards {
         self.write.iter().chain(if access == Access::Write { &self.reads[..] } else { &[] })
     }
 
-    pub fn record(&mut self, access: Access, stream: &Arc<Stream>, ticket: u64, fence: Option<&Fence>) {
-        let earlier = match access {
-            Access::Write => {
-                self.reads.retain(|read| Arc::ptr_eq(&read.stream, stream));
-                self.write.as_mut()
-            }
-            Access::Read => self.reads.iter_mut().find(|read| Arc::ptr_eq(&read.stream, stream)),
-        };
-        if let Some(mark) = earlier.filter(|mark| Arc::ptr_eq(&mark.stream, stream)) {
-            (mark.ticket, mark.fence) = (ticket.max(mark.ticket), fence.cloned());
-            return;
+    /// Adds work that cannot end before `awaited` has.
+    pub fn record(&mut self, access: Access, work: &Mark, awaited: &[Mark]) {
+        if access == Access::Read {
+            return self.add_read(work);
         }
-        let mark = Mark { stream: Arc::clone(stream), ticket, fence: fence.cloned() };
-        match access {
-            Access::Write => self.write = Some(mark),
-            Access::Read => {
+        // A write stands for what it waited for, but not for what other threads enqueued meanwhile.
+        self.reads.retain(|read| read.shares_stream(work) || !read.is_covered_by(awaited));
+        match &mut self.write {
+            Some(write) if write.shares_stream(work) => write.advance_to(work),
+            write => {
+                if let Some(raced) = write.replace(work.clone()).filter(|old| !old.is_covered_by(awaited)) {
+                    self.add_read(&raced);
+                }
+            }
+        }
+    }
+
+    fn add_read(&mut self, work: &Mark) {
+        match self.reads.iter_mut().find(|read| read.shares_stream(work)) {
+            Some(read) => read.advance_to(work),
+            None => {
                 self.reads.retain(|read| !read.is_known_done());
-                self.reads.push(mark);
+                self.reads.push(work.clone());
             }
         }
     }

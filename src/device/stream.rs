@@ -154,7 +154,7 @@ impl Stream {
         uses: &[(&Storage, Access)],
         launch: impl FnOnce(Queue) -> Result<()>,
     ) -> Result<()> {
-        self.submit(uses.iter().copied(), false, launch).map(drop)
+        self.enqueue_marked(uses.iter().copied(), false, launch).map(drop)
     }
 
     /// [`Stream::enqueue`] for work that others will wait for, without waiting for what follows it.
@@ -163,7 +163,7 @@ impl Stream {
         uses: &[(&Storage, Access)],
         launch: impl FnOnce(Queue) -> Result<()>,
     ) -> Result<Fence> {
-        Ok(self.submit(uses.iter().copied(), true, launch)?.1.expect("a fence was asked for"))
+        Ok(self.enqueue_marked(uses.iter().copied(), true, launch)?.fence.expect("a fence was asked for"))
     }
 
     /// [`Stream::enqueue`] for work that is polled or waited for later, `fenced` or not.
@@ -173,16 +173,6 @@ impl Stream {
         fenced: bool,
         launch: impl FnOnce(Queue) -> Result<()>,
     ) -> Result<Mark> {
-        let (ticket, fence) = self.submit(uses, fenced, launch)?;
-        Ok(Mark { stream: Arc::clone(self), ticket, fence })
-    }
-
-    fn submit<'a>(
-        self: &Arc<Self>,
-        uses: impl Iterator<Item = (&'a Storage, Access)> + Clone,
-        fenced: bool,
-        launch: impl FnOnce(Queue) -> Result<()>,
-    ) -> Result<(u64, Option<Fence>)> {
         let _current = self.device.gpu().map(cuda::Gpu::make_current).transpose()?;
         let (queue, attached) = self.queue()?;
         // The latest conflicting work of each other stream.
@@ -213,9 +203,11 @@ impl Stream {
                 None => self.fence_at(ticket),
             })
             .transpose();
-        let exact = fence.as_ref().ok().and_then(Option::as_ref);
-        uses.for_each(|(storage, access)| storage.hazards.lock().record(access, self, ticket, exact));
-        launched.and(fence).map(|fence| (ticket, fence))
+        let work = Mark { stream: Arc::clone(self), ticket, fence: fence.clone().unwrap_or(None) };
+        // A CPU stream runs on after a wait that timed out.
+        let awaited = if self.device.gpu().is_some() { &others[..] } else { &[] };
+        uses.for_each(|(storage, access)| storage.hazards.lock().record(access, &work, awaited));
+        launched.and(fence).map(|_| work)
     }
 
     fn queue(&self) -> Result<(Queue<'_>, Option<cuda::Attached<'_>>)> {

@@ -72,6 +72,43 @@ fn borrowed_memory_is_released_after_its_last_use() {
 }
 
 #[test]
+fn a_write_does_not_hide_work_that_was_enqueued_meanwhile() {
+    for access in [Access::Read, Access::Write] {
+        let (slow, quick, span) = (stream(), stream(), filled(64, 0));
+        let stalled = stall(&slow);
+        let meanwhile = |_: Queue| slow.enqueue(&[(&span.storage, access)], |_| Ok(()));
+        quick.enqueue(&[(&span.storage, Access::Write)], meanwhile).unwrap();
+        assert!(!span.storage.is_free_for(Access::Write), "{access:?}");
+        drop(stalled);
+        span.storage.wait_for_streams(Access::Write, &Deadline::after(PATIENCE)).unwrap();
+    }
+}
+
+#[test]
+fn a_write_whose_wait_timed_out_does_not_hide_what_it_waited_for() {
+    let (slow, impatient) = (stream(), Stream::new(Device::cpu(), Duration::from_millis(1)).unwrap());
+    let (source, copy) = (filled(64, 1), filled(64, 0));
+    let _stalled = stall(&slow);
+    slow.copy(&source, &copy).unwrap();
+    impatient.enqueue(&[(&source.storage, Access::Write)], |_| Ok(())).unwrap();
+    assert_eq!(impatient.synchronize(&Deadline::after(PATIENCE)).unwrap_err().status(), Status::Timeout);
+    assert!(!source.storage.is_free_for(Access::Write));
+}
+
+#[test]
+fn work_that_is_reported_late_does_not_shorten_a_wait() {
+    let stream = stream();
+    let early = stream.enqueue_marked(std::iter::empty(), true, |_| Ok(())).unwrap();
+    let _stalled = stall(&stream);
+    let late = stream.enqueue_marked(std::iter::empty(), true, |_| Ok(())).unwrap();
+    for access in [Access::Read, Access::Write] {
+        let mut hazards = hazard::Hazards::default();
+        [&late, &early].into_iter().for_each(|work| hazards.record(access, work, &[]));
+        assert!(!hazards.is_free_for(Access::Write, None), "{access:?}");
+    }
+}
+
+#[test]
 fn more_than_the_machine_has_is_an_error() {
     assert_eq!(Storage::idle(Device::cpu(), 1 << 46).err().unwrap().status(), Status::OutOfMemory);
 }
