@@ -8,7 +8,7 @@ if(GPURDMA_SANITIZE STREQUAL thread)
   # The C compiler's own is too old for the code that Rust makes.
   execute_process(COMMAND rustc --print target-libdir OUTPUT_VARIABLE rust_libraries OUTPUT_STRIP_TRAILING_WHITESPACE)
   file(GLOB runtime "${rust_libraries}/librustc-*_rt.tsan.a")
-  set(gpurdma_sanitizer_runtime "LINKER:--whole-archive,${runtime},--no-whole-archive,--export-dynamic")
+  set(gpurdma_sanitizer_runtime "LINKER:--whole-archive,${runtime},--no-whole-archive,--export-dynamic,-lm")
 endif()
 
 # gpurdma_program(NAME SOURCE...): an executable in bin/ that finds the library wherever the tree moves.

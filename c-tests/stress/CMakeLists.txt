@@ -6,6 +6,10 @@ gpurdma_test(sequences test-sequences ARGS 1 1000 ON verbs)
 gpurdma_test(sequences-many test-sequences ARGS 300 3000 ON cpu LABELS long TIMEOUT 900)
 
 gpurdma_program(test-faults faults.cpp jobs.cpp)
+if(GPURDMA_SANITIZE MATCHES undefined)
+  # That check opens a pipe, so with no descriptors left it calls every object invalid.
+  target_compile_options(test-faults PRIVATE -fno-sanitize=vptr)
+endif()
 gpurdma_test(faults test-faults ARGS allocations launches registrations ON cpu)
 gpurdma_test(faults test-faults ARGS compilations allocations launches registrations ON cuda)
 gpurdma_test(faults test-faults ARGS registrations ON verbs)
