@@ -14,9 +14,10 @@ set(gpurdma_library "${PROJECT_BINARY_DIR}/lib/${gpurdma_soname}")
 set(cargo_build "${GPURDMA_CARGO}" build)
 if(GPURDMA_SANITIZE STREQUAL thread)
   # It must see every synchronisation, the standard library's too, or it reports races that are none.
+  # Debug information names inlined functions, which c-tests/support/races.h relies on.
   set(triple ${CMAKE_SYSTEM_PROCESSOR}-unknown-linux-gnu)
   set(cargo_build "${CMAKE_COMMAND}" -E env RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=thread
-    ${cargo_build} -Zbuild-std --target ${triple})
+    ${cargo_build} -Zbuild-std --target ${triple} --config profile.${GPURDMA_CARGO_PROFILE}.debug=1)
   string(PREPEND profile_dir ${triple}/)
 endif()
 

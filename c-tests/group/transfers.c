@@ -107,6 +107,11 @@ static void puts_and_gets(void) {
   }
 }
 
+/* Watching memory that a peer writes is a race by design. */
+__attribute__((no_sanitize_thread, noinline)) static bool is_raised(const int64_t *flag) {
+  return *(const volatile int64_t *)flag;
+}
+
 /* The target makes no call at all until the data is there. */
 static void puts_need_no_call_on_the_target(void) {
   int64_t flag = 0, one = 1;
@@ -114,7 +119,7 @@ static void puts_need_no_call_on_the_target(void) {
   gpurdma_window *window;
   OK(gpurdma_window_create(group, &memory, &window));
   if (rank == 0) OK(gpurdma_window_put(window, size - 1, 0, &source, NULL, NULL));
-  for (double start = now(); rank == size - 1 && !__atomic_load_n(&flag, __ATOMIC_ACQUIRE); usleep(1000))
+  for (double start = now(); rank == size - 1 && !is_raised(&flag); usleep(1000))
     CHECK(now() - start < 60);
   OK(gpurdma_group_barrier(group, NULL));
   OK(gpurdma_window_destroy(window));

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "check.h"
+#include "under_valgrind.h"
 
 enum { BYTES = 1 << 20 };
 
@@ -121,7 +122,7 @@ static void exit_with_work_in_flight(void) {
 
 static void a_forked_child_gets_errors_and_the_parent_goes_on(void) {
   job stalled = stalled_job();
-  pid_t child = fork();
+  pid_t child = fork_beside_threads();
   if (!child) {
     alarm(30);
     gpurdma_context *context;

@@ -3,6 +3,10 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "races.h"
+
+EXPECT_RACES(SHM_DEVICE_ACCESS)
+
 end a, b;
 
 static bool is_set(const char *name, const char *value) {

@@ -13,6 +13,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "races.h"
+
+EXPECT_RACES(SHM_DEVICE_ACCESS)
+
 enum { OWN_GPU_OFFSET = 4096 + 8 };
 
 static void *driver_function(const char *name) {

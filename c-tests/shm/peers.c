@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "kit.h"
+#include "under_valgrind.h"
 
 enum { LENGTH = 2 << 20 };
 
@@ -121,7 +122,7 @@ static void a_fork_leaves_the_parent_connected(void) {
   end own = open_end(LIBRARY, 8);
   peer other = start_peer(&own, (peer_plan){.kind = MALLOC, .length = 8});
   int status;
-  pid_t child = fork();
+  pid_t child = fork_beside_threads();
   if (!child) _exit(gpurdma_qp_send(own.qp, 0, own.region, 0, 8) != GPURDMA_ERROR_WRONG_STATE);
   CHECK(waitpid(child, &status, 0) == child && status == 0);
   for (uint64_t i = 0; i < 3; i++)

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "kit.h"
+#include "under_valgrind.h"
 
 enum { NOBODY = 65534, LENGTH = 4 << 20 };
 
@@ -25,7 +26,7 @@ static bool is_turned_away(const end *own, uid_t user, int wait_ms) {
   OK(gpurdma_nic_query_gids(own->nic, 1, 1, &entry, &count));
   int length =
       1 + sprintf(address.sun_path + 1, "gpurdma-%s", inet_ntop(AF_INET6, entry.gid, gid, sizeof gid));
-  pid_t child = fork();
+  pid_t child = fork_beside_threads();
   if (!child) {
     struct pollfd link = {.fd = setuid(user) ? -1 : socket(AF_UNIX, SOCK_SEQPACKET, 0), .events = POLLIN};
     if (connect(link.fd, (void *)&address, offsetof(struct sockaddr_un, sun_path) + length)) _exit(2);

@@ -9,6 +9,7 @@
 
 #include "jobs.hpp"
 #include "leaks.h"
+#include "under_valgrind.h"
 
 using namespace gpurdma;
 
@@ -106,6 +107,7 @@ static bool runs_out(const Job &job, bool persists, rlim_t spare) {
 
 // Before this process makes a handle, so that its children may.
 static void descriptors() {
+  if (RUNNING_ON_VALGRIND) skip("rlimit", "valgrind only imitates the limit, with other errors");
   // Some runs wait it out.
   setenv("GPURDMA_TIMEOUT_MS", "5000", true);
   for (const Job &job : jobs) {

@@ -4,7 +4,15 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "races.h"
 #include "sequences.h"
+
+/* The threads write the same elements in no order, which leaves only their values open. */
+/* clang-format off */
+EXPECT_RACES(SHM_DEVICE_ACCESS RACE_IN("kernel::cpu::op::entry") RACE_IN("queue::PlainJob>::run")
+             RACE_IN("tensor::transfer::upload::{closure") RACE_IN("exchange::bulk::copy::<*{closure")
+             RACE_IN("group::buffer::Copier>::copy"))
+/* clang-format on */
 
 enum { THREADS = 8, MOST_ACTIONS = 128 };
 

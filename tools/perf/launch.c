@@ -57,7 +57,9 @@ static void start_rank(int rank, int channel_end) {
   set_number("RANK", rank);
   set_number("LOCAL_RANK", rank);
   if (rank == 1) set_number(CHANNEL_VARIABLE, dup(channel_end));
-  execv("/proc/self/exe", perf.argv);
+  /* Under a tool such as valgrind, the link itself leads to the tool. */
+  char *program = realpath("/proc/self/exe", NULL);
+  if (program) execv(program, perf.argv);
   check(false, "run this program again");
 }
 
