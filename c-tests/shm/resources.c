@@ -66,6 +66,39 @@ static void connecting_with_no_descriptor_left_loses_nothing(void) {
   }
 }
 
+/* With no time-out, so that only the peer's refusal can end the request. */
+static void expect_refusal(end *own, card theirs) {
+  gpurdma_qp_attributes endless = {.struct_size = sizeof endless, .mask = GPURDMA_ATTR_TIMEOUT};
+  OK(gpurdma_qp_connect(own->qp, &theirs.address, &endless));
+  CHECK(status_of(own, GPURDMA_WR_SEND, 0, 0, 8) != GPURDMA_WC_SUCCESS);
+}
+
+static void a_peer_with_no_descriptor_left_turns_newcomers_away(void) {
+  end own = open_end(LIBRARY, LENGTH), newcomer = open_end(LIBRARY, LENGTH);
+  peer other = start_peer(&own, (peer_plan){.length = LENGTH, .receives = 2});
+  CHECK(status_of(&own, GPURDMA_WR_SEND, 0, 0, 8) == GPURDMA_WC_SUCCESS);
+  struct rlimit usual;
+  CHECK(!prlimit(other.pid, RLIMIT_NOFILE, NULL, &usual));
+  CHECK(!prlimit(other.pid, RLIMIT_NOFILE, &(struct rlimit){0, usual.rlim_max}, NULL));
+
+  expect_refusal(&newcomer, other.card);
+  end on_the_same_device = own;
+  on_the_same_device.qp = new_qp(&own, GPURDMA_QP_RC, 1);
+  expect_refusal(&on_the_same_device, other.card);
+  OK(gpurdma_qp_destroy(on_the_same_device.qp));
+  CHECK(status_of(&own, GPURDMA_WR_SEND, 0, 0, 8) == GPURDMA_WC_SUCCESS);
+
+  CHECK(!prlimit(other.pid, RLIMIT_NOFILE, &usual, NULL));
+  gpurdma_qp *latecomer = new_qp(&newcomer, GPURDMA_QP_RC, 1);
+  for (int waited_ms = 0; gpurdma_qp_connect(latecomer, &other.card.address, NULL); waited_ms++) {
+    CHECK(waited_ms < PATIENCE_MS);
+    usleep(1000);
+  }
+  OK(gpurdma_qp_destroy(latecomer));
+  dismiss(&other, LEAVE);
+  close_end(&own), close_end(&newcomer);
+}
+
 static void a_connection_works_on_with_no_descriptor_left(void) {
   end own = open_end(LIBRARY, LENGTH);
   peer other = start_peer(&own, (peer_plan){.length = LENGTH, .receives = 1});
@@ -155,6 +188,7 @@ static void an_idle_connection_wakes_no_thread(void) {
 int main(int argc, char **argv) {
   static const test_case cases[] = {CASE(opening_with_no_descriptor_left_is_an_error),
                                     CASE(connecting_with_no_descriptor_left_loses_nothing),
+                                    CASE(a_peer_with_no_descriptor_left_turns_newcomers_away),
                                     CASE(a_connection_works_on_with_no_descriptor_left),
                                     CASE(a_thousand_connections_need_few_descriptors_and_leave_nothing),
                                     CASE(datagram_senders_that_have_gone_are_forgotten),

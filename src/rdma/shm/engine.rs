@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::bell::Alarm;
 use super::direct::Borrowing;
 use super::hub::Hub;
-use super::link::{Attachment, BORROW, Endpoint, LEND, Link, Message, RECALL};
+use super::link::{Attachment, BORROW, Endpoint, LEND, Link, Message, RECALL, REFUSE};
 use super::outbound::Outbound;
 use super::reach::Reach;
 use super::requester::Requester;
@@ -271,6 +271,7 @@ impl Engine {
         match (message.kind, outbound) {
             (LEND, Some(outbound)) => outbound.borrowings.accept(message.key, &message.terms, file),
             (RECALL, Some(outbound)) => return outbound.borrowings.give_back(message.key),
+            (REFUSE, Some(outbound)) if outbound.to.number == message.from => outbound.note_refusal(),
             (BORROW, _) => self.lend(link, message),
             _ => {}
         }

@@ -47,6 +47,8 @@ pub const BORROW: u32 = 3;
 pub const LEND: u32 = 4;
 /// The loan of `key` has ended, so its mapping can go.
 pub const RECALL: u32 = 5;
+/// Queue pair `from` could not open the channel that it was sent.
+pub const REFUSE: u32 = 6;
 
 #[repr(C)]
 #[derive(Clone, Copy)]

@@ -17,6 +17,7 @@ mod socket;
 
 mod channel;
 mod link;
+mod listener;
 
 mod keys;
 mod reach;

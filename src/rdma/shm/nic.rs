@@ -10,10 +10,10 @@ use super::domain::Domain;
 use super::hub::{Hub, MOST_PAIRS};
 use super::keys::MOST_KEYS;
 use super::link::socket_name;
+use super::listener::Listener;
 use super::service::Service;
-use super::socket::Socket;
 use super::{MAX_MESSAGE, MTU};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::rdma::abi::*;
 use crate::rdma::provider::{self, Object, c_field};
 use crate::rdma::{CqOptions, Event, GidEntry, Kind, NicInfo, PortInfo};
@@ -26,8 +26,7 @@ struct Nic {
 
 pub fn open() -> Result<Box<dyn provider::Nic>> {
     let hub = Arc::new(Hub::new()?);
-    let listener = Socket::listen(&socket_name(&hub.gid))
-        .map_err(|cause| Error::os("create the shm device's socket", cause))?;
+    let listener = Listener::new(socket_name(&hub.gid))?;
     let service = Service::new(Arc::clone(&hub), listener)?;
     Ok(Box::new(Nic { hub, service: Some(wait::spawn("gpurdma-shm", move || service.run())?) }))
 }

@@ -84,6 +84,13 @@ impl Outbound {
         self.channel.is_closed() || self.link.is_dead()
     }
 
+    /// Closes the channel in the name of a responder that cannot reach it.
+    pub fn note_refusal(&self) {
+        if self.channel.standing() == Standing::Unseen {
+            self.channel.set_standing(Standing::Closed(GPURDMA_WC_RETRY_EXCEEDED));
+        }
+    }
+
     #[inline(always)]
     pub fn is_drained(&self) -> bool {
         self.sent == self.acknowledged

@@ -2,7 +2,6 @@
 //! nobody polls. It sleeps while they are quiet.
 
 use std::fs::File;
-use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -15,17 +14,17 @@ use super::channel::Channel;
 use super::direct::Borrowing;
 use super::engine::Pair;
 use super::hub::Hub;
-use super::link::{ATTACH, BORROW, Endpoint, LEND, Link, Message, WAKE};
+use super::link::{ATTACH, BORROW, Endpoint, LEND, Link, Message, REFUSE, WAKE};
+use super::listener::Listener;
 use super::responder::Inbound;
-use super::socket::Socket;
-use crate::error::{Error, Result, catch_panic, error};
+use crate::error::{Result, catch_panic, error};
 use crate::wait;
 
 /// How often a busy queue pair is visited, in case its program has stopped polling.
 pub const TICK: Duration = Duration::from_millis(2);
 /// The pause before trying again what found a latch taken or a socket full.
 const MOMENT: Duration = Duration::from_micros(200);
-/// The pause after a connection could not be accepted.
+/// The pause after a turn has failed.
 const RESPITE: Duration = Duration::from_millis(50);
 
 /// When a queue pair wants its next visit.
@@ -43,8 +42,7 @@ struct Watched {
 
 pub struct Service {
     hub: Arc<Hub>,
-    listener: Socket,
-    accepts_from: Instant,
+    listener: Listener,
     /// Makes room for the file that a message brings, even if the program has used up its descriptors.
     spare_descriptor: Option<Bell>,
     accepted: Vec<Arc<Link>>,
@@ -52,16 +50,9 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(hub: Arc<Hub>, listener: Socket) -> Result<Self> {
-        let (spare_descriptor, accepts_from) = (Some(Bell::new()?), Instant::now());
-        Ok(Self {
-            hub,
-            listener,
-            accepts_from,
-            spare_descriptor,
-            accepted: Vec::new(),
-            watched: FxHashMap::default(),
-        })
+    pub fn new(hub: Arc<Hub>, listener: Listener) -> Result<Self> {
+        let spare_descriptor = Some(Bell::new()?);
+        Ok(Self { hub, listener, spare_descriptor, accepted: Vec::new(), watched: FxHashMap::default() })
     }
 
     pub fn run(mut self) {
@@ -79,16 +70,10 @@ impl Service {
 
     fn turn(&mut self) -> Result<()> {
         let (links, now) = (self.links(), Instant::now());
-        let accepts = self.accepts_from <= now;
+        let (listener, resumes) = self.listener.prepare_poll(now);
         let retry = (links.iter().filter(|link| !link.flush()).count() != 0).then_some(now + MOMENT);
-        let dues = self
-            .watched
-            .values()
-            .map(|watched| watched.due)
-            .chain(retry)
-            .chain((!accepts).then_some(self.accepts_from));
-        let own =
-            [self.hub.service_bell.fd().as_raw_fd(), if accepts { self.listener.as_raw_fd() } else { -1 }];
+        let dues = self.watched.values().map(|watched| watched.due).chain(retry).chain(resumes);
+        let own = [self.hub.service_bell.fd().as_raw_fd(), listener];
         let ready = readable(own.into_iter().chain(links.iter().map(|link| link.descriptor())), dues.min());
         if ready[0] {
             self.hub.service_bell.silence();
@@ -134,13 +119,9 @@ impl Service {
 
     fn accept(&mut self) {
         match self.listener.accept().map(|socket| Link::new(socket, &self.hub.service_bell)) {
-            Ok(Ok(link)) => self.accepted.push(link),
-            Ok(Err(cause)) => log::warn!("a connection to the shm device was refused: {cause}"),
-            Err(cause) if cause.kind() == ErrorKind::WouldBlock => {}
-            Err(cause) => {
-                log::warn!("{}", Error::os("accept a connection to the shm device", cause));
-                self.accepts_from = Instant::now() + RESPITE;
-            }
+            Some(Ok(link)) => self.accepted.push(link),
+            Some(Err(cause)) => log::warn!("a connection to the shm device was refused: {cause}"),
+            None => {}
         }
     }
 
@@ -176,7 +157,11 @@ impl Service {
                             .for_each(|(pair, inbound)| pair.lock().take_channel(inbound, message.qp_type));
                     }
                     Err(cause) => {
-                        log::warn!("queue pair {} cannot take a peer's channel: {cause}", message.to)
+                        log::warn!("queue pair {} cannot take a peer's channel: {cause}", message.to);
+                        link.send(
+                            Message { from: message.to, ..Message::new(REFUSE, message.from, 0) },
+                            None,
+                        );
                     }
                 }
             }
