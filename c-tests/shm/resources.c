@@ -160,7 +160,11 @@ static void datagram_senders_that_have_gone_are_forgotten(void) {
     OK(gpurdma_qp_destroy(sender));
     CHECK(next_completion(&other).length == 8 + GPURDMA_GRH_BYTES);
   }
-  CHECK(count_channels() < 4);
+  /* The device's thread lets go of them in its own time. */
+  for (int waited_ms = 0; count_channels() >= 4; waited_ms++) {
+    CHECK(waited_ms < PATIENCE_MS);
+    usleep(1000);
+  }
   OK(gpurdma_qp_destroy(receiver));
   close_end(&own), close_end(&other);
 }

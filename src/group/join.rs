@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::collective::Workspace;
-use super::control::rendezvous::{self, Meeting, Met, Visit};
+use super::control::rendezvous::{self, Meeting, Met};
 use super::control::{Control, Secret};
 use super::launcher::{self, Launch};
 use super::{Engine, Group, Messenger, engine};
@@ -121,15 +121,7 @@ impl Bootstrap<'_> {
         if let Some(listener) = listener {
             return meeting.host(&listener, None);
         }
-        match meeting.visit(address, options.timeout)? {
-            Visit::Met(met) => Ok(met),
-            Visit::Nobody(cause) => bail!(
-                Io,
-                "cannot reach rank 0 at {address}: {cause}; set MASTER_ADDR to an address of its host that all ranks reach"
-            ),
-            Visit::Silence => Err(meeting.deadline.missed(format_args!("rank 0 to answer at {address}"))),
-            _ => bail!(PeerLost, "rank 0, at {address}, gave up the rendezvous"),
-        }
+        meeting.accept_invitation(address)
     }
 }
 

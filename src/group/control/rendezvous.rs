@@ -335,6 +335,30 @@ impl Meeting<'_> {
         }
     }
 
+    /// Joins a rank 0 that already listens at `address`. Silence is met with a new call, since a listener
+    /// that closes during the handshake can leave the caller connected to nothing.
+    pub fn accept_invitation(&self, address: SocketAddr) -> Result<Met> {
+        let mut patience = Duration::from_secs(1);
+        loop {
+            let visit = self.visit(address, patience)?;
+            let has_time = !self.deadline.remaining().is_zero();
+            match visit {
+                Visit::Met(met) => return Ok(met),
+                Visit::Silence if has_time => {}
+                Visit::Nobody(cause) if has_time && cause.kind() == ErrorKind::TimedOut => {}
+                Visit::Silence => {
+                    return Err(self.deadline.missed(format_args!("rank 0 to answer at {address}")));
+                }
+                Visit::Nobody(cause) => bail!(
+                    Io,
+                    "cannot reach rank 0 at {address}: {cause}; set MASTER_ADDR to an address of its host that all ranks reach"
+                ),
+                _ => bail!(PeerLost, "rank 0, at {address}, gave up the rendezvous"),
+            }
+            patience = patience.saturating_mul(2);
+        }
+    }
+
     /// Joins the rendezvous at `address` if it is ours and greets within `patience`.
     pub fn visit(&self, address: SocketAddr, patience: Duration) -> Result<Visit> {
         let patience = patience.min(self.deadline.remaining()).max(Duration::from_millis(1));
@@ -396,5 +420,22 @@ impl Meeting<'_> {
                 _ => bail!(PeerLost, "rank 0, at {address}, died during the rendezvous"),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_that_outlives_its_listener_is_given_up_before_the_deadline() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let silent_end = std::thread::spawn(move || listener.accept().unwrap());
+        let deadline = Deadline::after(Duration::from_secs(60));
+        let meeting = Meeting { token: b"", rank: 1, size: 2, deadline };
+        let failure = meeting.accept_invitation(address).err().unwrap();
+        assert!(failure.to_string().contains("cannot reach rank 0"), "{failure}");
+        drop(silent_end.join());
     }
 }
