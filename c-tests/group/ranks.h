@@ -6,7 +6,6 @@
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "check.h"
@@ -19,11 +18,7 @@ static gpurdma_group *group;
 static gpurdma_context *context;
 static gpurdma_scope *scope;
 
-static inline double now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec + time.tv_nsec * 1e-9;
-}
+static inline double now(void) { return now_ms() / 1e3; }
 
 static inline bool is_set_to(const char *name, const char *value) {
   return getenv(name) && !strcmp(getenv(name), value);

@@ -119,7 +119,7 @@ static void puts_need_no_call_on_the_target(void) {
   gpurdma_window *window;
   OK(gpurdma_window_create(group, &memory, &window));
   if (rank == 0) OK(gpurdma_window_put(window, size - 1, 0, &source, NULL, NULL));
-  for (double start = now(); rank == size - 1 && !is_raised(&flag); usleep(1000)) CHECK(now() - start < 60);
+  if (rank == size - 1) EVENTUALLY(is_raised(&flag), 60000);
   OK(gpurdma_group_barrier(group, NULL));
   OK(gpurdma_window_destroy(window));
 }

@@ -139,12 +139,6 @@ static atomic_int signals_seen;
 
 static void count_signal(int number) { signals_seen += number == SIGALRM; }
 
-static double now_ms(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1e3 + now.tv_nsec * 1e-6;
-}
-
 static void signals_neither_end_nor_restart_a_wait(void) {
   job stalled = stalled_job();
   CHECK(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = count_signal}, NULL));

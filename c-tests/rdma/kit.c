@@ -1,6 +1,5 @@
 #include "kit.h"
 
-#include <time.h>
 #include <unistd.h>
 
 #include "races.h"
@@ -16,12 +15,6 @@ static bool is_set(const char *name, const char *value) {
 uint32_t test_kind(void) {
   if (is_set("TEST_KIND", "basic")) return GPURDMA_KIND_BASIC;
   return is_set("TEST_KIND", "extended") ? GPURDMA_KIND_EXTENDED : GPURDMA_KIND_AUTO;
-}
-
-double now_ms(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1e3 + time.tv_nsec / 1e6;
 }
 
 uint8_t pattern(size_t index, int seed) { return (uint8_t)((index + index / 251 + seed * 37) % 255 + 1); }

@@ -33,7 +33,6 @@ typedef struct {
   OK(__VA_ARGS__)
 
 uint32_t test_kind(void);
-double now_ms(void);
 uint8_t pattern(size_t index, int seed);
 void fill(uint8_t *bytes, size_t count, int seed);
 bool holds(const uint8_t *bytes, size_t count, int seed);

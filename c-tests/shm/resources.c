@@ -90,10 +90,7 @@ static void a_peer_with_no_descriptor_left_turns_newcomers_away(void) {
 
   CHECK(!prlimit(other.pid, RLIMIT_NOFILE, &usual, NULL));
   gpurdma_qp *latecomer = new_qp(&newcomer, GPURDMA_QP_RC, 1);
-  for (int waited_ms = 0; gpurdma_qp_connect(latecomer, &other.card.address, NULL); waited_ms++) {
-    CHECK(waited_ms < PATIENCE_MS);
-    usleep(1000);
-  }
+  EVENTUALLY(gpurdma_qp_connect(latecomer, &other.card.address, NULL) == GPURDMA_OK, PATIENCE_MS);
   OK(gpurdma_qp_destroy(latecomer));
   dismiss(&other, LEAVE);
   close_end(&own), close_end(&newcomer);
@@ -161,10 +158,7 @@ static void datagram_senders_that_have_gone_are_forgotten(void) {
     CHECK(next_completion(&other).length == 8 + GPURDMA_GRH_BYTES);
   }
   /* The device's thread lets go of them in its own time. */
-  for (int waited_ms = 0; count_channels() >= 4; waited_ms++) {
-    CHECK(waited_ms < PATIENCE_MS);
-    usleep(1000);
-  }
+  EVENTUALLY(count_channels() < 4, PATIENCE_MS);
   OK(gpurdma_qp_destroy(receiver));
   close_end(&own), close_end(&other);
 }

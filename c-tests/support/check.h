@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
+#include <unistd.h>
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
@@ -32,6 +34,20 @@
     double actual_ = (actual), expected_ = (expected); \
     if (!(fabs(actual_ - expected_) <= (tolerance))) \
       FAIL("%s is %.9g, not %.9g", #actual, actual_, expected_); \
+  } while (0)
+
+static inline double now_ms(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1e3 + time.tv_nsec / 1e6;
+}
+
+/* For what another thread or process brings about in its own time. */
+#define EVENTUALLY(condition, patience_ms) \
+  do { \
+    for (double start_ = now_ms(); !(condition); usleep(1000)) \
+      if (now_ms() - start_ >= (patience_ms)) \
+        FAIL("%s stays false (last error: %s)", #condition, gpurdma_last_error()); \
   } while (0)
 
 /* Ends the program as skipped for want of `what`, or as failed if GPURDMA_REQUIRE lists that. */
