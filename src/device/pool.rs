@@ -6,7 +6,6 @@ use super::hazard::{Access, Hazards};
 use super::{Device, Memory, Stream, cpu};
 use crate::error::{Result, Status, bail, error};
 use crate::fault::{self, Site};
-use crate::wait::Deadline;
 
 pub(super) struct Block {
     pub address: usize,
@@ -166,7 +165,12 @@ impl Pool {
             .flat_map(|block| block.hazards.conflicts(Access::Write))
             .cloned()
             .collect();
-        busy.iter().try_for_each(|mark| mark.wait(&Deadline::after(mark.stream.timeout())))?;
+        for mark in busy {
+            // A stream's failure is for its own user to hear. One that is stuck ends the waiting.
+            if mark.wait(&mark.stream.deadline()).is_err() && !mark.is_known_done() {
+                break;
+            }
+        }
         self.trim_to(device, 0);
         self.allocate(device, capacity).map_err(|cause| {
             let in_use = self.usage().in_use;

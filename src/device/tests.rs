@@ -109,6 +109,38 @@ fn work_that_is_reported_late_does_not_shorten_a_wait() {
 }
 
 #[test]
+fn a_write_stands_for_just_the_work_that_it_awaited() {
+    let (other, writer) = (stream(), stream());
+    let work_on = |stream: &Arc<Stream>| stream.enqueue_marked(std::iter::empty(), true, |_| Ok(())).unwrap();
+    let (_stalled, early) = (stall(&other), work_on(&other));
+    let (_stalled_again, late) = (stall(&other), work_on(&other));
+    let write = work_on(&writer);
+    writer.synchronize(&Deadline::after(PATIENCE)).unwrap();
+    for access in [Access::Read, Access::Write] {
+        for (used, awaited, is_covered) in
+            [(&early, &late, true), (&late, &late, true), (&late, &early, false)]
+        {
+            let mut hazards = hazard::Hazards::default();
+            hazards.record(access, used, &[]);
+            hazards.record(Access::Write, &write, std::slice::from_ref(awaited));
+            assert_eq!(hazards.is_free_for(Access::Write, None), is_covered, "{access:?}");
+        }
+    }
+}
+
+#[test]
+fn a_shortage_is_not_blamed_on_a_stream_that_failed_earlier() {
+    let (slow, impatient) = (stream(), Stream::new(Device::cpu(), Duration::from_millis(1)).unwrap());
+    let span = filled(555_000, 0);
+    let stalled = stall(&slow);
+    slow.enqueue(&[(&span.storage, Access::Write)], |_| Ok(())).unwrap();
+    impatient.enqueue(&[(&span.storage, Access::Write)], |_| Ok(())).unwrap();
+    assert_eq!(impatient.synchronize(&Deadline::after(PATIENCE)).unwrap_err().status(), Status::Timeout);
+    drop((stalled, span));
+    assert_eq!(Storage::idle(Device::cpu(), 1 << 46).err().unwrap().status(), Status::OutOfMemory);
+}
+
+#[test]
 fn more_than_the_machine_has_is_an_error() {
     assert_eq!(Storage::idle(Device::cpu(), 1 << 46).err().unwrap().status(), Status::OutOfMemory);
 }
