@@ -2,6 +2,7 @@
 
 find_package(Threads REQUIRED)
 option(GPURDMA_WERROR "Treat warnings in our own programs as errors" ON)
+set(gpurdma_warnings -Wall -Wextra $<$<BOOL:${GPURDMA_WERROR}>:-Werror>)
 set(GPURDMA_SANITIZE "" CACHE STRING "For -fsanitize=: address for our own programs, or thread for the library too")
 set(gpurdma_sanitizer_runtime -fsanitize=${GPURDMA_SANITIZE})
 if(GPURDMA_SANITIZE STREQUAL thread)
@@ -15,7 +16,7 @@ endif()
 function(gpurdma_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE gpurdma::gpurdma Threads::Threads m ${CMAKE_DL_LIBS})
-  set(flags -Wall -Wextra $<$<BOOL:${GPURDMA_WERROR}>:-Werror>)
+  set(flags ${gpurdma_warnings})
   if(GPURDMA_SANITIZE)
     list(APPEND flags -g -fsanitize=${GPURDMA_SANITIZE} -fno-sanitize-recover=all)
     target_link_options(${name} PRIVATE ${gpurdma_sanitizer_runtime})
@@ -27,4 +28,11 @@ function(gpurdma_program name)
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin"
     BUILD_RPATH_USE_ORIGIN ON
     INSTALL_RPATH "$ORIGIN/${gpurdma_bin_to_lib}")
+endfunction()
+
+# gpurdma_stand_in(NAME SOURCE...): a shared library that tests load for a real one, alone in bin/NAME.
+function(gpurdma_stand_in name)
+  add_library(${name} SHARED ${ARGN})
+  target_compile_options(${name} PRIVATE ${gpurdma_warnings} -UNDEBUG)
+  set_target_properties(${name} PROPERTIES C_STANDARD 23 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/${name}")
 endfunction()

@@ -1,4 +1,4 @@
-foreach(suite IN ITEMS cases gradients memory files long-runs)
+foreach(suite IN ITEMS cases gradients memory files long-runs ranges)
   gpurdma_program(test-autograd-${suite} ${suite}.c)
 endforeach()
 foreach(suite IN ITEMS cases gradients memory files)
@@ -6,6 +6,11 @@ foreach(suite IN ITEMS cases gradients memory files)
 endforeach()
 # By its path, so that the memory checkers leave it out.
 gpurdma_test(autograd-long-runs $<TARGET_FILE:test-autograd-long-runs> ON cpu cuda)
+
+gpurdma_stand_in(stand-in-profiler profiler.c)
+target_link_libraries(test-autograd-ranges PRIVATE stand-in-profiler)
+gpurdma_test(autograd-ranges test-autograd-ranges ON cpu
+  ENVIRONMENT NVTX_INJECTION64_PATH=$<TARGET_FILE:stand-in-profiler>)
 
 set(modules "PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts:${PROJECT_SOURCE_DIR}/c-tests/api")
 set(comparison pytorch.py NEEDS torch safetensors numpy ENVIRONMENT "${modules}"

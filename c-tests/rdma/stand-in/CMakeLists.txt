@@ -1,15 +1,11 @@
 # A test that links a stand-in has it loaded by the time that the library looks for the real one.
-add_library(stand-in-verbs SHARED objects.c work.c)
+gpurdma_stand_in(stand-in-verbs objects.c work.c)
 set_target_properties(stand-in-verbs PROPERTIES OUTPUT_NAME ibverbs SUFFIX .so.1)
-add_library(stand-in-cuda SHARED gpu.c)
+gpurdma_stand_in(stand-in-cuda gpu.c)
 set_target_properties(stand-in-cuda PROPERTIES OUTPUT_NAME cuda)
-add_library(stand-in-mlx5 SHARED mlx5.c)
+gpurdma_stand_in(stand-in-mlx5 mlx5.c)
 set_target_properties(stand-in-mlx5 PROPERTIES OUTPUT_NAME mlx5 SUFFIX .so.1)
 target_link_libraries(stand-in-mlx5 PRIVATE stand-in-verbs)
-foreach(library stand-in-verbs stand-in-cuda stand-in-mlx5)
-  set_target_properties(${library} PROPERTIES C_STANDARD 23 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/${library}")
-  target_compile_options(${library} PRIVATE -Wall -Wextra -UNDEBUG)
-endforeach()
 
 function(stand_in_program name source)
   gpurdma_program(${name} ${source} ../kit.c)
