@@ -13,6 +13,7 @@ gpurdma_program(test-exchange-typestate typestate.cpp kit.c)
 gpurdma_test(exchange-typestate test-exchange-typestate ON cpu cuda)
 
 gpurdma_cuda_test(exchange-runtime runtime.cu)
+gpurdma_cuda_test(exchange-faulted faulted.cu LABELS faulting)
 gpurdma_cuda_test(exchange-reset reset.cu)
 
 gpurdma_program(test-exchange-regions regions.c kit.c)

@@ -1,41 +1,7 @@
-// Exchanges beside the CUDA runtime API: the caller's streams, memory, captures and faults.
-#include "check.h"
+// Exchanges beside the CUDA runtime API: the caller's streams, memory and captures.
+#include "vector.cuh"
 
 #define CUDA(call) CHECK((call) == cudaSuccess)
-
-struct vector {
-  int count;
-  int *values;
-};
-
-enum { VALUES = 1 << 20 };
-
-__global__ void add(vector *v, int amount) {
-  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < v->count; i += gridDim.x * blockDim.x)
-    v->values[i] += amount;
-}
-
-static gpurdma_context *context;
-
-static gpurdma_exchange *make_vector(void *host_memory = nullptr, void *device_memory = nullptr) {
-  gpurdma_buffer buffer{};
-  buffer.offset = offsetof(vector, values), buffer.bytes = VALUES * sizeof(int);
-  buffer.host_memory = host_memory, buffer.device_memory = device_memory;
-  gpurdma_exchange *exchange;
-  vector *host;
-  OK(gpurdma_exchange_create(context, sizeof(vector), &buffer, 1, nullptr, &exchange));
-  OK(gpurdma_exchange_host(exchange, (void **)&host));
-  host->count = VALUES;
-  for (int i = 0; i < VALUES; i++) host->values[i] = i;
-  return exchange;
-}
-
-static vector *send_and_lend(gpurdma_exchange *exchange, gpurdma_stream *stream) {
-  vector *device;
-  OK(gpurdma_exchange_to_device_async(exchange, stream, 0));
-  OK(gpurdma_exchange_lend(exchange, stream, GPURDMA_LOAN_MUTABLE, (void **)&device, nullptr));
-  return device;
-}
 
 static void check_and_destroy(gpurdma_exchange *exchange, int added) {
   vector *host;
@@ -130,36 +96,12 @@ static void a_capture_survives_calls_on_it_and_beside_it() {
   CUDA(cudaStreamDestroy(raw));
 }
 
-static void take_status(gpurdma_status status, void *taken) {
-  __atomic_store_n((int *)taken, status, __ATOMIC_RELEASE);
-}
-
-// It leaves CUDA unusable, so it comes last.
-static void a_faulting_kernel_gives_errors_and_no_data() {
-  gpurdma_stream *stream;
-  OK(gpurdma_stream_wrap(context, nullptr, &stream));
-  gpurdma_exchange *exchange = make_vector();
-  add<<<1, 32>>>(send_and_lend(exchange, stream), 1);  // slow, so that all is queued before the fault
-  add<<<1, 1>>>(nullptr, 1);
-  int told = -1;
-  if (gpurdma_exchange_to_host_async(exchange, stream, 0) == GPURDMA_OK &&
-      gpurdma_exchange_notify(exchange, take_status, &told) == GPURDMA_OK) {
-    while (__atomic_load_n(&told, __ATOMIC_ACQUIRE) == -1) continue;
-    CHECK(told == GPURDMA_ERROR_DEVICE);
-  }
-  void *host;
-  FAILS(gpurdma_exchange_wait(exchange, 20000), DEVICE, "has faulted");
-  FAILS(gpurdma_exchange_host(exchange, &host), DEVICE, "ILLEGAL_ADDRESS");
-  gpurdma_exchange_destroy(exchange);
-  gpurdma_stream_destroy(stream);
-}
-
 int main(int argc, char **argv) {
   context = context_or_skip();
-  const test_case cases[] = {
-      CASE(the_callers_stream_may_end_before_its_loan),
-      CASE(a_stream_handle_leaves_its_contexts_stream_attached), CASE(runtime_memory_can_be_adopted),
-      CASE(a_capture_survives_calls_on_it_and_beside_it), CASE(a_faulting_kernel_gives_errors_and_no_data)};
+  const test_case cases[] = {CASE(the_callers_stream_may_end_before_its_loan),
+                             CASE(a_stream_handle_leaves_its_contexts_stream_attached),
+                             CASE(runtime_memory_can_be_adopted),
+                             CASE(a_capture_survives_calls_on_it_and_beside_it)};
   run_cases(cases, COUNT(cases), argc, argv);
   OK(gpurdma_context_destroy(context));
 }

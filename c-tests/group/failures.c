@@ -9,8 +9,11 @@ static uint32_t victim;
 static int victims_signal;
 static unsigned seed;
 
-/* Joining is under it too, and on a GPU that includes starting CUDA and NCCL. */
-static uint64_t timeout_ms(void) { return is_slow() ? 8000 : 1500; }
+/* Joining is under it too, and on a GPU that includes starting CUDA and NCCL, which a sanitizer slows. */
+static uint64_t timeout_ms(void) {
+  if (is_set_to("GPURDMA_DEVICE", "cuda") && getenv("GPURDMA_TEST_WRAPPER")) return 30000;
+  return is_slow() ? 8000 : 1500;
+}
 
 static gpurdma_status sum(gpurdma_group *in, array *a) {
   return gpurdma_group_all_reduce(in, GPURDMA_REDUCE_SUM, &a->payload, NULL, NULL);

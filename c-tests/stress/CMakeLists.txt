@@ -16,7 +16,7 @@ gpurdma_test(faults test-faults ARGS registrations ON verbs)
 gpurdma_test(faults-in-verbs test-faults ARGS verbs_calls ON verbs LABELS long TIMEOUT 900)
 gpurdma_test(no-descriptors test-faults ARGS descriptors ON cpu)
 
-gpurdma_cuda_test(sticky-error sticky.cu)
+gpurdma_cuda_test(sticky-error sticky.cu LABELS faulting)
 
 if(TARGET train)
   gpurdma_python_test(soak soak.py ON cpu cuda LABELS long TIMEOUT 700 ARGS 600 "${PROJECT_SOURCE_DIR}/scripts/ranks"
