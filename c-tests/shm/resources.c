@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "kit.h"
+#include "under_valgrind.h"
 
 enum { FEW_DESCRIPTORS = 128, LENGTH = 1 << 20 };
 
@@ -191,6 +192,7 @@ int main(int argc, char **argv) {
                                     CASE(a_thousand_connections_need_few_descriptors_and_leave_nothing),
                                     CASE(datagram_senders_that_have_gone_are_forgotten),
                                     CASE(an_idle_connection_wakes_no_thread)};
+  if (RUNNING_ON_VALGRIND) skip("rlimit", "valgrind only imitates the limit, and drops what exceeds it");
   struct rlimit limit;
   CHECK(!getrlimit(RLIMIT_NOFILE, &limit));
   limit.rlim_cur = FEW_DESCRIPTORS;

@@ -1,5 +1,6 @@
 /* Random calls on contexts, streams, pools and exchanges. */
 #include "sequences.h"
+#include "under_valgrind.h"
 
 static size_t some_bytes(void) { return (size_t[]){0, 64, 64, 64, 4096, 1 << 18}[below(6)]; }
 
@@ -39,6 +40,8 @@ static gpurdma_status create_exchange(void) {
   gpurdma_buffer buffers[] = {{.offset = 0, .bytes = some_bytes()},
                               {.offset = 8, .bytes = some_bytes(), .direction = below(4)}};
   gpurdma_exchange_options options = {.struct_size = sizeof options, .flags = below(4)};
+  /* Other calls compute on these buffers without writing them first. */
+  if (RUNNING_ON_VALGRIND) options.flags &= ~GPURDMA_EXCHANGE_UNINITIALIZED;
   return MAKE(EXCHANGE, gpurdma_exchange_create, any(CONTEXT), 24, buffers, COUNT(buffers), &options);
 }
 
