@@ -76,8 +76,10 @@ static Cost cost_of(void (*work)(size_t), size_t count) {
 static void measure(const char *name, void (*work)(size_t), size_t usual) {
   Cost fixed = cost_of(work, 2), each[2];
   for (size_t count : {usual, 10 * usual}) {
-    Cost all = cost_of(work, count), &one = each[count != usual];
-    one = {(all.microseconds - fixed.microseconds) / count, (all.kibibytes - fixed.kibibytes) / count};
+    // Memory is that of the second half, since the first items' hides under the peak of starting up.
+    size_t half = count / 2;
+    Cost first = cost_of(work, half), all = cost_of(work, count), &one = each[count != usual];
+    one = {(all.microseconds - fixed.microseconds) / count, (all.kibibytes - first.kibibytes) / half};
     printf("%8zu %-12s %8.1f us of CPU and %6.2f KiB each\n", count, name, one.microseconds, one.kibibytes);
   }
   CHECK(each[1].kibibytes <= 2 * each[0].kibibytes);
@@ -86,5 +88,5 @@ static void measure(const char *name, void (*work)(size_t), size_t usual) {
 int main() {
   measure("chained ops", chained_ops, 100000);
   measure("parameters", parameters, 2000);
-  measure("queue pairs", queue_pairs, 100);
+  measure("queue pairs", queue_pairs, 200);
 }
