@@ -2,12 +2,14 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
 use super::library::{Comm, Config, IN_PROGRESS, Library, UniqueId};
+use super::stragglers;
 use crate::device::{Access, Device, Fence, Queue, Storage, Stream};
 use crate::dtype::DType;
 use crate::error::{Result, Status, bail, ensure, error};
@@ -182,11 +184,12 @@ impl Communicator {
         let thread = wait::spawn("gpurdma-nccl", move || {
             let _current = device.gpu().map(|gpu| gpu.make_current());
             // SAFETY: it was taken out above, so nobody uses it again.
-            unsafe { (library.abort)(raw as Comm) }
+            unsafe { (library.abort)(raw as Comm) };
         });
-        let ended = thread.and_then(|thread| Deadline::after(PATIENCE).poll(|| Ok(thread.is_finished())));
-        if !matches!(ended, Ok(true)) {
+        let has_ended = |thread: &JoinHandle<()>| Deadline::after(PATIENCE).poll(|| Ok(thread.is_finished()));
+        if !matches!(thread.as_ref().map(has_ended), Ok(Ok(true))) {
             log::error!("ncclCommAbort has not returned, so the communicator is left behind");
+            thread.into_iter().for_each(stragglers::await_at_exit);
         }
     }
 }

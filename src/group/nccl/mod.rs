@@ -2,6 +2,7 @@
 
 mod communicator;
 mod library;
+mod stragglers;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
