@@ -24,6 +24,22 @@ trait Combine: 'static {
             |lane| Self::combine(a[lane], b[lane]),
         )
     }
+
+    /// Combines each of `N` pairs of neighbours.
+    #[inline(always)]
+    fn pairs<T: Number, const N: usize>(terms: &[T]) -> [T; N] {
+        block(
+            #[inline(always)]
+            |pair| Self::combine(terms[2 * pair], terms[2 * pair + 1]),
+        )
+    }
+
+    /// In the order in which the rows of a batch are halved together.
+    #[inline(always)]
+    fn lanes<T: Number>(vector: [T; LANES]) -> T {
+        let [a, b] = Self::pairs(&Self::pairs::<T, 4>(&Self::pairs::<T, 8>(&vector)));
+        Self::combine(a, b)
+    }
 }
 
 macro_rules! combiners {
@@ -152,6 +168,15 @@ impl<T: Number, C: Combine, Partial: Number + From<T>, const PRODUCT: bool> Work
             |lane| T::from_bool((lane as u32).wrapping_sub(back as u32) < (count % LANES) as u32),
         );
         let rows = extent.pattern.run(1);
+        // A batch passes through memory, where it would wait for the stores that go around the caches.
+        if rows.count == 1 {
+            // SAFETY: as the caller promises.
+            return unsafe {
+                // In sight of the halving, the compiler would break the loop's vectors into pieces.
+                let total = C::lanes(std::hint::black_box(terms.combined::<C>(count, back, &is_last)));
+                write(out, 0, C::blocks(read(out, 0), [Partial::from(total)]));
+            };
+        }
         // Rows become a vector each, and those of a batch are then halved together.
         let mut batch = [[C::identity::<T>(); LANES]; LANES];
         let batch = batch.as_mut_ptr() as isize;
