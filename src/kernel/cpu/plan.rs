@@ -5,11 +5,12 @@ use std::sync::OnceLock;
 use super::isa::Level;
 use super::partials::{Partials, ScratchSizes};
 use super::pattern::{in_bytes, offset_at};
-use super::routine::{self, Layout, Phase, Reach, Routine, Stream};
+use super::routine::{self, Layout, Phase, Reach, Routine, Rows, Stream};
 use super::schedule::{Grain, LONGEST_SWEEP, Schedule};
 use super::scratch::{LINE, Purpose, Scratch};
 use super::step::{FIRST_STREAM, REGISTERS, SCALARS};
 use super::{bypass, pool};
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::fuse::{Instruction, Kernel, Operand};
 use crate::shape::Dims;
@@ -61,15 +62,19 @@ impl Plan {
         let partials: Vec<_> =
             outputs.map(|output| Partials::new(kernel, output, &schedule, level, &mut scratch)).collect();
 
+        let is_native = level.has_native_loops()
+            && kernel.shape.count().saturating_mul(kernel.values.len() as i64) >= grain.native_from;
         let traffic: u64 = kernel.operands().map(|operand| operand.bytes(&kernel.shape)).sum();
         let in_buffer = |operand: &Operand| {
             let (size, bytes) = (operand.dtype.size(), operand.bytes(&kernel.shape));
             let exceeds = |limit: u64| traffic >= limit && bytes >= limit / 8;
             let (first, strides) = (operand.offset * size as i64, in_bytes(&operand.strides, size));
             let reach = match () {
-                () if exceeds(grain.bypass_from) => {
-                    Reach::Memory { is_aligned: schedule.keeps_to_lines(first, &strides, size) }
-                }
+                () if exceeds(grain.bypass_from) => Reach::Memory(match () {
+                    () if schedule.keeps_to_lines(first, &strides, size) => Rows::Aligned,
+                    () if is_native && stores_keep_step(kernel) => Rows::InStep,
+                    () => Rows::Anywhere,
+                }),
                 () if exceeds(grain.prefetch_from) => Reach::Far,
                 () => Reach::Near,
             };
@@ -102,10 +107,8 @@ impl Plan {
         let axis = schedule.sweep_axis;
         let steps = streams.iter().map(|stream| (stream.strides[axis] * schedule.tile[axis]) as isize);
         let sweep_steps = [0; FIRST_STREAM].into_iter().chain(steps).collect();
-        let is_native = level.has_native_loops()
-            && kernel.shape.count().saturating_mul(kernel.values.len() as i64) >= grain.native_from;
         let aligned = (first_output..streams.len())
-            .filter(|&store| streams[store].reach == Reach::Memory { is_aligned: true })
+            .filter(|&store| matches!(streams[store].reach, Reach::Memory(Rows::Aligned | Rows::InStep)))
             .collect();
         let layout = Layout { level, is_native, schedule, streams, partials };
         let routines = build_routines(kernel, &layout, false);
@@ -247,6 +250,16 @@ impl Plan {
             }
         }
     }
+}
+
+/// Whether the outputs that are not reduced meet [`Rows::InStep`].
+fn stores_keep_step(kernel: &Kernel) -> bool {
+    let stores = || kernel.outputs.iter().filter(|output| output.reduction.is_none()).map(|output| output.to);
+    stores().next().is_some_and(|first| {
+        let is_like_first =
+            |to: Operand| (to.dtype, to.strides, to.offset) == (first.dtype, first.strides, 0);
+        matches!(first.dtype, DType::F32 | DType::F64) && stores().all(is_like_first)
+    })
 }
 
 fn build_routines(kernel: &Kernel, layout: &Layout, in_place: bool) -> Vec<Routine> {

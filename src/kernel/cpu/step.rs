@@ -64,6 +64,8 @@ pub enum Action {
     Round(DType),
     /// Combines the operand, or the product of two, into the result.
     Merge(Primitive),
-    /// Copies around the caches, to the start of a line.
-    Bypass,
+    /// Copies around the caches. Unless it `is_aligned` to a line, all in its loop start equally far into one.
+    Bypass {
+        is_aligned: bool,
+    },
 }

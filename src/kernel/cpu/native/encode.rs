@@ -1,8 +1,9 @@
 //! Gives vectors their registers, and writes AVX-512 instructions and the loop around them as bytes.
 //!
 //! `rdi` and `rsi` point at the cursors of this tile and the next, `rax` counts elements, and `rdx`
-//! is a spare. `k1` masks the last, partial vector, and `k2` holds comparisons.
+//! is a spare. `k1` masks a partial vector, and `k2` holds comparisons.
 
+use crate::kernel::cpu::scratch::LINE;
 use crate::kernel::cpu::step::{Home, Place, Tile};
 
 /// A vector that has no register yet.
@@ -28,6 +29,7 @@ pub enum Field {
 
 pub const COMPARISON: Field = Field::Fixed(2);
 pub const UNUSED: Field = Field::Fixed(0);
+const RAX: u8 = 0;
 const RDX: u8 = 2;
 const RSI: u8 = 6;
 const RDI: u8 = 7;
@@ -77,6 +79,8 @@ pub struct Listing {
     pub vector_count: usize,
     pub lanes: usize,
     pub len: usize,
+    /// If there is one, each vector lies in one of its lines, and it has at least two lines' worth.
+    pub leader: Option<Tile>,
 }
 
 /// Code that lacks only the offsets of its homes.
@@ -106,7 +110,7 @@ impl Listing {
             made: Loop { code: Vec::new(), offsets: Vec::new() },
             registers: self.allocate()?,
             lanes: self.lanes,
-            is_tail: false,
+            is_partial: false,
             cursors: self.busiest_cursors(),
         };
         encoder.bytes(&[0xf3, 0x0f, 0x1e, 0xfa, 0x31, 0xc0]); // endbr64; xor eax, eax
@@ -116,19 +120,9 @@ impl Listing {
             encoder.load_cursor(base, RDI, cursor);
         }
         encoder.instructions(&self.setup);
-        let (whole, rest) = (self.len / self.lanes * self.lanes, self.len % self.lanes);
-        if whole > 0 {
-            let start = encoder.made.code.len();
-            encoder.instructions(&self.body);
-            encoder.bytes(&[0x48, 0x83, 0xc0, self.lanes as u8]); // add rax, lanes
-            encoder.with_word(&[0x48, 0x3d], whole as i32); // cmp rax, whole
-            encoder.with_word(&[0x0f, 0x82], start as i32 - (encoder.made.code.len() + 6) as i32); // jb start
-        }
-        if rest > 0 {
-            encoder.with_word(&[0xba], (1 << rest) - 1); // mov edx, mask
-            encoder.bytes(&[0xc5, 0xf8, 0x92, 0xca]); // kmovw k1, edx
-            encoder.is_tail = true;
-            encoder.instructions(&self.body);
+        match self.leader {
+            Some(leader) => encoder.along_lines(&self.body, leader),
+            None => encoder.along_elements(&self.body, self.len),
         }
         saved.iter().rev().for_each(|&base| encoder.bytes(&[0x40 | base >> 3, 0x58 | base & 7])); // pop base
         encoder.bytes(&[0xc5, 0xf8, 0x77, 0xc3]); // vzeroupper; ret
@@ -181,7 +175,7 @@ struct Encoder {
     made: Loop,
     registers: Vec<u8>,
     lanes: usize,
-    is_tail: bool,
+    is_partial: bool,
     /// Which one each of `BASES` holds.
     cursors: Vec<u32>,
 }
@@ -194,6 +188,73 @@ impl Encoder {
     fn with_word(&mut self, bytes: &[u8], word: i32) {
         self.bytes(bytes);
         self.bytes(&word.to_le_bytes());
+    }
+
+    /// Whole vectors from the first of `len` elements, then the rest.
+    fn along_elements(&mut self, body: &[Instruction], len: usize) {
+        let rest = len % self.lanes;
+        if len > rest {
+            self.whole_vectors(body, len);
+        }
+        if rest > 0 {
+            self.with_word(&[0xba], (1 << rest) - 1); // mov edx, mask
+            self.partial_vector(body);
+        }
+    }
+
+    /// The end of the line in which `leader` starts, its whole lines, and the start of its last.
+    fn along_lines(&mut self, body: &[Instruction], leader: Tile) {
+        const ONE_BIT: [u8; 5] = [0x31, 0xd2, 0x0f, 0xab, 0xc2]; // xor edx, edx; bts edx, eax
+        assert!(self.lanes * leader.dtype.size() == LINE && leader.len >= 2 * self.lanes);
+        self.load_cursor(RAX, RDI, leader.home.cursor());
+        self.bytes(&[0x83, 0xe0, LINE as u8 - 1]); // and eax, LINE - 1
+        self.bytes(&[0xc1, 0xe8, leader.dtype.size().ilog2() as u8]); // shr eax, log2(size)
+        self.unless_zero(|this| {
+            this.bytes(&ONE_BIT);
+            this.bytes(&[0xf7, 0xda, 0x48, 0xf7, 0xd8]); // neg edx; neg rax
+            this.partial_vector(body);
+            this.next_vector();
+        });
+        self.whole_vectors(body, leader.len);
+        // Turns the count of those done into that of those left, and back.
+        let flip = |this: &mut Self| this.with_word(&[0xf7, 0xd8, 0x05], leader.len as i32); // neg eax; add eax, len
+        flip(self);
+        self.unless_zero(|this| {
+            this.bytes(&ONE_BIT);
+            this.bytes(&[0xff, 0xca]); // dec edx
+            flip(this);
+            this.partial_vector(body);
+        });
+    }
+
+    /// One, and then as many as end within `len`.
+    fn whole_vectors(&mut self, body: &[Instruction], len: usize) {
+        let start = self.made.code.len();
+        self.instructions(body);
+        self.next_vector();
+        self.with_word(&[0x48, 0x3d], (len - self.lanes) as i32); // cmp rax, len - lanes
+        self.with_word(&[0x0f, 0x86], start as i32 - (self.made.code.len() + 6) as i32); // jbe start
+    }
+
+    /// Of the lanes whose bits `edx` has.
+    fn partial_vector(&mut self, body: &[Instruction]) {
+        self.bytes(&[0xc5, 0xf8, 0x92, 0xca]); // kmovw k1, edx
+        self.is_partial = true;
+        self.instructions(body);
+        self.is_partial = false;
+    }
+
+    fn next_vector(&mut self) {
+        self.bytes(&[0x48, 0x83, 0xc0, self.lanes as u8]); // add rax, lanes
+    }
+
+    /// Skips `code` if the last result was zero.
+    fn unless_zero(&mut self, code: impl FnOnce(&mut Self)) {
+        self.with_word(&[0x0f, 0x84], 0); // jz end
+        let start = self.made.code.len();
+        code(self);
+        let distance = (self.made.code.len() - start) as i32;
+        self.made.code[start - 4..start].copy_from_slice(&distance.to_le_bytes());
     }
 
     fn number(&self, field: Field) -> u8 {
@@ -222,14 +283,14 @@ impl Encoder {
                     self.compute(broadcast, [Field::Vector(vector), UNUSED, Field::Fixed(RDX)], 64, 0);
                 }
                 Instruction::Load(vector, from) => {
-                    // Lanes past the end become zeros, since stale subnormals would be slow.
-                    self.access(move_unaligned(from, 0x6f), vector, from, u8::from(self.is_tail) * 0x81);
+                    // Lanes past the ends become zeros, since stale subnormals would be slow.
+                    self.access(move_unaligned(from, 0x6f), vector, from, u8::from(self.is_partial) * 0x81);
                 }
-                Instruction::Store { from, to, bypasses: true } if !self.is_tail => {
+                Instruction::Store { from, to, bypasses: true } if !self.is_partial => {
                     self.access(Opcode { prefix: 1, map: 1, wide: false, byte: 0xe7 }, from, to, 0); // vmovntdq
                 }
                 Instruction::Store { from, to, .. } => {
-                    self.access(move_unaligned(to, 0x7f), from, to, self.is_tail.into())
+                    self.access(move_unaligned(to, 0x7f), from, to, self.is_partial.into())
                 }
                 Instruction::Prefetch(tile) => {
                     self.load_cursor(RDX, RSI, tile.home.cursor());

@@ -44,7 +44,7 @@ pub fn can_translate(Formula { action, out, operands }: &Formula) -> bool {
     let has_code = match *action {
         Action::Apply(primitive) => TRANSLATED.contains(&primitive),
         Action::Round(dtype) => dtype.is_half(),
-        Action::Convert | Action::Bypass | Action::Merge(_) => true,
+        Action::Convert | Action::Bypass { .. } | Action::Merge(_) => true,
     };
     has_code
         && out.dtype.is_float()
@@ -62,7 +62,9 @@ pub fn translate(
 ) -> Option<Loop> {
     let Tile { dtype, len, .. } = formulas[0].out;
     let lanes = if dtype.lane() == Lane::F64 { 8 } else { 16 };
-    let listing = Listing { setup: Vec::new(), body: Vec::new(), vector_count: 0, lanes, len };
+    let unaligned = formulas.iter().find(|formula| formula.action == Action::Bypass { is_aligned: false });
+    let leader = unaligned.map(|formula| formula.out);
+    let listing = Listing { setup: Vec::new(), body: Vec::new(), vector_count: 0, lanes, len, leader };
     let mut translator = Translator { listing, held: FxHashMap::default(), constants: FxHashMap::default() };
     let tiles = || formulas.iter().flat_map(|formula| formula.operands.iter().chain([&formula.out]));
     let prefetches = far.iter().filter_map(|&home| tiles().find(|tile| tile.home == home));
@@ -74,7 +76,7 @@ pub fn translate(
             translator.listing.body.push(Instruction::Store {
                 from,
                 to,
-                bypasses: formula.action == Action::Bypass,
+                bypasses: matches!(formula.action, Action::Bypass { .. }),
             });
         }
     }
@@ -100,7 +102,7 @@ impl Translator {
         let [a, b, c] = [0, 1, 2].map(|number| self.load(operands[number % operands.len()]));
         match *action {
             Action::Apply(primitive) => self.apply(primitive, [a, b, c]),
-            Action::Bypass => a,
+            Action::Bypass { .. } => a,
             Action::Convert if operands[0].dtype == out.dtype => a,
             Action::Convert if out.dtype.is_half() => self.narrow(a, out.dtype),
             Action::Convert => self.widen(a, operands[0].dtype),

@@ -65,7 +65,7 @@ impl Joiner<'_> {
         let is_fetched = |home: &Home| {
             let fetches = |formula: &&Formula| {
                 formula.operands.iter().any(|tile| tile.home == *home)
-                    || formula.out.home == *home && formula.action != Action::Bypass
+                    || formula.out.home == *home && !matches!(formula.action, Action::Bypass { .. })
             };
             phase == Phase::EachTile && formulas.iter().any(fetches)
         };

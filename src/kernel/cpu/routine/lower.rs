@@ -33,8 +33,18 @@ pub enum Reach {
     Near,
     /// In a shared cache.
     Far,
-    /// In no cache. If it `is_aligned`, no two rows of tiles share a line.
-    Memory { is_aligned: bool },
+    /// In no cache.
+    Memory(Rows),
+}
+
+/// Where the rows of a stream's tiles start, in a buffer that starts at a cache line.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rows {
+    /// At a line, so that no two share one.
+    Aligned,
+    /// As far into a line as those of every other store, each of which fills a line with a vector.
+    InStep,
+    Anywhere,
 }
 
 /// What the routines of one kernel share.
@@ -150,11 +160,11 @@ impl Lowering<'_> {
         let Stream { strides, reach } = &self.layout.streams[self.first_output() + output];
         match *reach {
             // In place, the lines have just been read.
-            Reach::Memory { is_aligned } if reduction.is_none() && !self.in_place => bypass::store(
+            Reach::Memory(rows) if reduction.is_none() && !self.in_place => bypass::store(
                 self.layout.level,
                 as_stored(&self.extent, strides),
                 to.dtype.size(),
-                is_aligned,
+                rows == Rows::Aligned,
             ),
             _ => None,
         }
@@ -166,7 +176,7 @@ impl Lowering<'_> {
 
     fn is_prefetched(&self, stream: usize) -> bool {
         let Stream { strides, reach } = &self.layout.streams[stream];
-        let needs_no_line = *reach == Reach::Memory { is_aligned: true } && self.bypasses(stream);
+        let needs_no_line = *reach == Reach::Memory(Rows::Aligned) && self.bypasses(stream);
         *reach != Reach::Near && strides[self.layout.schedule.sweep_axis] != 0 && !needs_no_line
     }
 
@@ -274,7 +284,8 @@ impl Lowering<'_> {
             self.builder.store(Memory { home: reordered.home, pattern, ..to }, value);
             value = reordered;
         }
-        let action = (*reach == Reach::Memory { is_aligned: true }).then_some(Action::Bypass);
+        let is_aligned = *reach == Reach::Memory(Rows::Aligned);
+        let action = (*reach != Reach::Memory(Rows::Anywhere)).then_some(Action::Bypass { is_aligned });
         self.builder.store_by(
             step,
             action,

@@ -7,7 +7,7 @@ mod registers;
 
 use std::ops::Range;
 
-pub use lower::{Layout, Reach, Stream, lower};
+pub use lower::{Layout, Reach, Rows, Stream, lower};
 use smallvec::SmallVec;
 
 use super::native::{Executable, Loop};

@@ -238,3 +238,28 @@ fn a_loop_with_more_streams_than_registers_matches_the_plain_evaluator() {
     }
     compare(0, sketch, Level::available().last().unwrap(), Grain::TUNED);
 }
+
+#[test]
+fn rows_that_start_anywhere_in_a_line_match_the_plain_evaluator() {
+    let (rng, grain) = (&mut Rng::with_seed(9), Grain { bypass_from: 0, native_from: 0, ..Grain::TUNED });
+    for (dtype, narrow) in [(DType::F32, DType::F16), (DType::F64, DType::F64)] {
+        // Tiles of several rows, of one, and of parts of one.
+        for columns in [97, 257, 399, 1031] {
+            let mut sketch = Sketch::new([37, columns].into());
+            let inputs =
+                [(dtype, Axes::NONE), (narrow, Axes::NONE), (dtype, Axes::one(0)), (dtype, Axes::one(1))];
+            let [x, upstream, column, row] = inputs.map(|(dtype, missing)| {
+                let from = sketch.dense(dtype, missing, |_| element(rng, dtype.lane()));
+                sketch.load(from)
+            });
+            let [scaled, gradient] =
+                [[x, column], [upstream, row]].map(|pair| sketch.apply(Primitive::Mul, &pair));
+            let least = sketch.apply(Primitive::Minimum, &[scaled, gradient]);
+            sketch.output(least, Axes::NONE);
+            sketch.output(gradient, Axes::NONE);
+            sketch.output(scaled, Axes::one(0));
+            sketch.output(scaled, Axes::one(1));
+            compare(0, sketch, Level::available().last().unwrap(), grain);
+        }
+    }
+}
