@@ -1,12 +1,13 @@
 //! An estimate of a tiling's time, from shapes and strides alone. It only has to rank tilings.
 //!
 //! The weights are fitted to about 10,000 timed tilings of 170 broadcast patterns on an H200: the benchmark's
-//! named cases, and random ones. The fit favoured the right order over the right time.
+//! named cases, and random ones. The fit favoured the right order over the right time. Those for misaligned
+//! streams come from a search over 90 patterns that have one.
 
 use smallvec::SmallVec;
 
 use super::fold::Fold;
-use super::tiling::{Meeting, Tiling, WARP, divide_up};
+use super::tiling::{Meeting, Tiling, WARP, divide_up, widest_pack};
 use crate::dtype::Lane;
 use crate::fuse::{Instruction, Kernel, Operand, Value};
 use crate::graph::Primitive;
@@ -15,6 +16,8 @@ use crate::shape::{Axes, Dims};
 const INSTRUCTION_NS: f64 = 0.046;
 const BLOCK_START_NS: f64 = 52.0;
 const L2_RESIDENT_BYTES: u64 = 16 << 20;
+/// What a run costs more when other blocks write the rest of the sectors at its ends.
+const TORN_WRITE_BYTES: f64 = 200.0;
 const SHARED_LIMIT: i64 = 46 << 10;
 const MOST_THREADS: i64 = 512;
 /// Generated statements. More take too long to compile.
@@ -27,6 +30,8 @@ struct Stream {
     order: SmallVec<[usize; 4]>,
     written: bool,
     bytes: u64,
+    /// It comes from memory in dense rows that start off 16-byte boundaries.
+    is_misaligned: bool,
 }
 
 pub struct Model<'a> {
@@ -143,7 +148,11 @@ impl<'a> Model<'a> {
         let stream = |operand: &Operand, written| {
             let mut order: SmallVec<[_; 4]> = operand.varies().iter().collect();
             order.sort_by_key(|&axis| operand.strides[axis].abs());
-            Stream { operand: *operand, order, written, bytes: operand.bytes(&shape) }
+            let bytes = operand.bytes(&shape);
+            let pack_bytes = |axis| widest_pack(operand, axis) * operand.dtype.size() as i64;
+            let is_misaligned = bytes > L2_RESIDENT_BYTES
+                && order.first().is_some_and(|&axis| operand.strides[axis] == 1 && pack_bytes(axis) < 16);
+            Stream { operand: *operand, order, written, bytes, is_misaligned }
         };
         let streams = kernel
             .loads()
@@ -189,6 +198,9 @@ impl<'a> Model<'a> {
             && (tiling.loop_axis != inner || tiling.trips == 1)
             && tiling.blocks(&self.shape, Axes::one(inner)) > 1;
         let along = if continued { tiling.blocks(&self.shape, Axes::one(inner)) as f64 } else { 1.0 };
+        if stream.written && stream.is_misaligned {
+            demand.memory_bytes += times * runs * TORN_WRITE_BYTES;
+        }
         demand.runs[side] += times * runs * share;
         demand.lone_runs[side] += times * runs * share / along;
         if !direct {
@@ -297,6 +309,12 @@ impl<'a> Model<'a> {
         let overlapped = limits.iter().map(|limit| limit.powi(3) * limit.sqrt()).sum::<f64>().powf(1.0 / 3.5);
         // Long kernels are slow to compile, and the estimate is least sure of them.
         let caution = 1.0 + 0.08 * (demand.statements / MOST_STATEMENTS).powi(3);
-        overlapped * (1.0 + 0.81 / waves) * caution + demand.fold_ns()
+        // Narrow loads keep few bytes in flight, so each pause between tiles shows.
+        let pauses = if self.streams.iter().any(|stream| stream.is_misaligned) {
+            0.006 * demand.trips.min(8.0) + 0.012 * demand.barriers.min(8.0)
+        } else {
+            0.0
+        };
+        overlapped * (1.0 + 0.81 / waves) * (1.0 + pauses) * caution + demand.fold_ns()
     }
 }

@@ -9,6 +9,20 @@ struct mask { unsigned char byte; };
 
 template <class S, int N> struct alignas(N * sizeof(S)) Pack { S at[N]; };
 
+// A warp's single words may straddle two lines of the L2 cache, and it is quicker to ask for both whole.
+template <class P> INLINE P fetch(const P *from) {
+#if __CUDA_ARCH__ >= 750
+  if constexpr (sizeof(P) == 4) {
+    unsigned word;
+    P pack;
+    asm volatile("ld.global.L2::128B.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+    memcpy(&pack, &word, sizeof pack);
+    return pack;
+  }
+#endif
+  return *from;
+}
+
 INLINE float widen(float a) { return a; }
 INLINE double widen(double a) { return a; }
 INLINE i64 widen(i64 a) { return a; }

@@ -218,7 +218,10 @@ impl Writer<'_> {
         for (count, pack) in self.packs(operand).iter().enumerate() {
             let (kind, distance) =
                 (format!("Pack<{stored}, {}>", pack.len()), self.distance(&operand.strides, &pack[0]));
-            line!(self, "const {kind} l{number}_{count} = *(const {kind} *)(from{number} + ({distance}));");
+            line!(
+                self,
+                "const {kind} l{number}_{count} = fetch((const {kind} *)(from{number} + ({distance})));"
+            );
         }
     }
 

@@ -202,3 +202,18 @@ fn a_batch_size_that_keeps_changing_needs_few_kernels() {
     }
     assert!((1..=10).contains(&sources.len()), "300 sizes need {} kernels", sources.len());
 }
+
+#[test]
+fn misaligned_rows_are_not_written_in_short_pieces() {
+    let context = &context_on(Device::cpu());
+    let [x, a, b, upstream] = [[2048, 35, 663], [1, 1, 663], [2048, 1, 663], [2048, 35, 663]]
+        .map(|shape| Tensor::empty(context, DType::F16, shape.into()).unwrap());
+    [&x, &a, &b].iter().for_each(|input| input.set_requires_grad(true).unwrap());
+    let sum = Tensor::apply(context, Primitive::Add, &[&x, &a]).unwrap();
+    let y = Tensor::apply(context, Primitive::Sub, &[&sum, &b]).unwrap();
+    y.backward(context, Some(&upstream), false).unwrap();
+    let kernels = kernels_of(context, &[&y]);
+    let largest = kernels.iter().max_by_key(|kernel| kernel.shape.count()).unwrap();
+    let tiling = search::choose(largest, MULTIPROCESSORS);
+    assert!(tiling.splits[2].extent() >= 128, "{tiling:?}");
+}
