@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use super::native;
 use super::op::{BLOCK, Op, Work, entry};
 use super::scratch::LINE;
 use crate::error::{Result, ensure};
@@ -287,8 +288,12 @@ impl Level {
         self.0.c_name()
     }
 
-    pub(super) fn has_native_loops(self) -> bool {
-        self.0.name() == "avx512"
+    pub(super) fn native_loops(self) -> Option<native::Set> {
+        match self.0.name() {
+            "avx2" => Some(native::Set::Avx2),
+            "avx512" => Some(native::Set::Avx512),
+            _ => None,
+        }
     }
 
     pub(super) fn permuted_words(self) -> usize {

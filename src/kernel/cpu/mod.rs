@@ -1,7 +1,7 @@
 //! Kernels on the CPU: an interpreter whose every step is a SIMD loop over a cache-sized tile.
 //!
 //! `schedule` cuts the iteration space into tasks and tiles, `routine` turns the kernel into steps
-//! for one shape of tile, and `plan` runs them on the threads of `pool`. With AVX-512, `native` joins
+//! for one shape of tile, and `plan` runs them on the threads of `pool`. On x86-64, `native` joins
 //! simple steps into loops of machine code.
 
 mod isa;

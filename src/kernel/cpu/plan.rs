@@ -9,7 +9,7 @@ use super::routine::{self, Layout, Phase, Reach, Routine, Rows, Stream};
 use super::schedule::{Grain, LONGEST_SWEEP, Schedule};
 use super::scratch::{LINE, Purpose, Scratch};
 use super::step::{FIRST_STREAM, REGISTERS, SCALARS};
-use super::{bypass, pool};
+use super::{bypass, native, pool};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::fuse::{Instruction, Kernel, Operand};
@@ -62,8 +62,8 @@ impl Plan {
         let partials: Vec<_> =
             outputs.map(|output| Partials::new(kernel, output, &schedule, level, &mut scratch)).collect();
 
-        let is_native = level.has_native_loops()
-            && kernel.shape.count().saturating_mul(kernel.values.len() as i64) >= grain.native_from;
+        let work = kernel.shape.count().saturating_mul(kernel.values.len() as i64);
+        let native = level.native_loops().filter(|_| work >= grain.native_from);
         let traffic: u64 = kernel.operands().map(|operand| operand.bytes(&kernel.shape)).sum();
         let in_buffer = |operand: &Operand| {
             let (size, bytes) = (operand.dtype.size(), operand.bytes(&kernel.shape));
@@ -72,7 +72,9 @@ impl Plan {
             let reach = match () {
                 () if exceeds(grain.bypass_from) => Reach::Memory(match () {
                     () if schedule.keeps_to_lines(first, &strides, size) => Rows::Aligned,
-                    () if is_native && stores_keep_step(kernel) => Rows::InStep,
+                    () if native.is_some_and(native::Set::bypasses) && stores_keep_step(kernel) => {
+                        Rows::InStep
+                    }
                     () => Rows::Anywhere,
                 }),
                 () if exceeds(grain.prefetch_from) => Reach::Far,
@@ -110,7 +112,7 @@ impl Plan {
         let aligned = (first_output..streams.len())
             .filter(|&store| matches!(streams[store].reach, Reach::Memory(Rows::Aligned | Rows::InStep)))
             .collect();
-        let layout = Layout { level, is_native, schedule, streams, partials };
+        let layout = Layout { level, native, schedule, streams, partials };
         let routines = build_routines(kernel, &layout, false);
         Self {
             kernel: owned,

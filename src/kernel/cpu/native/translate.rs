@@ -2,7 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
-use super::encode::{COMPARISON, Field, Instruction, Listing, Loop, Opcode, UNUSED, Vector};
+use super::assembler::{Loop, assemble};
+use super::listing::{COMPARISON, Field, Instruction, Listing, Opcode, Set, UNUSED, Vector, packed};
+use super::{avx2, avx512};
 use crate::dtype::{DType, Lane};
 use crate::graph::Primitive::{self, *};
 use crate::kernel::cpu::step::{Action, Formula, Home, Tile};
@@ -19,18 +21,20 @@ const NOT_EQUAL: u8 = 0x04;
 const LESS: u8 = 0x11;
 const LESS_EQUAL: u8 = 0x12;
 
-const fn packed(map: u8, byte: u8) -> Opcode {
-    Opcode { prefix: 1, map, wide: false, byte }
-}
-
 const VPADDD: Opcode = packed(1, 0xfe);
 const VPAND: Opcode = packed(1, 0xdb);
+const VPANDN: Opcode = packed(1, 0xdf);
+const VPOR: Opcode = packed(1, 0xeb);
+const VPCMPEQD: Opcode = packed(1, 0x76);
+const VPACKUSDW: Opcode = packed(2, 0x2b);
+const VPERMQ: Opcode = Opcode { wide: true, ..packed(3, 0x00) };
 const VPXOR: Opcode = packed(1, 0xef);
 const VPTESTMB: Opcode = packed(2, 0x26);
 const VPTESTMD: Opcode = packed(2, 0x27);
 const VFIXUPIMMPS: Opcode = packed(3, 0x54);
 const VCVTPH2PS: Opcode = packed(2, 0x13);
 const VCVTPS2PH: Opcode = packed(3, 0x1d);
+const VPMOVZXBD: Opcode = packed(2, 0x31);
 const VPMOVZXWD: Opcode = packed(2, 0x33);
 const VPMOVDW: Opcode = Opcode { prefix: 2, ..VPMOVZXWD };
 const VBLENDMPS: Opcode = packed(2, 0x65);
@@ -39,12 +43,13 @@ const VPSHIFTD: Opcode = packed(1, 0x72);
 const LEFT: Field = Field::Fixed(6);
 const RIGHT: Field = Field::Fixed(2);
 
-pub fn can_translate(Formula { action, out, operands }: &Formula) -> bool {
+pub fn can_translate(set: Set, Formula { action, out, operands }: &Formula) -> bool {
     let lane = out.dtype.lane();
     let has_code = match *action {
         Action::Apply(primitive) => TRANSLATED.contains(&primitive),
         Action::Round(dtype) => dtype.is_half(),
-        Action::Convert | Action::Bypass { .. } | Action::Merge(_) => true,
+        Action::Bypass { .. } => set.bypasses(),
+        Action::Convert | Action::Merge(_) => true,
     };
     has_code
         && out.dtype.is_float()
@@ -56,6 +61,7 @@ pub fn can_translate(Formula { action, out, operands }: &Formula) -> bool {
 ///
 /// It writes only homes that are `needed_elsewhere`, and prefetches those that are `far`.
 pub fn translate(
+    set: Set,
     formulas: &[&Formula],
     needed_elsewhere: impl Fn(Home) -> bool,
     far: &[Home],
@@ -64,7 +70,7 @@ pub fn translate(
     let lanes = if dtype.lane() == Lane::F64 { 8 } else { 16 };
     let unaligned = formulas.iter().find(|formula| formula.action == Action::Bypass { is_aligned: false });
     let leader = unaligned.map(|formula| formula.out);
-    let listing = Listing { setup: Vec::new(), body: Vec::new(), vector_count: 0, lanes, len, leader };
+    let listing = Listing { set, setup: Vec::new(), body: Vec::new(), vector_count: 0, lanes, len, leader };
     let mut translator = Translator { listing, held: FxHashMap::default(), constants: FxHashMap::default() };
     let tiles = || formulas.iter().flat_map(|formula| formula.operands.iter().chain([&formula.out]));
     let prefetches = far.iter().filter_map(|&home| tiles().find(|tile| tile.home == home));
@@ -87,7 +93,7 @@ pub fn translate(
             Instruction::Prefetch(_) | Instruction::Load(_, Tile { home: Home::Cursor(_), .. })
         )
     });
-    translator.listing.encode()
+    assemble(&translator.listing, if set == Set::Avx2 { avx2::write } else { avx512::write })
 }
 
 struct Translator {
@@ -183,6 +189,11 @@ impl Translator {
                 let low = self.unary(VPMOVZXWD, a);
                 self.shift_by_half(LEFT, low)
             }
+            _ if !self.has_masks() => {
+                let (wide, zero, one) = (self.unary(VPMOVZXBD, a), self.constant(0), self.one());
+                let is_false = self.binary(VPCMPEQD, wide, zero);
+                self.binary(VPANDN, is_false, one)
+            }
             _ => {
                 let fields = [COMPARISON, Field::Vector(a), Field::Vector(a)];
                 let test = Instruction::Compute {
@@ -205,10 +216,22 @@ impl Translator {
             (VCVTPS2PH, a, Some(TO_NEAREST))
         } else {
             let nearest = self.nearest_bf16(a);
-            (VPMOVDW, self.shift_by_half(RIGHT, nearest), None)
+            let low = self.shift_by_half(RIGHT, nearest);
+            if !self.has_masks() {
+                return self.low_halves(low);
+            }
+            (VPMOVDW, low, None)
         };
         let out = self.fresh();
         self.push(opcode, [Field::Vector(from), UNUSED, Field::Vector(out)], false, immediate);
+        out
+    }
+
+    /// Of words whose high halves are zero, side by side.
+    fn low_halves(&mut self, a: Vector) -> Vector {
+        const FIRST_AND_THIRD: u8 = 0b10_00;
+        let (twice, out) = (self.binary(VPACKUSDW, a, a), self.fresh());
+        self.push(VPERMQ, [Field::Vector(out), UNUSED, Field::Vector(twice)], false, Some(FIRST_AND_THIRD));
         out
     }
 
@@ -216,6 +239,13 @@ impl Translator {
     fn nearest_bf16(&mut self, a: Vector) -> Vector {
         /// For vfixupimmps: both kinds of NaN give the source, made quiet, and all else the destination.
         const KEEP_NAN: u64 = 0x22;
+        if !self.has_masks() {
+            let [lowest, below_half, quiet] = [1, 0x7fff, 0x40_0000].map(|bits| self.constant(bits));
+            let high = self.shift_by_half(RIGHT, a);
+            let (odd, down) = (self.binary(VPAND, high, lowest), self.binary(VPADDD, a, below_half));
+            let (nearest, nan) = (self.binary(VPADDD, down, odd), self.binary(VPOR, a, quiet));
+            return self.select(UNORDERED, [a, a], nan, nearest);
+        }
         let [odd, below_half, half, keep_nan] =
             [0x1_0000, 0x7fff, 0x8000, KEEP_NAN].map(|bits| self.constant(bits));
         self.push(VPTESTMD, [COMPARISON, Field::Vector(a), Field::Vector(odd)], false, None);
@@ -232,13 +262,13 @@ impl Translator {
     }
 
     fn select(&mut self, predicate: u8, [a, b]: [Vector; 2], yes: Vector, no: Vector) -> Vector {
-        self.push(
-            self.arithmetic(0xc2),
-            [COMPARISON, Field::Vector(a), Field::Vector(b)],
-            false,
-            Some(predicate),
-        );
-        self.blend(yes, no)
+        let mask = (!self.has_masks()).then(|| self.fresh());
+        let fields = [mask.map_or(COMPARISON, Field::Vector), Field::Vector(a), Field::Vector(b)];
+        self.push(self.arithmetic(0xc2), fields, false, Some(predicate));
+        let Some(mask) = mask else { return self.blend(yes, no) };
+        let out = self.fresh();
+        self.listing.body.push(Instruction::Blend { out, mask, yes, no });
+        out
     }
 
     /// By the last comparison.
@@ -266,7 +296,12 @@ impl Translator {
     }
 
     fn push(&mut self, opcode: Opcode, fields: [Field; 3], where_compared: bool, immediate: Option<u8>) {
-        self.listing.body.push(Instruction::Compute { opcode, fields, bytes: 64, where_compared, immediate });
+        let bytes = self.listing.set.vector_bytes();
+        self.listing.body.push(Instruction::Compute { opcode, fields, bytes, where_compared, immediate });
+    }
+
+    fn has_masks(&self) -> bool {
+        self.listing.set == Set::Avx512
     }
 
     fn is_wide(&self) -> bool {

@@ -8,21 +8,21 @@ use crate::kernel::cpu::step::{Action, Formula, Home};
 /// The pieces that stand for `drafts`, which are sorted by phase.
 ///
 /// Loops take the streams that they prefetch out of `far`. With `in_place`, streams may overlap.
-pub fn join(drafts: &[Draft], in_place: bool, far: &mut Vec<Home>) -> Vec<(Phase, Piece)> {
+pub fn join(set: native::Set, drafts: &[Draft], in_place: bool, far: &mut Vec<Home>) -> Vec<(Phase, Piece)> {
     let overlap =
         |a: Home, b: Home| a == b || in_place && matches!((a, b), (Home::Cursor(_), Home::Cursor(_)));
     let disturbs =
         |writer: &Draft, other: &Draft| other.homes.iter().any(|&home| overlap(writer.homes[0], home));
     let must_precede = |a: &Draft, b: &Draft| a.phase < b.phase || disturbs(a, b) || disturbs(b, a);
     let (mut joiner, mut waiting): (_, Vec<_>) =
-        (Joiner { drafts, far, pieces: Vec::new() }, (0..drafts.len()).collect());
+        (Joiner { set, drafts, far, pieces: Vec::new() }, (0..drafts.len()).collect());
     while let Some(&first) = waiting.first() {
         // Each round takes all that are ready among the other steps, or else among those like the first.
         let ready = |kind: Option<Kind>| {
             let (mut taken, mut left) = (Vec::new(), Vec::<usize>::new());
             for &number in &waiting {
                 let draft = &drafts[number];
-                let is_ready = kind_of(draft) == kind
+                let is_ready = kind_of(set, draft) == kind
                     && !left.iter().any(|&earlier| must_precede(&drafts[earlier], draft));
                 if is_ready && draft.phase == drafts[first].phase { &mut taken } else { &mut left }
                     .push(number);
@@ -30,7 +30,7 @@ pub fn join(drafts: &[Draft], in_place: bool, far: &mut Vec<Home>) -> Vec<(Phase
             (!taken.is_empty()).then_some((taken, left))
         };
         let (taken, left) =
-            ready(None).or_else(|| ready(kind_of(&drafts[first]))).expect("the first is ready");
+            ready(None).or_else(|| ready(kind_of(set, &drafts[first]))).expect("the first is ready");
         joiner.add(&taken);
         waiting = left;
     }
@@ -40,12 +40,13 @@ pub fn join(drafts: &[Draft], in_place: bool, far: &mut Vec<Home>) -> Vec<(Phase
 /// What the formulas of a loop have in common.
 type Kind = (usize, Lane);
 
-fn kind_of(draft: &Draft) -> Option<Kind> {
-    let formula = draft.formula.as_ref().filter(|formula| native::can_translate(formula))?;
+fn kind_of(set: native::Set, draft: &Draft) -> Option<Kind> {
+    let formula = draft.formula.as_ref().filter(|formula| native::can_translate(set, formula))?;
     Some((formula.out.len, formula.out.dtype.lane()))
 }
 
 struct Joiner<'a> {
+    set: native::Set,
     drafts: &'a [Draft],
     far: &'a mut Vec<Home>,
     pieces: Vec<(Phase, Piece)>,
@@ -55,7 +56,7 @@ impl Joiner<'_> {
     fn add(&mut self, group: &[usize]) {
         let (members, phase) =
             (|| group.iter().map(|&number| &self.drafts[number]), self.drafts[group[0]].phase);
-        if kind_of(&self.drafts[group[0]]).is_none() {
+        if kind_of(self.set, &self.drafts[group[0]]).is_none() {
             return self.pieces.extend(members().map(|draft| (phase, Piece::Step(draft.clone()))));
         }
         let formulas: Vec<&Formula> = members().flat_map(|draft| &draft.formula).collect();
@@ -70,7 +71,7 @@ impl Joiner<'_> {
             phase == Phase::EachTile && formulas.iter().any(fetches)
         };
         let (fetched, rest): (Vec<_>, Vec<_>) = self.far.iter().copied().partition(is_fetched);
-        match native::translate(&formulas, is_needed, &fetched) {
+        match native::translate(self.set, &formulas, is_needed, &fetched) {
             Some(code) => {
                 *self.far = rest;
                 self.pieces.push((phase, Piece::Loop(code)));

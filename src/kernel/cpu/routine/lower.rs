@@ -9,6 +9,7 @@ use crate::fuse::{Instruction, Kernel, Output};
 use crate::graph::Primitive;
 use crate::kernel::cpu::bypass;
 use crate::kernel::cpu::isa::Level;
+use crate::kernel::cpu::native;
 use crate::kernel::cpu::op::{Extent, Op};
 use crate::kernel::cpu::partials::Partials;
 use crate::kernel::cpu::pattern::Pattern;
@@ -50,8 +51,8 @@ pub enum Rows {
 /// What the routines of one kernel share.
 pub struct Layout {
     pub level: Level,
-    /// Whether steps are joined into loops of machine code.
-    pub is_native: bool,
+    /// The set in which steps are joined into loops of machine code, if they are.
+    pub native: Option<native::Set>,
     pub schedule: Schedule,
     /// One for each load and index in order, then one for each output.
     pub streams: Vec<Stream>,
@@ -81,8 +82,8 @@ pub fn lower(kernel: &Kernel, layout: &Layout, extent: Dims, in_place: bool) -> 
     }
     lowering.builder.drafts.sort_by_key(|draft| draft.phase);
     // Where the system forbids new code, the steps run one by one.
-    let native = layout.is_native.then(|| lowering.finish(true)).flatten();
-    native.or_else(|| lowering.finish(false)).expect("steps need no executable memory")
+    let native = layout.native.and_then(|set| lowering.finish(Some(set)));
+    native.or_else(|| lowering.finish(None)).expect("steps need no executable memory")
 }
 
 /// How an output takes its value.
@@ -131,15 +132,15 @@ struct Lowering<'a> {
 }
 
 impl Lowering<'_> {
-    fn finish(&self, is_native: bool) -> Option<Routine> {
+    fn finish(&self, native: Option<native::Set>) -> Option<Routine> {
         let Builder { drafts, register_sizes, .. } = &self.builder;
         let mut far: Vec<_> = (0..self.layout.streams.len())
             .filter(|&stream| self.is_prefetched(stream))
             .map(|stream| Home::Cursor(FIRST_STREAM + stream))
             .collect();
-        let pieces = match is_native {
-            true => join(drafts, self.in_place, &mut far),
-            false => drafts.iter().map(|draft| (draft.phase, Piece::Step(draft.clone()))).collect(),
+        let pieces = match native {
+            Some(set) => join(set, drafts, self.in_place, &mut far),
+            None => drafts.iter().map(|draft| (draft.phase, Piece::Step(draft.clone()))).collect(),
         };
         let lines = far.into_iter().flat_map(|home| {
             let (cursor, stream) = (home.cursor() as usize, home.cursor() as usize - FIRST_STREAM);

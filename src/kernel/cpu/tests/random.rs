@@ -236,7 +236,7 @@ fn a_loop_with_more_streams_than_registers_matches_the_plain_evaluator() {
         let difference = sketch.apply(Primitive::Sub, &[a, b]);
         sketch.output(difference, Axes::NONE);
     }
-    compare(0, sketch, Level::available().last().unwrap(), Grain::TUNED);
+    Level::available().for_each(|level| compare(0, sketch.clone(), level, Grain::TUNED));
 }
 
 #[test]
@@ -259,7 +259,7 @@ fn rows_that_start_anywhere_in_a_line_match_the_plain_evaluator() {
             sketch.output(gradient, Axes::NONE);
             sketch.output(scaled, Axes::one(0));
             sketch.output(scaled, Axes::one(1));
-            compare(0, sketch, Level::available().last().unwrap(), grain);
+            Level::available().for_each(|level| compare(0, sketch.clone(), level, grain));
         }
     }
 }

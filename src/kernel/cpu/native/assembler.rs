@@ -1,0 +1,146 @@
+//! Writes the bytes that all instruction sets share: a loop's frame, its jumps and its addresses.
+//!
+//! `rdi` and `rsi` point at the cursors of this tile and the next, `rax` counts elements, and `rdx` is a spare.
+
+use super::listing::{Field, Listing};
+use crate::kernel::cpu::step::{Home, Place, Tile};
+
+pub const RAX: u8 = 0;
+pub const RDX: u8 = 2;
+const RSI: u8 = 6;
+const RDI: u8 = 7;
+/// The general registers that hold cursors. All but the first five must be saved.
+const BASES: [u8; 11] = [1, 8, 9, 10, 11, 3, 5, 12, 13, 14, 15];
+
+/// Code that lacks only the offsets of its homes.
+pub struct Loop {
+    code: Vec<u8>,
+    /// Where in the code each belongs.
+    offsets: Vec<(usize, Home)>,
+}
+
+impl Loop {
+    pub fn homes(&self) -> impl Iterator<Item = Home> {
+        self.offsets.iter().map(|&(_, home)| home)
+    }
+
+    pub fn linked(mut self, mut place: impl FnMut(Home) -> Place) -> Vec<u8> {
+        for (at, home) in self.offsets {
+            self.code[at..at + 4].copy_from_slice(&place(home).offset.to_le_bytes());
+        }
+        self.code
+    }
+}
+
+pub struct Assembler {
+    made: Loop,
+    registers: Vec<u8>,
+    /// Which one each of `BASES` holds.
+    cursors: Vec<u32>,
+}
+
+/// A function around the instructions that `write` gives for `listing`. None if the registers do not suffice.
+pub fn assemble(listing: &Listing, write: fn(&mut Assembler, &Listing)) -> Option<Loop> {
+    let mut cursors = listing.busiest_cursors();
+    cursors.truncate(BASES.len());
+    let made = Loop { code: Vec::new(), offsets: Vec::new() };
+    let mut asm = Assembler { made, registers: listing.allocate()?, cursors: cursors.clone() };
+    asm.bytes(&[0xf3, 0x0f, 0x1e, 0xfa, 0x31, 0xc0]); // endbr64; xor eax, eax
+    let saved = BASES.get(5..cursors.len()).unwrap_or_default();
+    saved.iter().for_each(|&base| asm.bytes(&[0x40 | base >> 3, 0x50 | base & 7])); // push base
+    BASES.into_iter().zip(cursors).for_each(|(base, cursor)| asm.load_entry(base, RDI, cursor));
+    write(&mut asm, listing);
+    saved.iter().rev().for_each(|&base| asm.bytes(&[0x40 | base >> 3, 0x58 | base & 7])); // pop base
+    asm.bytes(&[0xc5, 0xf8, 0x77, 0xc3]); // vzeroupper; ret
+    Some(asm.made)
+}
+
+impl Assembler {
+    pub fn bytes(&mut self, bytes: &[u8]) {
+        self.made.code.extend(bytes);
+    }
+
+    pub fn with_word(&mut self, bytes: &[u8], word: i32) {
+        self.bytes(bytes);
+        self.bytes(&word.to_le_bytes());
+    }
+
+    pub fn number(&self, field: Field) -> u8 {
+        match field {
+            Field::Vector(vector) => self.registers[vector],
+            Field::Fixed(number) => number,
+        }
+    }
+
+    /// add rax, elements
+    pub fn advance(&mut self, elements: usize) {
+        self.bytes(&[0x48, 0x83, 0xc0, elements as u8]);
+    }
+
+    /// Runs `code`, and again while the index that it leaves is at most `last`.
+    pub fn repeat(&mut self, last: usize, code: impl FnOnce(&mut Self)) {
+        let start = self.made.code.len();
+        code(self);
+        self.with_word(&[0x48, 0x3d], last as i32); // cmp rax, last
+        self.with_word(&[0x0f, 0x86], start as i32 - (self.made.code.len() + 6) as i32); // jbe start
+    }
+
+    /// Skips `code` if the last result was zero.
+    pub fn unless_zero(&mut self, code: impl FnOnce(&mut Self)) {
+        self.with_word(&[0x0f, 0x84], 0); // jz end
+        let start = self.made.code.len();
+        code(self);
+        let distance = (self.made.code.len() - start) as i32;
+        self.made.code[start - 4..start].copy_from_slice(&distance.to_le_bytes());
+    }
+
+    /// mov rdx, bits
+    pub fn load_bits(&mut self, bits: u64) {
+        self.bytes(&[0x48, 0xba]);
+        self.bytes(&bits.to_le_bytes());
+    }
+
+    pub fn load_cursor(&mut self, to: u8, of: Tile) {
+        self.load_entry(to, RDI, of.home.cursor());
+    }
+
+    /// mov to, [table + cursor * 8]
+    fn load_entry(&mut self, to: u8, table: u8, cursor: u32) {
+        self.with_word(&[0x48 | to >> 3 << 2, 0x8b, 0x80 | (to & 7) << 3 | table], cursor as i32 * 8);
+    }
+
+    /// Of the same elements in the next tile.
+    pub fn prefetch(&mut self, tile: Tile) {
+        self.load_entry(RDX, RSI, tile.home.cursor());
+        self.bytes(&[0x0f, 0x18, 0x0c, scaled_index(RDX, tile)]); // prefetcht0 [rdx + rax * size]
+    }
+
+    /// An instruction between two registers. `prefix` writes it up to its opcode, from the three fields.
+    pub fn between(&mut self, fields: [Field; 3], prefix: impl FnOnce(&mut Self, [u8; 3])) {
+        let numbers @ [reg, _, rm] = fields.map(|field| self.number(field));
+        prefix(self, numbers);
+        self.bytes(&[0xc0 | (reg & 7) << 3 | rm & 7]);
+    }
+
+    /// The same between a register and `tile`, at `[base + rax * size + offset]`.
+    pub fn access(&mut self, field: Field, tile: Tile, prefix: impl FnOnce(&mut Self, [u8; 3])) {
+        let held = self.cursors.iter().position(|&cursor| cursor == tile.home.cursor());
+        let (base, reg) = (held.map_or(RDX, |position| BASES[position]), self.number(field));
+        if base == RDX {
+            self.load_cursor(RDX, tile);
+        }
+        prefix(self, [reg, 0, base]);
+        self.with_word(&[0x84 | (reg & 7) << 3, scaled_index(base, tile)], 0);
+        self.made.offsets.push((self.made.code.len() - 4, tile.home));
+    }
+}
+
+/// The SIB byte of `base + rax * size`.
+fn scaled_index(base: u8, tile: Tile) -> u8 {
+    (tile.dtype.size().ilog2() as u8) << 6 | base & 7
+}
+
+/// A bit of a register's number, as prefixes hold it.
+pub fn inverted(number: u8, bit: u8) -> u8 {
+    !number >> bit & 1
+}

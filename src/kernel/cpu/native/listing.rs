@@ -1,0 +1,153 @@
+//! The instructions of a loop, and the registers that its vectors get.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::kernel::cpu::step::Tile;
+
+/// The instruction sets that have loops.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Set {
+    Avx2,
+    Avx512,
+}
+
+impl Set {
+    pub fn vector_bytes(self) -> usize {
+        if self == Self::Avx2 { 32 } else { 64 }
+    }
+
+    /// Whether its loops store around the caches. On a Zen 3, that stalls their loads and takes up to twice as long.
+    pub fn bypasses(self) -> bool {
+        self == Self::Avx512
+    }
+
+    fn registers(self) -> u8 {
+        if self == Self::Avx2 { 16 } else { 32 }
+    }
+}
+
+/// A vector that has no register yet.
+pub type Vector = usize;
+
+/// The fields of a VEX or EVEX instruction, as Intel's manual lists them.
+#[derive(Clone, Copy)]
+pub struct Opcode {
+    /// None, 66, F3 or F2, as 0 to 3.
+    pub prefix: u8,
+    /// 0F, 0F38 or 0F3A, as 1 to 3.
+    pub map: u8,
+    pub wide: bool,
+    pub byte: u8,
+}
+
+pub const fn packed(map: u8, byte: u8) -> Opcode {
+    Opcode { prefix: 1, map, wide: false, byte }
+}
+
+#[derive(Clone, Copy)]
+pub enum Field {
+    Vector(Vector),
+    /// A mask, a general register or an extension of the opcode.
+    Fixed(u8),
+}
+
+pub const COMPARISON: Field = Field::Fixed(2);
+pub const UNUSED: Field = Field::Fixed(0);
+
+#[derive(Clone, Copy)]
+pub enum Instruction {
+    /// The fields are ModRM's `reg`, `vvvv` and ModRM's `r/m`.
+    Compute {
+        opcode: Opcode,
+        fields: [Field; 3],
+        bytes: usize,
+        where_compared: bool,
+        immediate: Option<u8>,
+    },
+    /// AVX2's, which has no mask registers.
+    Blend {
+        out: Vector,
+        mask: Vector,
+        yes: Vector,
+        no: Vector,
+    },
+    Constant(Vector, u64),
+    Load(Vector, Tile),
+    Store {
+        from: Vector,
+        to: Tile,
+        bypasses: bool,
+    },
+    /// Of the same elements in the next tile.
+    Prefetch(Tile),
+}
+
+impl Instruction {
+    fn vectors(&self) -> SmallVec<[Vector; 4]> {
+        let vector = |field| if let Field::Vector(vector) = field { Some(vector) } else { None };
+        match *self {
+            Self::Compute { fields, .. } => fields.into_iter().filter_map(vector).collect(),
+            Self::Blend { out, mask, yes, no } => smallvec![out, mask, yes, no],
+            Self::Constant(vector, _) | Self::Load(vector, _) | Self::Store { from: vector, .. } => {
+                smallvec![vector]
+            }
+            Self::Prefetch(_) => smallvec![],
+        }
+    }
+}
+
+/// What a loop does once, and then for each vector among `len` elements.
+pub struct Listing {
+    pub set: Set,
+    pub setup: Vec<Instruction>,
+    pub body: Vec<Instruction>,
+    pub vector_count: usize,
+    /// The elements of the lane's type in a cache line.
+    pub lanes: usize,
+    pub len: usize,
+    /// If there is one, each vector lies in one of its lines, and it has at least two lines' worth.
+    pub leader: Option<Tile>,
+}
+
+impl Listing {
+    /// Those that most deserve a register come first. Those are the stores', since loads may have to wait for their addresses.
+    pub fn busiest_cursors(&self) -> Vec<u32> {
+        let mut cursors = Vec::new();
+        for stores in [true, false] {
+            for instruction in &self.body {
+                if let (Instruction::Store { to: tile, .. }, true) | (Instruction::Load(_, tile), false) =
+                    (instruction, stores)
+                    && !cursors.contains(&tile.home.cursor())
+                {
+                    cursors.push(tile.home.cursor());
+                }
+            }
+        }
+        cursors
+    }
+
+    /// Each vector's register, if they suffice. Those of the setup keep theirs.
+    pub fn allocate(&self) -> Option<Vec<u8>> {
+        let mut last_use = vec![0; self.vector_count];
+        for (number, instruction) in self.body.iter().enumerate() {
+            instruction.vectors().into_iter().for_each(|vector| last_use[vector] = number);
+        }
+        let (mut free, mut registers): (Vec<u8>, _) =
+            ((0..self.set.registers()).collect(), vec![None; self.vector_count]);
+        for vector in self.setup.iter().flat_map(Instruction::vectors) {
+            (registers[vector], last_use[vector]) = (Some(free.pop()?), usize::MAX);
+        }
+        for (number, instruction) in self.body.iter().enumerate() {
+            for vector in instruction.vectors() {
+                registers[vector] = Some(registers[vector].or_else(|| free.pop())?);
+            }
+            for vector in instruction.vectors() {
+                if last_use[vector] == number {
+                    last_use[vector] = usize::MAX;
+                    free.extend(registers[vector]);
+                }
+            }
+        }
+        registers.into_iter().collect()
+    }
+}
