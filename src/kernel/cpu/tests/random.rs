@@ -263,3 +263,24 @@ fn rows_that_start_anywhere_in_a_line_match_the_plain_evaluator() {
         }
     }
 }
+
+#[test]
+fn ties_and_nans_round_to_half_types_at_every_length() {
+    let (rng, grain) = (&mut Rng::with_seed(10), Grain { native_from: 0, ..Grain::TUNED });
+    // Around the ties of both types, and where a carry would reach the exponent or the sign.
+    let highs = [0x0000, 0x3300, 0x3f80, 0x3f81, 0x477f, 0x7f7f, 0x7f80, 0x7fff, 0xbf81, 0xffff];
+    let lows = [0x0000, 0x0001, 0x1000, 0x3000, 0x7fff, 0x8000, 0x8001, 0xf000, 0xffff];
+    let mut edges: Vec<u32> = highs.iter().flat_map(|high| lows.map(|low| high << 16 | low)).collect();
+    for (len, dtype) in (96..112).flat_map(|len| [(len, DType::F16), (len, DType::BF16)]) {
+        rng.shuffle(&mut edges);
+        let bytes = edges.iter().cycle().take(len).flat_map(|bits| bits.to_le_bytes()).collect();
+        let mut sketch = Sketch::new([len as i64].into());
+        let from = sketch.operand(Buffer { dtype: DType::F32, bytes }, 0, [1].into());
+        let value = sketch.load(from);
+        let rounded = sketch.push(Instruction::Narrow(dtype, value), Lane::F32);
+        sketch.output(rounded, Axes::NONE);
+        let to = sketch.dense(dtype, Axes::NONE, |_| Element::Integer(0));
+        sketch.kernel.outputs.push(Output { value, to, reduction: None });
+        Level::available().for_each(|level| compare(0, sketch.clone(), level, grain));
+    }
+}
