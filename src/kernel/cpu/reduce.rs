@@ -289,6 +289,9 @@ impl<T: Number, C: Combine, const GROUP: usize> Work for Groups<T, C, GROUP> {
 struct Columns<T, C>(PhantomData<(T, C)>);
 
 impl<T: Number, C: Combine> Columns<T, C> {
+    /// The rows that are combined one after another. Longer chains of additions lose too much.
+    const CHAIN: usize = 64;
+
     /// The `N` columns from `at`, in `PLANES` planes from `plane`. Columns past a row's end spill into the next plane.
     #[inline(always)]
     unsafe fn combine<const N: usize, const PLANES: usize>(
@@ -304,11 +307,17 @@ impl<T: Number, C: Combine> Columns<T, C> {
         let mut totals = [[C::identity::<T>(); N]; PLANES];
         // SAFETY: as the caller of `run` promises.
         unsafe {
-            for _ in 0..extent.len {
-                for (number, totals) in totals.iter_mut().enumerate() {
-                    *totals = C::blocks(*totals, read(row.address, number * plane_len));
+            for first in (0..extent.len).step_by(Self::CHAIN) {
+                let mut chains = [[C::identity::<T>(); N]; PLANES];
+                for _ in first..extent.len.min(first + Self::CHAIN) {
+                    for (number, chain) in chains.iter_mut().enumerate() {
+                        *chain = C::blocks(*chain, read(row.address, number * plane_len));
+                    }
+                    row.skip::<T>(inner as isize);
                 }
-                row.skip::<T>(inner as isize);
+                for (totals, chain) in totals.iter_mut().zip(chains) {
+                    *totals = C::blocks(*totals, chain);
+                }
             }
             for (number, totals) in totals.into_iter().enumerate() {
                 write(out, (plane + number) * inner + at, totals);

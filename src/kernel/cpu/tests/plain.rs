@@ -16,6 +16,8 @@ pub fn evaluate(sketch: &Sketch, level: Level) -> (Vec<Buffer>, Vec<Vec<f64>>) {
     let mut buffers = sketch.buffers.clone();
     let mut results: Vec<_> = buffers.iter().map(|buffer| vec![None; buffer.count()]).collect();
     let mut magnitudes: Vec<_> = buffers.iter().map(|buffer| vec![0.0; buffer.count()]).collect();
+    // What rounding took from each sum. A plain one would be less accurate than the back end's.
+    let mut lost = magnitudes.clone();
     let (steps, mut values) = (kernel.shape.dense_strides(), Vec::new());
     for number in 0..kernel.shape.count() {
         let index: Dims =
@@ -31,6 +33,12 @@ pub fn evaluate(sketch: &Sketch, level: Level) -> (Vec<Buffer>, Vec<Vec<f64>>) {
             );
             let result = &mut results[output.to.buffer][at];
             *result = Some(match (*result, output.reduction) {
+                (Some(Element::Float(old)), Some(Reduction::Sum)) if (old + new.float()).is_finite() => {
+                    let lost = &mut lost[output.to.buffer][at];
+                    let term = new.float() + *lost;
+                    *lost = term - (old + term - old);
+                    Element::Float(old + term)
+                }
                 (Some(old), Some(Reduction::Sum)) => exact(Primitive::Add, [old, new, new]).unwrap(),
                 (Some(old), Some(Reduction::Max)) => exact(Primitive::Maximum, [old, new, new]).unwrap(),
                 (Some(old), Some(Reduction::Min)) => exact(Primitive::Minimum, [old, new, new]).unwrap(),

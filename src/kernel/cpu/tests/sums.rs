@@ -28,6 +28,19 @@ fn more_than_two_to_the_31_ones_sum_exactly() {
 }
 
 #[test]
+fn a_prime_number_of_short_rows_sums_accurately_within_one_tile() {
+    for (rows, term) in [(251, 0.1_f32), (349, 0.7), (383, 0.3)] {
+        let mut sketch = Sketch::new([rows, 2].into());
+        let value = sketch.scalar(Lane::F32, Element::Float(term.into()));
+        let sums = sketch.output(value, Axes::one(0));
+        run(&mut sketch);
+        let expected = rows as f64 * f64::from(term);
+        floats(&sketch.buffers[sums])
+            .for_each(|sum| assert!((sum / expected - 1.0).abs() < 1e-6, "{rows}: {sum}"));
+    }
+}
+
+#[test]
 fn sums_of_tenths_stay_accurate_along_any_axes() {
     for shape in [[1 << 22, 3], [3, 1 << 22], [12_000, 1000], [100_000, 100]] {
         let mut sketch = Sketch::new(shape.into());
