@@ -110,7 +110,7 @@ pub struct Listing {
 }
 
 impl Listing {
-    /// Those that most deserve a register come first. Those are the stores', since loads may have to wait for their addresses.
+    /// In the order in which they get registers. Stores come first, since loads may have to wait for their addresses.
     pub fn busiest_cursors(&self) -> Vec<u32> {
         let mut cursors = Vec::new();
         for stores in [true, false] {

@@ -308,9 +308,9 @@ impl Translator {
         self.listing.lanes == 8
     }
 
-    /// The `ps` or `pd` form of an instruction.
+    /// The `ps` or `pd` form of an instruction. In AVX2, processors ignore `wide`, but valgrind aborts on it.
     fn arithmetic(&self, byte: u8) -> Opcode {
-        Opcode { prefix: self.is_wide().into(), map: 1, wide: self.is_wide(), byte }
+        Opcode { prefix: self.is_wide().into(), map: 1, wide: self.is_wide() && self.has_masks(), byte }
     }
 
     fn fresh(&mut self) -> Vector {
