@@ -9,6 +9,8 @@ pub mod message;
 pub mod rendezvous;
 pub mod state;
 mod survivors;
+#[cfg(test)]
+mod tests;
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
@@ -261,18 +263,30 @@ impl Control {
     /// [`Control::fail`] while the engines connect, where a peer's death shows as any kind of error.
     pub fn fail_set_up(&self, cause: Error) -> Error {
         match cause.status() {
-            Status::PeerLost | Status::Network | Status::Io | Status::Timeout => {
-                self.fail_engine(Need::Anyone, cause)
-            }
+            Status::PeerLost | Status::Network | Status::Timeout => self.fail_engine(Need::Anyone, cause),
+            // Mostly our own, such as no descriptors left. The peers now find our devices closed, so the
+            // cause must reach them before their patience ends.
+            Status::Io => self.await_loss(self.patience() / 4).unwrap_or_else(|| self.fail_here(cause)),
             _ => self.fail_here(cause),
         }
     }
 
+    /// How long an engine's error waits for news that explains it.
+    fn patience(&self) -> Duration {
+        Duration::from_secs(1).min(self.timeout / 2)
+    }
+
+    /// The group's failure, if a rank is found lost within `longest`.
+    fn await_loss(&self, longest: Duration) -> Option<Error> {
+        let mut state = self.state.lock();
+        self.changed.wait_while_for(&mut state, |state| state.failure.is_none(), longest);
+        state.failure.clone().filter(|_| state.lost.contains(&true))
+    }
+
     /// [`Control::fail`] for an engine's error, which is often the first sign of a lost rank.
     pub fn fail_engine(&self, need: Need, cause: Error) -> Error {
-        let deadline = Deadline::after(Duration::from_secs(1).min(self.timeout / 2));
         let mut state = self.state.lock();
-        self.changed.wait_while_until(&mut state, |state| state.trouble(need).is_none(), deadline.instant());
+        self.changed.wait_while_for(&mut state, |state| state.trouble(need).is_none(), self.patience());
         let known = state.trouble(need).or_else(|| state.silence().map(|(failure, _)| failure));
         let lost = state.silence().map(|(_, lost)| lost).unwrap_or_default();
         drop(state);
