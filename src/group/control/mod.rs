@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -59,6 +59,8 @@ pub struct Control {
     calls: AtomicU64,
     /// Wakes the thread.
     bell: Option<UnixStream>,
+    /// The bell's other end. It outlives the thread, so that a late ring cannot raise SIGPIPE.
+    ear: Option<UnixStream>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -85,11 +87,12 @@ impl Control {
             troubled: AtomicBool::new(false),
             calls: AtomicU64::new(0),
             bell,
+            ear,
             thread: Mutex::new(None),
         });
-        if let Some(ear) = ear {
+        if control.ear.is_some() {
             let shared = Arc::clone(&control);
-            *control.thread.lock() = Some(wait::spawn("gpurdma-control", move || shared.serve(ear, beat))?);
+            *control.thread.lock() = Some(wait::spawn("gpurdma-control", move || shared.serve(beat))?);
         }
         Ok(control)
     }
@@ -102,7 +105,8 @@ impl Control {
         self.members[rank].host_id == self.members[self.rank].host_id
     }
 
-    fn serve(&self, mut ear: UnixStream, beat: Duration) {
+    fn serve(&self, beat: Duration) {
+        let mut ear = self.ear.as_ref().expect("a bell wherever there is a thread");
         let mut next_beat = Instant::now();
         loop {
             let mut sockets = self.state.lock().interests();
@@ -124,6 +128,17 @@ impl Control {
             self.troubled.store(state.is_troubled(), Ordering::Release);
             self.changed.notify_all();
         }
+    }
+
+    /// The state after all that has arrived. When a stopped process wakes, the thread may not have read it
+    /// yet: the others would look silent, and their verdict on this rank would be missed.
+    fn caught_up(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        (0..self.size()).for_each(|peer| state.serve_link(peer));
+        self.troubled.store(state.is_troubled(), Ordering::Release);
+        self.changed.notify_all();
+        self.ring();
+        state
     }
 
     fn post(&self, message: Message) {
@@ -236,7 +251,7 @@ impl Control {
 
     /// Breaks the group because `need` was not met in time, and names who is at fault.
     pub fn give_up(&self, need: Need, deadline: &Deadline) -> Error {
-        let (failure, lost) = self.state.lock().blame(need, deadline);
+        let (failure, lost) = self.caught_up().blame(need, deadline);
         self.announce(&failure, lost)
     }
 
@@ -285,8 +300,9 @@ impl Control {
 
     /// [`Control::fail`] for an engine's error, which is often the first sign of a lost rank.
     pub fn fail_engine(&self, need: Need, cause: Error) -> Error {
-        let mut state = self.state.lock();
-        self.changed.wait_while_for(&mut state, |state| state.trouble(need).is_none(), self.patience());
+        let is_unexplained = |state: &mut State| state.trouble(need).is_none();
+        self.changed.wait_while_for(&mut self.state.lock(), is_unexplained, self.patience());
+        let state = self.caught_up();
         let known = state.trouble(need).or_else(|| state.silence().map(|(failure, _)| failure));
         let lost = state.silence().map(|(_, lost)| lost).unwrap_or_default();
         drop(state);
@@ -294,7 +310,11 @@ impl Control {
     }
 
     fn announce(&self, failure: &Error, lost: Vec<usize>) -> Error {
-        if self.state.lock().failure.is_none() || !lost.is_empty() {
+        let state = self.state.lock();
+        // A rank that the others have given up on must not make them give up on each other.
+        let is_news = !state.lost[self.rank] && (state.failure.is_none() || !lost.is_empty());
+        drop(state);
+        if is_news {
             self.post(Message::Failed(Verdict::new(failure, lost)));
         }
         self.state.lock().failure.clone().unwrap_or_else(|| failure.clone())

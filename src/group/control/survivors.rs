@@ -16,15 +16,21 @@ impl Control {
         state.lost[rank] || state.has_left(rank)
     }
 
-    /// Meets the ranks that are not lost and make this call too.
-    pub fn meet_survivors(&self) -> Result<Met> {
-        const PATIENCE: Duration = Duration::from_millis(500);
+    fn check_wanted(&self) -> Result<()> {
+        drop(self.caught_up());
         ensure!(
             !self.is_gone(self.rank),
             PeerLost,
             "the other ranks have given up on rank {}, this one, and gone on without it",
             self.rank
         );
+        Ok(())
+    }
+
+    /// Meets the ranks that are not lost and make this call too.
+    pub fn meet_survivors(&self) -> Result<Met> {
+        const PATIENCE: Duration = Duration::from_millis(500);
+        self.check_wanted()?;
         let Some(standby) = self.standby.lock().take() else {
             ensure!(self.size() == 1, WrongState, "this group has been shrunk already; shrink its successor");
             return Met::alone();
@@ -59,6 +65,8 @@ impl Control {
             rank < self.rank || self.is_gone(rank)
         };
         let met = meeting(2).host(&standby, Some(&is_gone))?;
+        // The others may have met without this rank meanwhile, and two groups must not go on.
+        self.check_wanted()?;
         let left_out = (0..self.size()).filter(|&rank| met.members.iter().all(|member| member.rank != rank));
         self.announce(
             &error!(WrongState, "the group has been shrunk; use its successor"),
