@@ -3,6 +3,7 @@
 //! The public interface is `include/gpurdma.h`, generated from [`ffi`]. Modules are listed in
 //! layers: each imports only from the groups above its own.
 
+mod descriptor;
 mod dtype;
 mod error;
 mod fault;

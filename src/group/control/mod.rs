@@ -12,10 +12,8 @@ mod survivors;
 #[cfg(test)]
 mod tests;
 
-use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::JoinHandle;
@@ -30,6 +28,7 @@ use message::{Message, Verdict};
 use rendezvous::Met;
 use state::State;
 
+use crate::descriptor::Bell;
 use crate::error::{Error, Result, Status, error};
 use crate::wait::{self, Deadline};
 
@@ -58,9 +57,7 @@ pub struct Control {
     troubled: AtomicBool,
     calls: AtomicU64,
     /// Wakes the thread.
-    bell: Option<UnixStream>,
-    /// The bell's other end. It outlives the thread, so that a late ring cannot raise SIGPIPE.
-    ear: Option<UnixStream>,
+    bell: Option<Arc<Bell>>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -69,12 +66,7 @@ impl Control {
     const GRACE: Duration = Duration::from_millis(250);
 
     pub fn start(met: Met, timeout: Duration) -> Result<Arc<Self>> {
-        let open_bell = || {
-            let (bell, ear) = UnixStream::pair()?;
-            bell.set_nonblocking(true).map(|()| (bell, ear))
-        };
-        let pair = (met.members.len() > 1).then(open_bell).transpose();
-        let (bell, ear) = pair.map_err(|cause| Error::os("make a socket pair", cause))?.unzip();
+        let bell = (met.members.len() > 1).then(Bell::new).transpose()?.map(Arc::new);
         let beat = (timeout / 16).clamp(Duration::from_millis(10), Duration::from_secs(1));
         let control = Arc::new(Self {
             rank: met.rank,
@@ -87,12 +79,11 @@ impl Control {
             troubled: AtomicBool::new(false),
             calls: AtomicU64::new(0),
             bell,
-            ear,
             thread: Mutex::new(None),
         });
-        if control.ear.is_some() {
+        if let Some(bell) = control.bell.clone() {
             let shared = Arc::clone(&control);
-            *control.thread.lock() = Some(wait::spawn("gpurdma-control", move || shared.serve(beat))?);
+            *control.thread.lock() = Some(wait::spawn("gpurdma-control", move || shared.serve(&bell, beat))?);
         }
         Ok(control)
     }
@@ -105,15 +96,14 @@ impl Control {
         self.members[rank].host_id == self.members[self.rank].host_id
     }
 
-    fn serve(&self, beat: Duration) {
-        let mut ear = self.ear.as_ref().expect("a bell wherever there is a thread");
+    fn serve(&self, bell: &Bell, beat: Duration) {
         let mut next_beat = Instant::now();
         loop {
             let mut sockets = self.state.lock().interests();
-            sockets.push(link::readable(ear.as_raw_fd()));
+            sockets.push(link::readable(bell.fd().as_raw_fd()));
             link::sleep_on(&mut sockets, next_beat.saturating_duration_since(Instant::now()));
-            if sockets.pop().is_some_and(|bell| bell.revents != 0) {
-                let _ = ear.read(&mut [0; 256]);
+            if sockets.pop().is_some_and(|rung| rung.revents != 0) {
+                bell.silence();
             }
             let mut state = self.state.lock();
             if state.is_closed {
@@ -151,8 +141,8 @@ impl Control {
     }
 
     fn ring(&self) {
-        if let Some(mut bell) = self.bell.as_ref() {
-            let _ = bell.write(&[0]);
+        if let Some(bell) = &self.bell {
+            bell.ring();
         }
     }
 

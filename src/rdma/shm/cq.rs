@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::bell::Alarm;
+use super::alarm::Alarm;
 use super::engine::Pair;
 use crate::error::Result;
 use crate::latch::Latch;

@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::bell::Alarm;
+use super::alarm::Alarm;
 use super::direct::Borrowing;
 use super::hub::Hub;
 use super::link::{Attachment, BORROW, Endpoint, LEND, Link, Message, RECALL, REFUSE};

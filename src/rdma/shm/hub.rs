@@ -8,10 +8,10 @@ use std::sync::atomic::AtomicBool;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::bell::Bell;
 use super::engine::{Engine, Pair};
 use super::keys::Keys;
 use super::link::{Gid, Link, new_gid};
+use crate::descriptor::Bell;
 use crate::error::{Result, ensure};
 use crate::rdma::Event;
 

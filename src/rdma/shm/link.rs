@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 
-use super::bell::Bell;
 use super::mapping::IpcHandle;
 use super::socket::{Socket, own_user};
+use crate::descriptor::Bell;
 use crate::error::{Error, Result, ensure, error};
 
 pub type Gid = [u8; 16];

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::socket::adopt;
+use crate::descriptor::adopt;
 use crate::device::cuda::{Gpu, check};
 use crate::error::{Error, Result, ensure};
 

@@ -11,7 +11,7 @@
 //! A peer can write anything into a channel at any time. So each value there is read once, and is
 //! checked against private state before it leads to an address.
 
-mod bell;
+mod alarm;
 mod mapping;
 mod socket;
 

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::bell::Bell;
 use super::channel::Channel;
 use super::direct::Borrowing;
 use super::engine::Pair;
@@ -17,6 +16,7 @@ use super::hub::Hub;
 use super::link::{ATTACH, BORROW, Endpoint, LEND, Link, Message, REFUSE, WAKE};
 use super::listener::Listener;
 use super::responder::Inbound;
+use crate::descriptor::Bell;
 use crate::error::{Result, catch_panic, error};
 use crate::wait;
 

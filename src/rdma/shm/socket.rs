@@ -4,8 +4,10 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+use crate::descriptor::adopt;
 
 type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 
@@ -40,13 +42,6 @@ fn close_in_children() {
 
 fn checked(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
-}
-
-/// # Safety
-/// `result` is a descriptor that nobody owns, or the -1 of a call that has just failed.
-pub unsafe fn adopt(result: RawFd) -> io::Result<OwnedFd> {
-    // SAFETY: as the caller promises.
-    checked(result as isize).map(|_| unsafe { OwnedFd::from_raw_fd(result) })
 }
 
 pub fn own_user() -> u32 {

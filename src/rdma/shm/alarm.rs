@@ -1,39 +1,14 @@
-//! Descriptors that become readable on request.
+//! How queue pairs get the attention of a completion queue.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use parking_lot::Mutex;
 
-use super::socket::adopt;
-use crate::error::{Error, Result};
+use crate::descriptor::Bell;
+use crate::error::Result;
 
-pub struct Bell(OwnedFd);
-
-impl Bell {
-    pub fn new() -> Result<Self> {
-        // SAFETY: the descriptor is new.
-        let made = unsafe { adopt(libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) };
-        made.map(Self).map_err(|cause| Error::os("create an event descriptor", cause))
-    }
-
-    pub fn ring(&self) {
-        // SAFETY: the descriptor is ours. The call fails only if it is readable already.
-        unsafe { libc::eventfd_write(self.0.as_raw_fd(), 1) };
-    }
-
-    pub fn silence(&self) {
-        // SAFETY: the descriptor is ours and the output is live. It fails only if it is silent already.
-        unsafe { libc::eventfd_read(self.0.as_raw_fd(), &mut 0) };
-    }
-
-    pub fn fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-/// How queue pairs get the attention of a completion queue. Its bell rings once each time that it is armed.
+/// Its bell rings once each time that it is armed.
 #[derive(Default)]
 pub struct Alarm {
     armed: AtomicU8,

@@ -1,0 +1,38 @@
+//! Descriptors that come straight from libc.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use crate::error::{Error, Result};
+
+/// # Safety
+/// `result` is a descriptor that nobody owns, or the -1 of a call that has just failed.
+pub unsafe fn adopt(result: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: as the caller promises.
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(result) }) }
+}
+
+/// A descriptor that becomes readable on request.
+pub struct Bell(OwnedFd);
+
+impl Bell {
+    pub fn new() -> Result<Self> {
+        // SAFETY: the descriptor is new.
+        let made = unsafe { adopt(libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) };
+        made.map(Self).map_err(|cause| Error::os("create an event descriptor", cause))
+    }
+
+    pub fn ring(&self) {
+        // SAFETY: the descriptor is ours. The call fails only if it is readable already.
+        unsafe { libc::eventfd_write(self.0.as_raw_fd(), 1) };
+    }
+
+    pub fn silence(&self) {
+        // SAFETY: the descriptor is ours and the output is live. It fails only if it is silent already.
+        unsafe { libc::eventfd_read(self.0.as_raw_fd(), &mut 0) };
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
