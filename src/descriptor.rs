@@ -1,5 +1,7 @@
 //! Descriptors that come straight from libc.
 
+use std::ffi::CStr;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
@@ -10,6 +12,16 @@ use crate::error::{Error, Result};
 pub unsafe fn adopt(result: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: as the caller promises.
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(result) }) }
+}
+
+/// An empty file in memory. It can never shrink, so a peer cannot cut pages from under a mapping.
+pub fn memory_file(label: &CStr) -> io::Result<File> {
+    // SAFETY: the label is a C string, and the descriptor is new.
+    let file =
+        unsafe { adopt(libc::memfd_create(label.as_ptr(), libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING)) }?;
+    // SAFETY: the descriptor is ours. A peer that maps the file checks the seal.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, libc::F_SEAL_SHRINK | libc::F_SEAL_SEAL) };
+    Ok(file.into())
 }
 
 /// A descriptor that becomes readable on request.

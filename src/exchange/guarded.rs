@@ -1,9 +1,10 @@
 //! Host memory that is mapped twice, so that the caller's view can be shut while copies use the other.
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+use crate::descriptor::memory_file;
 use crate::device::{Device, Memory, Storage, cpu};
 use crate::error::{Error, Result};
 use crate::fault::{self, Site};
@@ -47,13 +48,9 @@ impl Drop for Mapping {
 pub fn allocate(device: &'static Device, len: usize) -> Result<(Arc<Storage>, Mapping)> {
     fault::check(Site::Allocation)?;
     cpu::check_fits(len)?;
-    // SAFETY: the name is a C string.
-    let descriptor = unsafe { libc::memfd_create(c"gpurdma-guarded".as_ptr(), libc::MFD_CLOEXEC) };
-    if descriptor < 0 {
-        return Err(Error::errno("create guarded host memory"));
-    }
-    // SAFETY: the descriptor is new and ours.
-    let (file, len) = (unsafe { File::from_raw_fd(descriptor) }, len.max(1));
+    let file =
+        memory_file(c"gpurdma-guarded").map_err(|cause| Error::os("create guarded host memory", cause))?;
+    let len = len.max(1);
     cpu::grow_file(&file, len as u64)?;
     let (own, callers) = (Mapping::new(&file, len)?, Mapping::new(&file, len)?);
     let address = own.address;

@@ -2,11 +2,12 @@
 
 use std::alloc::Layout;
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{LazyLock, OnceLock};
 
 use parking_lot::Mutex;
 
+use crate::descriptor::memory_file;
 use crate::error::{Error, Result, ensure, error};
 
 /// Smaller blocks come from the heap, since a process may only have so many mappings.
@@ -44,17 +45,7 @@ fn file() -> Result<&'static File> {
     if let Some(file) = FILE.get() {
         return Ok(file);
     }
-    // SAFETY: the name is a C string.
-    let descriptor =
-        unsafe { libc::memfd_create(c"gpurdma".as_ptr(), libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING) };
-    if descriptor < 0 {
-        return Err(Error::errno("create the shared-memory file"));
-    }
-    // SAFETY: the descriptor is new and ours. The seal keeps a peer from cutting pages from under us.
-    let file = unsafe {
-        libc::fcntl(descriptor, libc::F_ADD_SEALS, libc::F_SEAL_SHRINK | libc::F_SEAL_SEAL);
-        File::from_raw_fd(descriptor)
-    };
+    let file = memory_file(c"gpurdma").map_err(|cause| Error::os("create the shared-memory file", cause))?;
     Ok(FILE.get_or_init(|| file))
 }
 

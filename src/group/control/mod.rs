@@ -293,10 +293,13 @@ impl Control {
         let is_unexplained = |state: &mut State| state.trouble(need).is_none();
         self.changed.wait_while_for(&mut self.state.lock(), is_unexplained, self.patience());
         let state = self.caught_up();
-        let known = state.trouble(need).or_else(|| state.silence().map(|(failure, _)| failure));
-        let lost = state.silence().map(|(_, lost)| lost).unwrap_or_default();
+        let (silence, lost) = state.silence().unzip();
+        let known = state.trouble(need).or(silence);
         drop(state);
-        self.announce(&known.unwrap_or_else(|| cause.context(format_args!("rank {}", self.rank))), lost)
+        self.announce(
+            &known.unwrap_or_else(|| cause.context(format_args!("rank {}", self.rank))),
+            lost.unwrap_or_default(),
+        )
     }
 
     fn announce(&self, failure: &Error, lost: Vec<usize>) -> Error {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use crate::descriptor::adopt;
+use crate::descriptor::memory_file;
 use crate::device::cuda::{Gpu, check};
 use crate::error::{Error, Result, ensure};
 
@@ -47,14 +47,8 @@ impl Drop for Imported {
 
 /// Zeroed shared memory that has no name and can never shrink.
 pub fn anonymous_file(len: usize) -> Result<File> {
-    let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
-    // SAFETY: the name is a C string, and the descriptor is new.
-    let made = unsafe { adopt(libc::memfd_create(c"gpurdma-channel".as_ptr(), flags)) }.map(File::from);
-    let file = made.and_then(|file| file.set_len(len as u64).map(|()| file));
-    let file = file.map_err(|cause| Error::os("create shared memory for a queue pair", cause))?;
-    // SAFETY: the descriptor is ours. Whoever maps the file checks the seal.
-    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, libc::F_SEAL_SHRINK | libc::F_SEAL_SEAL) };
-    Ok(file)
+    let file = memory_file(c"gpurdma-channel").and_then(|file| file.set_len(len as u64).map(|()| file));
+    file.map_err(|cause| Error::os("create shared memory for a queue pair", cause))
 }
 
 /// The start and the length of the allocation around `address`. The context is current.
