@@ -1,8 +1,8 @@
-//! Descriptors that come straight from libc.
+//! Descriptors and their limits, as libc gives them.
 
 use std::ffi::CStr;
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use crate::error::{Error, Result};
@@ -22,6 +22,22 @@ pub fn memory_file(label: &CStr) -> io::Result<File> {
     // SAFETY: the descriptor is ours. A peer that maps the file checks the seal.
     unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, libc::F_SEAL_SHRINK | libc::F_SEAL_SEAL) };
     Ok(file.into())
+}
+
+/// Past this size, the kernel would kill the process with SIGXFSZ.
+pub fn file_size_limit() -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the call only fills the struct.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
+    limit.rlim_cur
+}
+
+/// Writes the whole of a new file, unless that is past [`file_size_limit`].
+pub fn fill_file(mut file: &File, bytes: &[u8]) -> io::Result<()> {
+    if bytes.len() as u64 > file_size_limit() {
+        return Err(io::Error::from_raw_os_error(libc::EFBIG));
+    }
+    file.write_all(bytes)
 }
 
 /// A descriptor that becomes readable on request.

@@ -1,6 +1,5 @@
 /* Saving and loading safetensors files. */
 #include <glob.h>
-#include <signal.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -49,7 +48,7 @@ TENSOR_CASE(a_failed_save_leaves_the_old_file_whole) {
   OK(gpurdma_tensor_eval(s, &large, 1));
   HOLDS(SUM(large), 100000);
   struct rlimit usual;
-  CHECK(!getrlimit(RLIMIT_FSIZE, &usual) && signal(SIGXFSZ, SIG_IGN) != SIG_ERR);
+  CHECK(!getrlimit(RLIMIT_FSIZE, &usual));
   CHECK(!setrlimit(RLIMIT_FSIZE, &(struct rlimit){4096, usual.rlim_max}));
   save(large);
   CHECK(!setrlimit(RLIMIT_FSIZE, &usual));

@@ -67,6 +67,18 @@ static void connecting_with_no_descriptor_left_loses_nothing(void) {
   }
 }
 
+static void connecting_past_the_file_size_limit_is_an_error_and_no_signal(void) {
+  end own = open_end(MALLOC, 8), other = open_end(MALLOC, 8);
+  card theirs = card_of(&other);
+  struct rlimit usual;
+  CHECK(!getrlimit(RLIMIT_FSIZE, &usual) && !setrlimit(RLIMIT_FSIZE, &(struct rlimit){4096, usual.rlim_max}));
+  FAILS(gpurdma_qp_connect(own.qp, &theirs.address, NULL), OUT_OF_MEMORY, "ulimit -f");
+  CHECK(!setrlimit(RLIMIT_FSIZE, &usual));
+  connect_ends(&own, &other);
+  CHECK(status_of(&own, GPURDMA_WR_WRITE, 0, 0, 8) == GPURDMA_WC_SUCCESS);
+  close_end(&own), close_end(&other);
+}
+
 /* With no time-out, so that only the peer's refusal can end the request. */
 static void expect_refusal(end *own, card theirs) {
   gpurdma_qp_attributes endless = {.struct_size = sizeof endless, .mask = GPURDMA_ATTR_TIMEOUT};
@@ -187,6 +199,7 @@ static void an_idle_connection_wakes_no_thread(void) {
 int main(int argc, char **argv) {
   static const test_case cases[] = {CASE(opening_with_no_descriptor_left_is_an_error),
                                     CASE(connecting_with_no_descriptor_left_loses_nothing),
+                                    CASE(connecting_past_the_file_size_limit_is_an_error_and_no_signal),
                                     CASE(a_peer_with_no_descriptor_left_turns_newcomers_away),
                                     CASE(a_connection_works_on_with_no_descriptor_left),
                                     CASE(a_thousand_connections_need_few_descriptors_and_leave_nothing),

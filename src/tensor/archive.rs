@@ -1,7 +1,6 @@
 //! safetensors files.
 
 use std::fs::{File, Permissions};
-use std::io::Write;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,6 +9,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorView};
 
 use super::{Context, Tensor};
+use crate::descriptor::fill_file;
 use crate::device::Access;
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
@@ -190,7 +190,7 @@ impl Archive {
 fn replace_file(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
     // Through a link, and not over it.
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let mut file = tempfile::Builder::new()
+    let file = tempfile::Builder::new()
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(path.parent().unwrap_or(&path))?;
     if let Ok(old) = path.metadata() {
@@ -199,7 +199,7 @@ fn replace_file(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
         }
         file.as_file().set_permissions(old.permissions())?;
     }
-    file.write_all(bytes)?;
+    fill_file(file.as_file(), bytes)?;
     file.as_file().sync_all()?;
     Ok(file.persist(path).map(drop)?)
 }

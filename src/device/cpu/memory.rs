@@ -7,7 +7,7 @@ use std::sync::{LazyLock, OnceLock};
 
 use parking_lot::Mutex;
 
-use crate::descriptor::memory_file;
+use crate::descriptor::{file_size_limit, memory_file};
 use crate::error::{Error, Result, ensure, error};
 
 /// Smaller blocks come from the heap, since a process may only have so many mappings.
@@ -49,16 +49,13 @@ fn file() -> Result<&'static File> {
     Ok(FILE.get_or_init(|| file))
 }
 
-/// Sets the length of a shared-memory file. Past the process's limit the kernel would kill it with SIGXFSZ.
+/// Sets the length of a shared-memory file.
 pub fn grow_file(file: &File, bytes: u64) -> Result<()> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: the call only fills the struct.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
+    let limit = file_size_limit();
     ensure!(
-        bytes <= limit.rlim_cur,
+        bytes <= limit,
         OutOfMemory,
-        "shared memory counts as a file, and {bytes} bytes are past the file size limit of {}; use `ulimit -f unlimited`",
-        limit.rlim_cur
+        "shared memory counts as a file, and {bytes} bytes are past the file size limit of {limit}; use `ulimit -f unlimited`"
     );
     file.set_len(bytes).map_err(|cause| Error::os("grow a shared-memory file", cause))
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 use crate::descriptor::memory_file;
+use crate::device::cpu::grow_file;
 use crate::device::cuda::{Gpu, check};
 use crate::error::{Error, Result, ensure};
 
@@ -47,8 +48,10 @@ impl Drop for Imported {
 
 /// Zeroed shared memory that has no name and can never shrink.
 pub fn anonymous_file(len: usize) -> Result<File> {
-    let file = memory_file(c"gpurdma-channel").and_then(|file| file.set_len(len as u64).map(|()| file));
-    file.map_err(|cause| Error::os("create shared memory for a queue pair", cause))
+    let file = memory_file(c"gpurdma-channel")
+        .map_err(|cause| Error::os("create shared memory for a queue pair", cause))?;
+    grow_file(&file, len as u64)?;
+    Ok(file)
 }
 
 /// The start and the length of the allocation around `address`. The context is current.
