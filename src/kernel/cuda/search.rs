@@ -149,10 +149,15 @@ pub fn choose(kernel: &Kernel, multiprocessors: u32) -> Tiling {
         return plain(&search, kernel);
     }
     // A loop has a fixed cost, so a descent would seldom begin one.
-    let looping =
-        |start| (0..2).fold(start, |tiling, _| search.turned(tiling, Knob::Trips, true).unwrap_or(tiling));
-    let starts = (0..shape.len()).map(|loop_axis| search.start(loop_axis));
-    let descents = starts.flat_map(|start| [start, looping(start)]).map(|start| search.descend(start));
+    let looping = |start, doublings| {
+        (0..doublings).fold(start, |tiling, _| search.turned(tiling, Knob::Trips, true).unwrap_or(tiling))
+    };
+    // Nor would it clear a short axis of threads, as sums over that axis may want: so one start has none.
+    let starts = (0..shape.len()).flat_map(|loop_axis| {
+        let filled = search.start(loop_axis);
+        [filled, looping(filled, 2), looping(Tiling::new(shape.len(), loop_axis), 3)]
+    });
+    let descents = starts.map(|start| search.descend(start));
     let mut tiling = descents.min_by(|a, b| a.0.total_cmp(&b.0)).expect("a kernel has an axis").1;
     // The same number of blocks, evenly filled at the true size.
     let axis = tiling.loop_axis;
