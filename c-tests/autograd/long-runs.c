@@ -52,6 +52,19 @@ TENSOR_CASE(a_value_that_is_never_evaluated_stays_flat) {
   OK(gpurdma_tensor_destroy(total));
 }
 
+static void count_up_in_place(tensor *total) {
+  OK(gpurdma_tensor_assign(s, *total, OP(add, *total, OP(scalar, 1))));
+  OK(gpurdma_tensor_eval(s, total, 1));
+}
+
+/* A block has many threads for the one element, and a late one must not add to an early one's result. */
+TENSOR_CASE(a_single_element_is_updated_once_in_each_step) {
+  tensor total = VECTOR(0);
+  expect_flat(count_up_in_place, &total);
+  HOLDS(total, 100000);
+  OK(gpurdma_tensor_destroy(total));
+}
+
 static void accumulate(tensor *weight) { backward(OP(mul, *weight, VECTOR(1, 2))); }
 
 TENSOR_CASE(gradients_that_are_never_read_stay_flat) {
@@ -102,8 +115,8 @@ TENSOR_CASE(a_broadcast_has_over_two_billion_elements) {
 
 int main(int argc, char **argv) {
   const test_case cases[] = {
-      CASE(a_training_loop_stays_flat_and_plans_once), CASE(a_value_that_is_never_evaluated_stays_flat),
-      CASE(gradients_that_are_never_read_stay_flat), CASE(a_million_chained_ops_fit_a_small_stack),
-      CASE(a_broadcast_has_over_two_billion_elements)};
+      CASE(a_training_loop_stays_flat_and_plans_once),     CASE(a_value_that_is_never_evaluated_stays_flat),
+      CASE(a_single_element_is_updated_once_in_each_step), CASE(gradients_that_are_never_read_stay_flat),
+      CASE(a_million_chained_ops_fit_a_small_stack),       CASE(a_broadcast_has_over_two_billion_elements)};
   return run_tensor_cases(cases, COUNT(cases), argc, argv);
 }

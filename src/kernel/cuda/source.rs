@@ -234,12 +234,14 @@ impl Writer<'_> {
         value: impl Fn(&Self, &Slot) -> String,
     ) {
         let (origin, stored) = (self.origin(&to.strides), stored_type(to.dtype));
+        // A single element has stride 0, and still one owner: in place, a late thread would read the new value.
+        let owned = to.varies() | self.kernel.shape.axes_where(|size| size == 1);
         line!(self, "{{ {stored} *to = {pointer} + ({origin});");
         for pack in self.packs(to) {
             let lanes: Vec<_> =
                 pack.iter().map(|slot| format!("narrow<{stored}>({})", value(self, slot))).collect();
             let (guard, distance) =
-                (self.guard(&pack[0], to.varies(), tests), self.distance(&to.strides, &pack[0]));
+                (self.guard(&pack[0], owned, tests), self.distance(&to.strides, &pack[0]));
             line!(
                 self,
                 "  {guard}*(Pack<{stored}, {}> *)(to + ({distance})) = {{{{{}}}}};",

@@ -217,3 +217,14 @@ fn misaligned_rows_are_not_written_in_short_pieces() {
     let tiling = search::choose(largest, MULTIPROCESSORS);
     assert!(tiling.splits[2].extent() >= 128, "{tiling:?}");
 }
+
+#[test]
+fn one_thread_alone_stores_a_single_element() {
+    let context = &context_on(Device::cpu());
+    let x = Tensor::empty(context, DType::F32, [1, 1].into()).unwrap();
+    let doubled = Tensor::apply(context, Primitive::Add, &[&x, &x]).unwrap();
+    let kernel = kernels_of(context, &[&doubled]).remove(0);
+    let source = &generate(&Work::Kernel(kernel), MULTIPROCESSORS).unwrap().entries[0].source;
+    let stores: Vec<_> = source.lines().filter(|line| line.contains("(to + ")).collect();
+    assert!(matches!(stores[..], [store] if store.trim_start().starts_with("if (in0_0) ")), "{source}");
+}
