@@ -9,3 +9,6 @@ gpurdma_test(reload test-reload ARGS "${gpurdma_library}" ON cpu cuda)
 
 gpurdma_program(test-no-nvrtc no-nvrtc.cpp)
 gpurdma_test(no-nvrtc test-no-nvrtc ON cpu cuda)
+
+gpurdma_program(test-cache-limit cache-limit.cpp)
+gpurdma_test(cache-limit test-cache-limit ON cuda)
