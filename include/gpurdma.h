@@ -4216,7 +4216,7 @@ gpurdma_status gpurdma_tensor_begin_read(struct gpurdma_scope *scope,
  * Call it before each write through a pointer, through DLPack or by a one-sided peer, so that what was
  * recorded earlier keeps the old values. `data` may be null. Blocks and fails as that call does.
  *
- * Errors: TIMEOUT; WRONG_STATE; as gpurdma_tensor_eval().
+ * Errors: TIMEOUT; WRONG_STATE, also for a tensor with a history; as gpurdma_tensor_eval().
  */
 gpurdma_status gpurdma_tensor_begin_write(struct gpurdma_scope *scope,
                                           struct gpurdma_tensor *tensor,
@@ -4336,9 +4336,11 @@ struct gpurdma_tensor *gpurdma_op_from_host(struct gpurdma_scope *scope,
  * A tensor over the caller's memory on the scope's device, without a copy.
  *
  * `strides` counts elements, may be negative, and is null for row-major. The memory must stay valid until
- * the optional `release` runs, which it does not if the call fails; without one, until all that was made
- * from the tensor is destroyed. Announce your own writes with gpurdma_tensor_begin_write(). Errors: SHAPE,
- * LIMIT.
+ * the optional `release` runs, which it does not if the call fails. Without one, it must stay until the
+ * tensor and all that was made from it are destroyed, and a gpurdma_scope_reset() or
+ * gpurdma_context_synchronize() has followed: pending assignments and gradients use it till then.
+ *
+ * Announce your own writes with gpurdma_tensor_begin_write(). Errors: SHAPE, LIMIT.
  */
 struct gpurdma_tensor *gpurdma_op_from_memory(struct gpurdma_scope *scope,
                                               gpurdma_dtype dtype,
@@ -4697,7 +4699,7 @@ struct gpurdma_tensor *gpurdma_op_from_exchange(struct gpurdma_scope *scope,
                                                 size_t rank);
 
 /**
- * Turns no-grad mode off (true, the default) or on. In it, ops on the context's scopes record no history.
+ * Turns no-grad mode off (true, the default) or on, for the calling thread alone.
  *
  * The optional `previous` gets the earlier setting. Never blocks. Errors: INVALID_HANDLE.
  */

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use crate::error::{Error, Result};
@@ -32,12 +32,9 @@ pub fn file_size_limit() -> u64 {
     limit.rlim_cur
 }
 
-/// Writes the whole of a new file, unless that is past [`file_size_limit`].
-pub fn fill_file(mut file: &File, bytes: &[u8]) -> io::Result<()> {
-    if bytes.len() as u64 > file_size_limit() {
-        return Err(io::Error::from_raw_os_error(libc::EFBIG));
-    }
-    file.write_all(bytes)
+/// Refuses a file that would be past [`file_size_limit`].
+pub fn check_file_size(bytes: u64) -> io::Result<()> {
+    if bytes > file_size_limit() { Err(io::Error::from_raw_os_error(libc::EFBIG)) } else { Ok(()) }
 }
 
 /// A descriptor that becomes readable on request.

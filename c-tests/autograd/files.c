@@ -62,6 +62,30 @@ TENSOR_CASE(a_failed_save_leaves_the_old_file_whole) {
   globfree(&left);
 }
 
+TENSOR_CASE(a_save_goes_through_a_link_to_a_file_that_is_not_there_yet) {
+  char link[80];
+  tensor a = VECTOR(4, 5);
+  snprintf(link, sizeof link, "%s/latest", folder);
+  unlink(path);
+  CHECK(!symlink("tensors", link));
+  OK(gpurdma_archive_save(s, link, (const char *[]){"a"}, &a, 1, NULL));
+  CHECK(!unlink(link));
+  HOLDS(load("a"), 4, 5);
+}
+
+TENSOR_CASE(equal_contents_give_equal_files) {
+  const char *words[] = {"e", "d", "c", "b", "a"};
+  const gpurdma_archive_save_options options = {sizeof options, words, words, COUNT(words)};
+  char bytes[2][256] = {0};
+  tensor a = VECTOR(1);
+  for (int i = 0; i < 10; i++) {
+    OK(gpurdma_archive_save(s, path, words, &a, 1, &options));
+    FILE *file = fopen(path, "rb");
+    CHECK(fread(bytes[i > 0], 1, sizeof *bytes, file) > 0 && !fclose(file));
+    CHECK(i == 0 || !memcmp(bytes[0], bytes[1], sizeof *bytes));
+  }
+}
+
 TENSOR_CASE(a_file_that_is_cut_off_anywhere_is_refused) {
   OK(save(VECTOR(1, 2, 3)));
   gpurdma_archive *open, *archive;
@@ -76,9 +100,10 @@ TENSOR_CASE(a_file_that_is_cut_off_anywhere_is_refused) {
 }
 
 int main(int argc, char **argv) {
-  const test_case cases[] = {CASE(names_views_and_metadata_come_back),
-                             CASE(a_failed_save_leaves_the_old_file_whole),
-                             CASE(a_file_that_is_cut_off_anywhere_is_refused)};
+  const test_case cases[] = {
+      CASE(names_views_and_metadata_come_back), CASE(a_failed_save_leaves_the_old_file_whole),
+      CASE(a_save_goes_through_a_link_to_a_file_that_is_not_there_yet), CASE(equal_contents_give_equal_files),
+      CASE(a_file_that_is_cut_off_anywhere_is_refused)};
   OK(gpurdma_context_destroy(context_or_skip()));
   CHECK(mkdtemp(folder));
   snprintf(path, sizeof path, "%s/tensors", folder);

@@ -14,7 +14,9 @@ COMPILES(adds_in_place, value += value);
 static_assert(!is_a_condition<Tensor> && !rebinds_a_view<Tensor> && !adds_in_place<Tensor>);
 COMPILES(takes_an_axis_for_keep, value.sum(0, 1));
 COMPILES(takes_a_size_for_a_type, zeros(value.site(), 3, 4));
-static_assert(!takes_an_axis_for_keep<Tensor> && !takes_a_size_for_a_type<Tensor>);
+COMPILES(takes_keep_for_an_axis, value.sum(true));
+static_assert(!takes_an_axis_for_keep<Tensor> && !takes_keep_for_an_axis<Tensor> &&
+              !takes_a_size_for_a_type<Tensor>);
 static_assert(std::is_nothrow_move_constructible_v<Tensor> && std::is_copy_assignable_v<Tensor>);
 
 static void holds(int line, const Tensor &tensor, const std::vector<double> &expected) {
@@ -161,6 +163,7 @@ static void a_failure_throws_and_spoils_nothing() {
   THROWS(from_host(context, {2, 2}, {1, 2, 3}), SHAPE);
   THROWS(maximum(1, 2), INVALID_ARGUMENT);
   THROWS(concat({}), INVALID_ARGUMENT);
+  THROWS_WITH((parameter(a) * 2).begin_write(), WRONG_STATE, "history");
   THROWS_WITH(check(Error(GPURDMA_ERROR_IO, "our own words").report()), IO, "our own words");
   auto taken = std::move(a);
   THROWS(a + 1, INVALID_HANDLE);
@@ -195,6 +198,69 @@ static void a_custom_op() {
   THROWS_WITH(broken({x, three, three}).backward(), CALLBACK, "one gradient for each input");
 }
 
+static void a_custom_ops_result_keeps_its_value() {
+  Context context;
+  auto x = from_host(context, 2, {1, 2}), workspace = zeros(context, 2);
+  const void *fresh = nullptr;
+  auto backward = [](auto &, auto &, auto &upstream, auto &) { return std::vector<Tensor>{upstream}; };
+  auto in_workspace = [&](auto &inputs) { return workspace.assign(inputs[0] * 2), workspace.slice(0, 0); };
+  auto in_new_memory = [&](auto &inputs) {
+    Tensor output = empty(inputs[0].site(), 2);
+    return fresh = output.begin_write(), output;
+  };
+  CustomOp twice{"twice", in_workspace, backward},
+      same{"same", [](auto &inputs) { return inputs[0]; }, backward};
+  Tensor first = twice({x}), second = twice({first}), kept = same({x});
+  x.assign(x * 0);
+  HOLDS(concat({first, second, kept}), 2, 4, 4, 8, 1, 2);
+  Tensor made = CustomOp{"fresh", in_new_memory, backward}({x});
+  CHECK(made.begin_read() == fresh);
+}
+
+static void a_chain_of_custom_ops_is_released_without_recursion() {
+  Context context;
+  auto y = parameter(ones(context, 1));
+  uintptr_t lowest = UINTPTR_MAX, highest = 0;
+  auto note_depth = [&](void *) {
+    auto frame = reinterpret_cast<uintptr_t>(__builtin_frame_address(0));
+    lowest = std::min(lowest, frame), highest = std::max(highest, frame);
+  };
+  for (int i = 0; i < 1000; i++) {
+    auto backward = [y, witness = std::shared_ptr<void>(nullptr, note_depth)](
+                        auto &, auto &, auto &, auto &) { return std::vector<Tensor>{y}; };
+    y = CustomOp{"link", [](auto &inputs) { return inputs[0]; }, backward}({y});
+  }
+  y = Tensor();
+  CHECK(lowest <= highest && highest - lowest < 16 << 10);
+}
+
+static void no_grad_is_for_one_thread_and_one_context() {
+  Context context, other;
+  Tensor w = parameter(ones(context, 1));
+  NoGrad guard(context);
+  std::thread([&] { CHECK((w * 2).requires_grad()); }).join();
+  CHECK(!(w * 2).requires_grad() && w.to(other).requires_grad());
+}
+
+static void extreme_values() {
+  Context context;
+  auto halves = full(context, 70000, 0.5, GPURDMA_F16);
+  NEAR((halves.sum() / (halves > 0).sum()).item(), 0.5, 1e-3);
+  auto small = parameter(from_host(context, 2, {0x1p-10, 0}).cast(GPURDMA_F16));
+  auto scale = parameter(full(context, {}, 65536)), scaled = small * scale;
+  CHECK(scaled.dtype() == GPURDMA_F16);
+  scaled.backward(full(context, 2, 0.25, GPURDMA_F16));
+  HOLDS(concat({scaled, small.grad()}), 64, 0, 16384, 16384);
+  CHECK(scale.grad().item() == 0x1p-12);
+
+  auto x = parameter(from_host(context, 2, {100, INFINITY})), total = x.logsumexp();
+  total.backward();
+  auto slopes = x.grad().to_vector<float>();
+  CHECK(total.item() == INFINITY && slopes[0] == 0 && std::isnan(slopes[1]));
+  CHECK(full(context, 2, -INFINITY).logsumexp().item() == -INFINITY);
+  HOLDS(from_host<int64_t>(context, 1, {0}), 0);
+}
+
 static void beside_the_c_api() {
   Context context;
   Scope scope(context);
@@ -217,6 +283,10 @@ int main(int argc, char **argv) {
                              CASE(files),
                              CASE(a_failure_throws_and_spoils_nothing),
                              CASE(a_custom_op),
+                             CASE(a_custom_ops_result_keeps_its_value),
+                             CASE(a_chain_of_custom_ops_is_released_without_recursion),
+                             CASE(no_grad_is_for_one_thread_and_one_context),
+                             CASE(extreme_values),
                              CASE(beside_the_c_api)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -50,10 +50,19 @@ static void groups() {
   THROWS_WITH(Group::join(), LIMIT, "1024");
 }
 
+// This gradient's table fits under the cap as a tensor, but not a second time on the heap.
+static void heap_copies() {
+  Context context;
+  auto x = zeros(context, 300 << 20);
+  x.set_requires_grad();
+  THROWS(x.index_select(0, zeros(context, Dims{1}, GPURDMA_I64)).backward(), OUT_OF_MEMORY);
+}
+
 int main(int argc, char **argv) {
   rlimit address_space{rlim_t{4} << 30, rlim_t{4} << 30};
   CHECK(!setrlimit(RLIMIT_AS, &address_space));
   set_cpu_threads(2);  // each thread's heap takes address space
-  const test_case cases[] = {CASE(tensors), CASE(exchanges), CASE(queue_pairs), CASE(groups)};
+  const test_case cases[] = {CASE(tensors), CASE(exchanges), CASE(queue_pairs), CASE(groups),
+                             CASE(heap_copies)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -63,9 +63,15 @@ template <class T = float>
 Tensor from_host(const Site &site, const Dims &shape, const std::vector<T> &elements) {
   return from_host(site, elements.size(), elements.data()).reshape(shape);
 }
+/// Without this one, `{0}` would be a null pointer.
+template <class T = float>
+Tensor from_host(const Site &site, const Dims &shape, std::initializer_list<std::common_type_t<T>> elements) {
+  return from_host(site, elements.size(), elements.begin()).reshape(shape);
+}
 
 /// A tensor over the caller's memory on the site's device. Without `strides` it is row-major. `owner` is
 /// kept until the library has finished with the memory, and its destructor must not call the library.
+/// Without one, the memory must outlive all that was made from the tensor, and the next flush().
 template <class T>
 Tensor from_memory(const Site &site, const Dims &shape, T *data, const Dims &strides = {},
                    std::shared_ptr<void> owner = {}) {

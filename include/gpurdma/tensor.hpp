@@ -16,7 +16,8 @@ namespace gpurdma {
 /// A shape or a list of axes, from any kinds of integer: `{rows, 64}`, or just `-1`.
 class Dims : public std::vector<int64_t> {
  public:
-  template <class... Integers, class = std::enable_if_t<(std::is_integral_v<Integers> && ...)>>
+  template <class... Integers, class = std::enable_if_t<((std::is_integral_v<Integers> &&
+                                                          !std::is_same_v<Integers, bool>)&&...)>>
   Dims(Integers... sizes) : vector(std::initializer_list<int64_t>{static_cast<int64_t>(sizes)...}) {}
   Dims(std::vector<int64_t> sizes) : vector(std::move(sizes)) {}
   Dims(const int64_t *sizes, size_t count) : vector(sizes, sizes + count) {}
@@ -286,7 +287,7 @@ inline std::string explain(const std::vector<Tensor> &tensors) {
 /// Ends a step: enqueues the pending gradients and the deferred assignments.
 inline void flush(const Site &site) { check(gpurdma_scope_reset(site.get())); }
 
-/// While it lives, ops in the context record no history, on any thread.
+/// While it lives, this thread's ops in the context record no history.
 class NoGrad {
  public:
   explicit NoGrad(const Context &context)

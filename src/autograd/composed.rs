@@ -4,7 +4,7 @@
 
 use super::Var;
 use crate::dtype::DType;
-use crate::graph::Primitive::{Abs, Add, Div, Equal, Exp, Log, NotEqual, Sub};
+use crate::graph::Primitive::{Add, Clamp, Div, Equal, Exp, Log, NotEqual, Sub};
 use crate::graph::{Node, Reduction};
 use crate::shape::{Axes, Dims};
 
@@ -32,8 +32,9 @@ impl Var {
     pub fn logsumexp(&self, axes: Axes, shape: Dims) -> Self {
         let wide = self.widened();
         let peak = wide.detached().reduce_keeping_axes(Reduction::Max, axes);
-        let infinite = peak.map(Abs).with(Equal, &Self::number(f64::INFINITY, wide.dtype()));
-        let shift = infinite.select(&Self::number(0.0, wide.dtype()), &peak);
+        let largest = if wide.dtype() == DType::F64 { f64::MAX } else { f32::MAX.into() };
+        let [low, high] = [-largest, largest].map(|bound| Self::number(bound, wide.dtype()));
+        let shift = Self::apply(Clamp, &[&peak, &low, &high], wide.dtype());
         let total = wide.with(Sub, &shift).map(Exp).reduce(Reduction::Sum, axes, shape);
         total.map(Log).with(Add, &shift.reshape(shape)).cast(self.dtype())
     }

@@ -1,15 +1,16 @@
 //! safetensors files.
 
-use std::fs::{File, Permissions};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::cmp::Reverse;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorView};
+use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, SafeTensorError};
 
+use super::replacement::Replacement;
 use super::{Context, Tensor};
-use crate::descriptor::fill_file;
 use crate::device::Access;
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
@@ -79,7 +80,7 @@ impl Archive {
             Format,
             "{shown} is cut off: its header needs {data_start} bytes, and it has {size}"
         );
-        let mut text = vec![0; length as usize];
+        let mut text = super::transfer::host_zeros(length as usize, format_args!("the header of {shown}"))?;
         file.read_exact_at(&mut text, LENGTH_BYTES).map_err(unreadable)?;
         let header: Metadata = serde_json::from_slice(&text)
             .map_err(|cause| error!(Format, "{shown} has a malformed safetensors header: {cause}"))?;
@@ -167,39 +168,43 @@ impl Archive {
                 "the name \"{name}\" is given twice, or is reserved by the format"
             ));
         }
-        let contents = tensors
-            .iter()
-            .map(|(_, tensor)| tensor.to_vec::<u8>(tensor.context(), tensor.dtype()))
-            .collect::<Result<Vec<_>>>()?;
-        let views = tensors.iter().zip(&contents).map(|(&(name, tensor), bytes)| {
-            let sizes = tensor.shape().iter().map(|&size| size as usize).collect();
-            Ok((name, TensorView::new(stored_type(tensor.dtype()), sizes, bytes)?))
-        });
-        let metadata = (!metadata.is_empty())
-            .then(|| metadata.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect());
-        let encoded = views
-            .collect::<std::result::Result<Vec<_>, _>>()
-            .and_then(|views| safetensors::serialize(views, metadata));
-        let encoded = encoded.map_err(|cause| error!(Format, "cannot encode {}: {cause}", path.display()))?;
-        drop(contents);
-        replace_file(path, &encoded)
-            .map_err(|cause| Error::os(format_args!("write {}", path.display()), cause))
+        // The widest types first, so that each tensor is aligned.
+        let mut tensors = tensors.to_vec();
+        tensors.sort_by_key(|&(name, tensor)| (Reverse(tensor.dtype().size()), name));
+        let header = encode_header(&tensors, metadata)
+            .map_err(|cause| error!(Format, "cannot encode {}: {cause}", path.display()))?;
+        let size = tensors.iter().fold(header.len(), |size, (_, tensor)| size.saturating_add(tensor.bytes()));
+        let unwritable = |cause| Error::os(format_args!("write {}", path.display()), cause);
+        let mut file = Replacement::begin(path, size as u64).map_err(unwritable)?;
+        file.append(&header).map_err(unwritable)?;
+        for (_, tensor) in tensors {
+            file.append(&tensor.to_vec(tensor.context(), tensor.dtype())?).map_err(unwritable)?;
+        }
+        file.finish().map_err(unwritable)
     }
 }
 
-fn replace_file(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    // Through a link, and not over it.
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let file = tempfile::Builder::new()
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(path.parent().unwrap_or(&path))?;
-    if let Ok(old) = path.metadata() {
-        if !old.is_file() {
-            return Err(std::io::Error::other("it is not a regular file"));
-        }
-        file.as_file().set_permissions(old.permissions())?;
+/// With its length before it. Its keys are sorted, so that equal contents give equal files.
+fn encode_header(
+    tensors: &[(&str, &Tensor)],
+    metadata: &[(&str, &str)],
+) -> std::result::Result<Vec<u8>, SafeTensorError> {
+    let mut end = 0_usize;
+    let describe = |&(name, tensor): &(&str, &Tensor)| {
+        let (start, shape) = (end, tensor.shape().iter().map(|&size| size as usize).collect());
+        end = end.saturating_add(tensor.bytes());
+        (
+            name.to_owned(),
+            TensorInfo { dtype: stored_type(tensor.dtype()), shape, data_offsets: (start, end) },
+        )
+    };
+    let metadata = (!metadata.is_empty())
+        .then(|| metadata.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect());
+    let header = Metadata::new(metadata, tensors.iter().map(describe).collect())?;
+    let mut text = serde_json::to_value(header)?.to_string().into_bytes();
+    text.resize(text.len().next_multiple_of(LENGTH_BYTES as usize), b' ');
+    if text.len() as u64 > LARGEST_HEADER {
+        return Err(SafeTensorError::HeaderTooLarge);
     }
-    fill_file(file.as_file(), bytes)?;
-    file.as_file().sync_all()?;
-    Ok(file.persist(path).map(drop)?)
+    Ok([&(text.len() as u64).to_le_bytes()[..], &text].concat())
 }

@@ -67,6 +67,9 @@ impl Tensor {
     /// Its memory, for the caller's own code: a kernel on the context's stream, or on the CPU the
     /// calling thread, for which this waits.
     pub fn lend(&self, context: &Context, access: Access) -> Result<Place> {
+        if access == Access::Write {
+            self.check_no_history(context)?;
+        }
         let (place, stream) = (self.begin(context, access)?, context.stream());
         match stream.device().gpu() {
             Some(_) => stream.enqueue(&[(&place.span.storage, access)], |_| Ok(()))?,

@@ -1,5 +1,6 @@
 //! A device, a stream, the no-grad mode, and the work that has been promised but not started.
 
+use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -26,11 +27,17 @@ pub(super) struct Agenda {
     pub expected: SmallVec<[Weak<Base>; 8]>,
 }
 
+thread_local! {
+    /// The contexts that are in no-grad mode on this thread.
+    static WITHOUT_GRAD: RefCell<Vec<Weak<Context>>> = const { RefCell::new(Vec::new()) };
+}
+
 pub struct Context {
     stream: Arc<Stream>,
     /// Why this device was picked.
     pub reason: String,
-    grad_enabled: AtomicBool,
+    /// Spares most contexts the look at [`WITHOUT_GRAD`].
+    has_been_without_grad: AtomicBool,
     pub(super) engine: &'static Engine,
     pub(super) agenda: Latch<Agenda>,
 }
@@ -42,7 +49,7 @@ impl Context {
         Arc::new(Self {
             stream,
             reason,
-            grad_enabled: AtomicBool::new(true),
+            has_been_without_grad: AtomicBool::new(false),
             engine,
             agenda: Latch::default(),
         })
@@ -57,12 +64,22 @@ impl Context {
     }
 
     pub fn grad_enabled(&self) -> bool {
-        self.grad_enabled.load(Relaxed)
+        let is_listed =
+            |all: &RefCell<Vec<Weak<Self>>>| all.borrow().iter().any(|own| std::ptr::eq(own.as_ptr(), self));
+        !(self.has_been_without_grad.load(Relaxed) && WITHOUT_GRAD.try_with(is_listed).unwrap_or(false))
     }
 
-    /// Returns the earlier mode.
-    pub fn set_grad_enabled(&self, enabled: bool) -> bool {
-        self.grad_enabled.swap(enabled, Relaxed)
+    /// For the calling thread. Returns the earlier mode.
+    pub fn set_grad_enabled(self: &Arc<Self>, enabled: bool) -> bool {
+        let earlier = self.grad_enabled();
+        self.has_been_without_grad.fetch_or(!enabled, Relaxed);
+        // It fails only while the thread is exiting.
+        let _ = WITHOUT_GRAD.try_with(|all| {
+            let mut all = all.borrow_mut();
+            all.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(self));
+            all.extend((!enabled).then(|| Arc::downgrade(self)));
+        });
+        earlier
     }
 
     pub(super) fn expect(&self, base: &Arc<Base>) {

@@ -1,5 +1,6 @@
 //! Ops that the graph cannot see into: the program's own kernels, and collectives.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::{Context, Tensor};
@@ -23,12 +24,36 @@ pub trait CustomOp: Send + Sync + 'static {
     fn is_differentiable(&self) -> bool;
 }
 
-struct Rule<O> {
+struct Rule {
     context: Arc<Context>,
-    op: O,
+    /// There until the rule is dropped.
+    op: Option<Box<dyn CustomOp>>,
 }
 
-impl<O: CustomOp> CustomRule for Rule<O> {
+impl Rule {
+    fn op(&self) -> &dyn CustomOp {
+        self.op.as_deref().expect("it has not been dropped")
+    }
+}
+
+impl Drop for Rule {
+    /// An op may hold the tensor of the op before it. The outermost drop works through such a chain,
+    /// which would overflow the stack by recursion.
+    fn drop(&mut self) {
+        thread_local!(static WAITING: RefCell<Option<Vec<Box<dyn CustomOp>>>> = const { RefCell::new(None) });
+        let _ = WAITING.try_with(|waiting| {
+            if let Some(ops) = &mut *waiting.borrow_mut() {
+                return ops.extend(self.op.take());
+            }
+            waiting.replace(Some(Vec::new()));
+            self.op = None;
+            std::iter::from_fn(|| waiting.borrow_mut().as_mut()?.pop()).for_each(drop);
+            waiting.take();
+        });
+    }
+}
+
+impl CustomRule for Rule {
     fn backward(
         &self,
         inputs: &[Var],
@@ -39,7 +64,7 @@ impl<O: CustomOp> CustomRule for Rule<O> {
         let tensor = |value: &Var| Tensor::from_var(&self.context, value.clone());
         let inputs = inputs.iter().map(tensor).collect::<Result<Vec<_>>>()?;
         let gradients =
-            self.op.backward(&self.context, &inputs, &tensor(output)?, &tensor(upstream)?, wanted)?;
+            self.op().backward(&self.context, &inputs, &tensor(output)?, &tensor(upstream)?, wanted)?;
         let checked = |(number, gradient): (usize, Option<Arc<Tensor>>)| {
             let Some(gradient) = gradient.filter(|_| wanted[number]) else { return Ok(None) };
             ensure!(
@@ -55,7 +80,7 @@ impl<O: CustomOp> CustomRule for Rule<O> {
     }
 
     fn is_differentiable(&self) -> bool {
-        self.op.is_differentiable()
+        self.op().is_differentiable()
     }
 }
 
@@ -70,8 +95,10 @@ impl Tensor {
         let values = inputs.iter().map(|input| input.var(context)).collect::<Result<Vec<_>>>()?;
         let detached: Vec<_> = inputs.iter().map(|input| input.alias(context, None)).collect();
         let (output, op) = forward(&detached)?;
-        let rule = Arc::new(Rule { context: Arc::clone(context), op });
+        let rule = Arc::new(Rule { context: Arc::clone(context), op: Some(Box::new(op)) });
+        let is_fresh = output.is_unshared();
         let recorded = Var::custom(output.var(context)?.node, &values.iter().collect::<Vec<_>>(), rule);
-        Ok(output.alias(context, recorded.tape))
+        // An input or a workspace may be written again, and the result must keep its value.
+        if is_fresh { Ok(output.alias(context, recorded.tape)) } else { Self::from_var(context, recorded) }
     }
 }

@@ -58,7 +58,7 @@ impl Tensor {
             if primitive.class() == Class::Float { as_float(promoted(values)) } else { promoted(values) };
         let signless = dtype == DType::Bool && matches!(primitive, Primitive::Sub | Primitive::Neg);
         ensure!(!signless, Shape, "a bool has no sign; compare it with 0, or cast it first");
-        // As in PyTorch, arithmetic does not round a plain number to a half type first.
+        // Arithmetic does not round a single number to a half type first, which could make it infinite.
         let arithmetic = matches!(
             primitive,
             Primitive::Add | Primitive::Sub | Primitive::Mul | Primitive::Div | Primitive::Pow
@@ -74,7 +74,12 @@ impl Tensor {
             vars.push(mask.operand(context, DType::Bool, DType::Bool)?);
         }
         for value in values {
-            vars.push(value.operand(context, dtype, literal_dtype)?);
+            let stays_wide = dtype.is_half() && value.shape().is_empty() && value.dtype() != dtype;
+            vars.push(value.operand(
+                context,
+                if stays_wide { literal_dtype } else { dtype },
+                literal_dtype,
+            )?);
         }
         let exponent = operands
             .get(1)

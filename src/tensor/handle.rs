@@ -244,6 +244,15 @@ impl Tensor {
         self.base.place().map(|place| self.windowed(place))
     }
 
+    /// Whether nothing but this reference leads to its elements.
+    pub(super) fn is_unshared(self: &Arc<Self>) -> bool {
+        let owns_memory = match &*self.base.0.lock() {
+            Contents::Value(_) => true,
+            Contents::Memory(place, ..) => Arc::strong_count(&place.span.storage) == 1,
+        };
+        owns_memory && Arc::strong_count(self) == 1 && Arc::strong_count(&self.base) == 1
+    }
+
     /// Its own memory, at an address that lasts. Its value is enqueued if need be.
     pub(super) fn claim(&self, context: &Context) -> Result<Place> {
         self.check_device(context)?;

@@ -13,23 +13,27 @@ use crate::shape::{self, Axes, Dims};
 /// Which source row each result row is.
 struct Selection {
     stream: Arc<Stream>,
-    rows: Vec<usize>,
+    rows: Vec<i64>,
     source_rows: usize,
     tables: [OnceLock<Arc<Node>>; 2],
 }
 
 impl Selection {
     /// For each source row, the result rows that took it, in order: so its gradient repeats exactly.
-    fn transposed_table(&self) -> Vec<i64> {
-        let mut table = vec![0; self.source_rows + 1 + self.rows.len()];
+    fn fill_transposed(&self, table: &mut [i64]) {
         let (starts, numbers) = table.split_at_mut(self.source_rows + 1);
-        self.rows.iter().for_each(|&row| starts[row] += 1);
+        self.rows.iter().for_each(|&row| starts[row as usize] += 1);
         (1..starts.len()).for_each(|row| starts[row] += starts[row - 1]);
         for (taker, &row) in self.rows.iter().enumerate().rev() {
-            starts[row] -= 1;
-            numbers[starts[row] as usize] = taker as i64;
+            starts[row as usize] -= 1;
+            numbers[starts[row as usize] as usize] = taker as i64;
         }
-        table
+    }
+
+    fn fill(&self, table: &mut [i64]) {
+        let (starts, numbers) = table.split_at_mut(self.rows.len() + 1);
+        starts.iter_mut().zip(0..).for_each(|(start, row)| *start = row);
+        numbers.copy_from_slice(&self.rows);
     }
 }
 
@@ -40,15 +44,14 @@ impl RowTable for Selection {
             if transposed { self.source_rows } else { self.rows.len() },
         );
         if known.get().is_none() {
-            let span = Span::whole(Storage::on_stream(
-                &self.stream,
-                (rows + 1 + self.rows.len()) * size_of::<i64>(),
-            )?);
-            let table = if transposed {
-                self.transposed_table()
+            let len = rows + 1 + self.rows.len();
+            let span = Span::whole(Storage::on_stream(&self.stream, len * size_of::<i64>())?);
+            let mut table = super::transfer::host_zeros(len, format_args!("a table of {rows} rows"))?;
+            if transposed {
+                self.fill_transposed(&mut table)
             } else {
-                (0..=rows).chain(self.rows.iter().copied()).map(|row| row as i64).collect()
-            };
+                self.fill(&mut table)
+            }
             super::transfer::upload(&self.stream, bytemuck::cast_slice(&table), &span)?;
             known.get_or_init(|| Node::stored(span, [table.len() as i64].into(), DType::I64, true));
         }
@@ -115,17 +118,15 @@ impl Tensor {
         let axis = self.axis(axis)?;
         let (before, size, after) = (&self.shape()[..axis], self.shape()[axis], &self.shape()[axis + 1..]);
         let shape = shape::checked(&[before, indices.shape(), after].concat())?;
-        let row = |index: i64| {
-            let row = usize::try_from(if index < 0 { index + size } else { index })
-                .ok()
-                .filter(|&row| row < size as usize);
-            row.ok_or_else(|| error!(Shape, "index {index} is out of range for axis {axis} of {self}"))
-        };
-        let rows = indices
-            .to_vec::<i64>(indices.context(), DType::I64)?
-            .into_iter()
-            .map(row)
-            .collect::<Result<_>>()?;
+        let mut rows = indices.to_vec::<i64>(indices.context(), DType::I64)?;
+        for index in &mut rows {
+            ensure!(
+                (-size..size).contains(index),
+                Shape,
+                "index {index} is out of range for axis {axis} of {self}"
+            );
+            *index += if *index < 0 { size } else { 0 };
+        }
         let selection = Selection {
             stream: Arc::clone(context.stream()),
             rows,

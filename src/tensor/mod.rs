@@ -16,6 +16,7 @@ mod gradients;
 mod handle;
 mod linear;
 mod reduce;
+mod replacement;
 mod transfer;
 mod views;
 mod watch;

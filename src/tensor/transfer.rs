@@ -1,5 +1,6 @@
 //! Moving elements between tensors and plain host memory, and between devices.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use super::{Context, Tensor};
@@ -12,6 +13,16 @@ use crate::shape::Dims;
 
 /// CUDA would wait without a limit for a copy with pageable memory, so those go through pinned pieces.
 const PIECE: usize = 4 << 20;
+
+/// Heap memory as large as a tensor, whose lack is an error and no abort.
+pub(super) fn host_zeros<T: bytemuck::Pod>(count: usize, purpose: impl Display) -> Result<Vec<T>> {
+    let mut elements = Vec::new();
+    elements
+        .try_reserve_exact(count)
+        .map_err(|_| error!(OutOfMemory, "the host has no room for {purpose}"))?;
+    elements.resize(count, T::zeroed());
+    Ok(elements)
+}
 
 /// Lets `fill` write each piece of `to`, given its offset, in stream order.
 pub(super) fn upload_with(
@@ -132,12 +143,7 @@ impl Tensor {
     /// Its elements, cast to `dtype`, for which `T` stands.
     pub fn to_vec<T: bytemuck::Pod>(&self, context: &Arc<Context>, dtype: DType) -> Result<Vec<T>> {
         let value = Self::from_var(context, self.operand(context, dtype, dtype)?.detached())?;
-        let count = value.bytes() / size_of::<T>();
-        let mut elements = Vec::new();
-        elements
-            .try_reserve_exact(count)
-            .map_err(|_| error!(OutOfMemory, "the host has no room for {self}"))?;
-        elements.resize(count, T::zeroed());
+        let mut elements = host_zeros(value.bytes() / size_of::<T>(), self)?;
         value.read(context, bytemuck::cast_slice_mut(&mut elements))?;
         Ok(elements)
     }

@@ -257,7 +257,7 @@ pub extern "C" fn gpurdma_tensor_begin_read(
 /// Call it before each write through a pointer, through DLPack or by a one-sided peer, so that what was
 /// recorded earlier keeps the old values. `data` may be null. Blocks and fails as that call does.
 ///
-/// Errors: TIMEOUT; WRONG_STATE; as gpurdma_tensor_eval().
+/// Errors: TIMEOUT; WRONG_STATE, also for a tensor with a history; as gpurdma_tensor_eval().
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_tensor_begin_write(
     scope: *mut gpurdma_scope,

@@ -48,9 +48,11 @@ pub unsafe extern "C" fn gpurdma_op_from_host(
 /// A tensor over the caller's memory on the scope's device, without a copy.
 ///
 /// `strides` counts elements, may be negative, and is null for row-major. The memory must stay valid until
-/// the optional `release` runs, which it does not if the call fails; without one, until all that was made
-/// from the tensor is destroyed. Announce your own writes with gpurdma_tensor_begin_write(). Errors: SHAPE,
-/// LIMIT.
+/// the optional `release` runs, which it does not if the call fails. Without one, it must stay until the
+/// tensor and all that was made from it are destroyed, and a gpurdma_scope_reset() or
+/// gpurdma_context_synchronize() has followed: pending assignments and gradients use it till then.
+///
+/// Announce your own writes with gpurdma_tensor_begin_write(). Errors: SHAPE, LIMIT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpurdma_op_from_memory(
     scope: *mut gpurdma_scope,

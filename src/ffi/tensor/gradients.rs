@@ -14,9 +14,10 @@ pub const GPURDMA_GRAD_KEEP_GRAPH: u32 = 1;
 /// Give the gradients histories, so that they can be differentiated in turn. It keeps the graph too.
 pub const GPURDMA_GRAD_DIFFERENTIABLE: u32 = 2;
 
-/// Turns no-grad mode off (true, the default) or on. In it, ops on the context's scopes record no history.
+/// Turns no-grad mode off (true, the default) or on, for the calling thread alone.
 ///
-/// The optional `previous` gets the earlier setting. Never blocks. Errors: INVALID_HANDLE.
+/// In it, that thread's ops on the context's scopes record no history. The optional `previous` gets the
+/// earlier setting. Never blocks. Errors: INVALID_HANDLE.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_context_set_grad_enabled(
     context: *mut gpurdma_context,

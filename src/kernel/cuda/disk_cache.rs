@@ -4,13 +4,13 @@
 //! the code, then the code. Files appear by renaming, so any number of processes can fill it at once.
 
 use std::fs::{DirBuilder, OpenOptions};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use crate::descriptor::fill_file;
+use crate::descriptor::check_file_size;
 use crate::settings;
 
 const MOST_FILES: usize = 8192;
@@ -71,8 +71,10 @@ impl CachedKernel {
     pub fn write(&self, code: &[u8]) -> io::Result<()> {
         let folder = self.path.parent().expect("it was joined to a folder");
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        let bytes = [&self.seal(code), code].concat();
+        check_file_size(bytes.len() as u64)?;
         let file = tempfile::NamedTempFile::new_in(folder)?;
-        fill_file(file.as_file(), &[&self.seal(code), code].concat())?;
+        file.as_file().write_all(&bytes)?;
         file.persist(&self.path)?;
         // One write in 256 pays for the listing.
         if self.key[0] == 0 { drop_oldest(folder) } else { Ok(()) }
