@@ -26,7 +26,7 @@ __attribute__((format(printf, 1, 2))) static void problem(const char *format, ..
   va_list values;
   va_start(values, format);
   if (problem_count < MOST_PROBLEMS && vasprintf(&problems[problem_count], format, values) > 0)
-    problem_count++;
+    problem_count += !problem_count || strcmp(problems[problem_count], problems[problem_count - 1]);
   va_end(values);
 }
 

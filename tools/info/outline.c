@@ -35,7 +35,10 @@ void outline_start(bool as_json) {
   if (json) putchar('{');
 }
 
-void outline_finish(void) { puts(json ? "\n}" : ""); }
+void outline_finish(void) {
+  puts(json ? "\n}" : "");
+  if (fflush(stdout)) cli_exit(1, "cannot write the output: %m");
+}
 
 static void begin(const char *key, bool is_list) {
   start_value(key);

@@ -61,5 +61,5 @@ static void print_row(const perf_result *result) {
 void perf_report(const perf_result *result) {
   cli_clear_progress();
   (perf.json ? print_json : print_row)(result);
-  fflush(stdout);
+  if (fflush(stdout)) cli_exit(1, "cannot write the output: %m");
 }
