@@ -4701,7 +4701,8 @@ struct gpurdma_tensor *gpurdma_op_from_exchange(struct gpurdma_scope *scope,
 /**
  * Turns no-grad mode off (true, the default) or on, for the calling thread alone.
  *
- * The optional `previous` gets the earlier setting. Never blocks. Errors: INVALID_HANDLE.
+ * In it, that thread's ops on the context's scopes record no history. The optional `previous` gets the
+ * earlier setting. Never blocks. Errors: INVALID_HANDLE.
  */
 gpurdma_status gpurdma_context_set_grad_enabled(struct gpurdma_context *context,
                                                 bool enabled,
@@ -5106,8 +5107,19 @@ gpurdma_status gpurdma_request_poll(struct gpurdma_request *request, bool *done)
 gpurdma_status gpurdma_request_precede_stream(struct gpurdma_request *request);
 
 /**
- * Destroys the request, and ends all use of its memory: it blocks for an unfinished collective, and cancels
- * anything else.
+ * Takes back a send or receive that has not been matched, and sets `cancelled` to whether it did. Never blocks.
+ *
+ * If so, no data has moved and the request ends with WRONG_STATE. If not, the operation goes on or has ended,
+ * as does any other kind of operation.
+ *
+ * Errors: DEVICE, NETWORK.
+ */
+gpurdma_status gpurdma_request_cancel(struct gpurdma_request *request,
+                                      bool *cancelled);
+
+/**
+ * Destroys the request, and ends all use of its memory: it blocks for an unfinished collective, and breaks off
+ * anything else. A receive that has been matched then loses its message, so try gpurdma_request_cancel() first.
  *
  * Errors: INVALID_HANDLE.
  */
@@ -5275,7 +5287,7 @@ gpurdma_status gpurdma_window_destroy(struct gpurdma_window *window);
  * Unless `notification` is null, gpurdma_window_wait() on the peer then gives that value. Puts to one peer
  * arrive in order. Blocks for the stream's earlier work, and without `request` until it has ended.
  *
- * Errors: INVALID_ARGUMENT past the window's end; WRONG_STATE if the peer has destroyed it; QUEUE_FULL if it
+ * Errors: INVALID_ARGUMENT past the window's end, or for memory that partly overlaps those bytes; WRONG_STATE if the peer has destroyed it; QUEUE_FULL if it
  * holds 65536 notifications; PEER_LOST; TIMEOUT.
  */
 gpurdma_status gpurdma_window_put(struct gpurdma_window *window,
@@ -5299,7 +5311,7 @@ gpurdma_status gpurdma_window_get(struct gpurdma_window *window,
 /**
  * Blocks until a put with a notification has arrived, and takes the oldest. Either output may be null.
  *
- * Errors: TIMEOUT, which breaks nothing; PEER_LOST.
+ * Errors: TIMEOUT, which breaks nothing; PEER_LOST, also once all the other ranks have left.
  */
 gpurdma_status gpurdma_window_wait(struct gpurdma_window *window,
                                    int64_t timeout_ms,

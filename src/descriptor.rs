@@ -10,8 +10,17 @@ use crate::error::{Error, Result};
 /// # Safety
 /// `result` is a descriptor that nobody owns, or the -1 of a call that has just failed.
 pub unsafe fn adopt(result: RawFd) -> io::Result<OwnedFd> {
+    if result < 0 {
+        return Err(io::Error::last_os_error());
+    }
     // SAFETY: as the caller promises.
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(result) }) }
+    past_standard(unsafe { OwnedFd::from_raw_fd(result) })
+}
+
+/// Moves a descriptor off the number of a closed standard stream, where the program's `printf` would reach it.
+pub fn past_standard(descriptor: OwnedFd) -> io::Result<OwnedFd> {
+    // The standard library's duplicates are numbered from 3.
+    if descriptor.as_raw_fd() > libc::STDERR_FILENO { Ok(descriptor) } else { descriptor.try_clone() }
 }
 
 /// An empty file in memory. It can never shrink, so a peer cannot cut pages from under a mapping.

@@ -33,7 +33,13 @@ pub fn descriptor(bytes: &[u8]) -> bool {
 pub fn rendezvous(bytes: &[u8]) -> bool {
     let _ = (postcard::from_bytes::<Banner>(bytes), postcard::from_bytes::<Hello>(bytes));
     let Some((&first, mut rest)) = bytes.split_first() else { return false };
-    let member = Member { rank: 0, host_id: 0, label: "host".into(), standby: ([127, 0, 0, 1], 1).into() };
+    let member = Member {
+        rank: 0,
+        host_id: 0,
+        label: "host".into(),
+        standby: ([127, 0, 0, 1], 1).into(),
+        letterbox: 2,
+    };
     let rank = usize::from(first % 2);
     let mut state = State::new(rank, vec![None, None, None], &vec![member; 3], Duration::from_secs(1));
     while let Ok((message, after)) = postcard::take_from_bytes::<Message>(rest) {

@@ -7,6 +7,7 @@ mod descriptor;
 mod dtype;
 mod error;
 mod fault;
+mod fork;
 mod latch;
 mod logging;
 mod profile;

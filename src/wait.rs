@@ -1,5 +1,6 @@
 //! Deadlines, and polling that gives up the core when the wait grows long.
 
+use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result, error};
@@ -51,6 +52,20 @@ impl Deadline {
         }
         Ok(true)
     }
+}
+
+/// Runs `work` with `pthread_cancel` put off, since its unwinding through our frames would abort the process.
+#[inline]
+pub fn uncancelled<T>(work: impl FnOnce() -> T) -> T {
+    const DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
+    }
+    let mut before = DISABLE;
+    pthread_setcancelstate(DISABLE, &mut before);
+    let result = work();
+    pthread_setcancelstate(before, &mut 0);
+    result
 }
 
 /// Starts a library thread. It takes no asynchronous signals, which belong to the host program.

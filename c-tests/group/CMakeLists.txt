@@ -25,6 +25,8 @@ endif()
 set(losses killed_rank killed_rank_0 stopped_rank stopped_rank_0 two_killed_at_once killed_with_requests_open)
 set(clashes late_rank mismatches closing_right_after_the_last_collective rank_that_left)
 gpurdma_test(group-failures test-group-failures ARGS ${losses} ${clashes} stopped_rank_that_wakes faults_while_joining ON cpu)
+gpurdma_test(group-hidden-losses test-group-failures
+  ARGS no_second_group_without_rank_0 killed_rank_that_has_forked killed_after_rank_0_has_left ON cpu)
 # In two parts, since each takes minutes under compute-sanitizer.
 gpurdma_test(group-failures test-group-failures ARGS ${losses} ON cuda TIMEOUT 600)
 gpurdma_test(group-clashes test-group-failures ARGS ${clashes} ON cuda TIMEOUT 600)

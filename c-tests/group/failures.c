@@ -1,8 +1,8 @@
 /* Ranks that die, stop, disagree, dawdle or leave early. */
 #include <pthread.h>
-#include <sys/mman.h>
 
 #include "arrays.h"
+#include "under_valgrind.h"
 
 /* Set before the ranks start. */
 static uint32_t victim;
@@ -93,7 +93,7 @@ static void killed_200_times(void) {
   for (int run = 0; run < 200; run++) strike(run % 4, SIGKILL);
 }
 
-static pid_t *sleeper;
+static atomic_int *sleeper, *moved_on;
 
 /* The survivors use their tensors again while the victim, which had them mapped, wakes up. */
 static void outlive_a_sleeper(void) {
@@ -123,7 +123,7 @@ static void outlive_a_sleeper(void) {
 }
 
 static void stopped_rank_that_wakes(void) {
-  sleeper = mmap(NULL, sizeof *sleeper, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  sleeper = shared_word();
   victim = 1, victims_signal = SIGSTOP;
   run_processes(3, 0, outlive_a_sleeper);
 }
@@ -143,6 +143,71 @@ static void lose_two(void) {
 }
 
 static void two_killed_at_once(void) { run_processes(4, 1 | 4, lose_two); }
+
+/* Rank 0 is not there to tell rank 3 that the others have stopped waiting for it. */
+static void come_too_late(void) {
+  join(timeout_ms());
+  OK(gpurdma_group_barrier(group, NULL));
+  if (rank == 0) usleep(300000), raise(SIGKILL);
+  FAILS(gpurdma_group_barrier(group, NULL), PEER_LOST, "has died");
+  gpurdma_group *survivors;
+  if (rank == 3) {
+    EVENTUALLY(*moved_on == 2, 60000);
+    FAILS(gpurdma_group_shrink(group, &survivors), PEER_LOST, "have given up on rank 3");
+  } else {
+    OK(gpurdma_group_shrink(group, &survivors));
+    CHECK(describe(survivors).size == 2);
+    OK(gpurdma_group_destroy(survivors));
+    ++*moved_on;
+  }
+  leave();
+}
+
+static void no_second_group_without_rank_0(void) {
+  moved_on = shared_word();
+  run_processes(4, 1, come_too_late);
+}
+
+/* As a data loader's worker does. */
+static void die_before_a_forked_child(void) {
+  join(timeout_ms());
+  OK(gpurdma_group_barrier(group, NULL));
+  if (rank == victim) {
+    usleep(300000);
+    if (fork_beside_threads()) raise(SIGKILL);
+    for (int waited_ms = 0; *moved_on < 2 && waited_ms < 60000; waited_ms++) usleep(1000);
+    _exit(0);
+  }
+  FAILS(gpurdma_group_barrier(group, NULL), PEER_LOST, "has died");
+  gpurdma_group *survivors;
+  OK(gpurdma_group_shrink(group, &survivors));
+  CHECK(describe(survivors).size == 2);
+  OK(gpurdma_group_destroy(survivors));
+  ++*moved_on;
+  leave();
+}
+
+static void killed_rank_that_has_forked(void) {
+  for (victim = 0; victim < 2; victim++) {
+    moved_on = shared_word();
+    run_processes(3, 1u << victim, die_before_a_forked_child);
+  }
+}
+
+static void die_after_rank_0_has_left(void) {
+  join(timeout_ms());
+  int64_t number = 0;
+  gpurdma_payload payload = {.data = &number, .count = 1, .dtype = GPURDMA_I64};
+  if (rank) FAILS(gpurdma_group_receive(group, 0, 0, &payload, NULL), PEER_LOST, "rank 0 has left");
+  if (rank == victim) raise(SIGKILL);
+  if (rank) expect_blame(gpurdma_group_receive(group, victim, 0, &payload, NULL));
+  leave();
+}
+
+static void killed_after_rank_0_has_left(void) {
+  victim = 2;
+  run_processes(3, 1u << victim, die_after_rank_0_has_left);
+}
 
 static void lose_a_peer_in_the_background(void) {
   join(timeout_ms());
@@ -200,6 +265,13 @@ static void disagree(void) {
                "(sum)", "(max)");
   expect_clash(gpurdma_group_broadcast(group, odd, &same.payload, NULL), "root 0", "root 1");
   expect_clash(odd ? gpurdma_group_barrier(group, NULL) : sum(group, &same), "an all-reduce", "a barrier");
+  int64_t words[MOST_RANKS] = {0};
+  gpurdma_payload all = {.data = words, .count = size, .dtype = GPURDMA_I64}, own = all;
+  gpurdma_window *window;
+  own.data = &words[rank], own.count = 1;
+  expect_clash(
+      odd ? gpurdma_window_create(group, &all, &window) : gpurdma_group_all_gather(group, &own, &all, NULL),
+      "an all-gather of 1 i64", "the creation of a window");
   expect_digits(&counts, rank), expect_digits(&types, rank), expect_digits(&same, rank);
 }
 
@@ -222,7 +294,22 @@ static void close_early(void) {
 static void closing_right_after_the_last_collective(void) { run_processes(2, 0, close_early); }
 
 static void leave_too_soon(void) {
-  if (rank != 1) FAILS(gpurdma_group_barrier(group, NULL), PEER_LOST, "rank 1 has left");
+  int64_t number = rank;
+  gpurdma_payload payload = {.data = &number, .count = 1, .dtype = GPURDMA_I64};
+  gpurdma_window *window;
+  OK(gpurdma_window_create(group, &payload, &window));
+  if (rank == 1) {
+    usleep(200000);
+  } else {
+    /* They are in the call by the time that it leaves, and can still talk to each other. */
+    FAILS(gpurdma_group_barrier(group, NULL), PEER_LOST, "rank 1 has left");
+    OK(gpurdma_group_check(group));
+    OK((rank ? gpurdma_group_send : gpurdma_group_receive)(group, 2 - rank, 0, &payload, NULL));
+    CHECK(number == 2);
+  }
+  if (rank == 0)
+    FAILS(gpurdma_window_wait(window, GPURDMA_TIMEOUT_DEFAULT, NULL, NULL), PEER_LOST, "has left");
+  OK(gpurdma_window_destroy(window));
 }
 
 static void rank_that_left(void) { run_group(3, leave_too_soon); }
@@ -253,6 +340,9 @@ int main(int argc, char **argv) {
                              CASE(stopped_rank_0),
                              CASE(stopped_rank_that_wakes),
                              CASE(two_killed_at_once),
+                             CASE(no_second_group_without_rank_0),
+                             CASE(killed_rank_that_has_forked),
+                             CASE(killed_after_rank_0_has_left),
                              CASE(killed_with_requests_open),
                              CASE(late_rank),
                              CASE(mismatches),

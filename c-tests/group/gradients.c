@@ -146,11 +146,26 @@ static void a_rank_without_rows(void) {
   OK(gpurdma_scope_reset(scope));
 }
 
+/* Divided first, the smallest half would be lost, and the other rounded twice. */
+static void a_mean_of_halves_is_rounded_once(void) {
+  const double values[] = {0x1p-24, 1.8984375};
+  /* NCCL divides first. */
+  for (int i = 0; i < 2 && describe(group).engine != GPURDMA_ENGINE_NCCL; i++) {
+    gpurdma_tensor *value = gpurdma_op_full(scope, i ? GPURDMA_BF16 : GPURDMA_F16, NULL, 0, values[i]);
+    gpurdma_tensor *x = gpurdma_op_parameter(scope, value);
+    OK(gpurdma_tensor_backward(scope, gpurdma_op_mul(scope, x, value), NULL, 0));
+    OK(gpurdma_group_reduce_gradients(scope, group, &x, 1, GPURDMA_REDUCE_MEAN, 32));
+    expect_all(gpurdma_op_grad(scope, x), values[i]);
+  }
+  OK(gpurdma_scope_reset(scope));
+}
+
 static void everything(void) {
   collectives_as_ops();
   second_derivative();
   parameters();
   a_rank_without_rows();
+  a_mean_of_halves_is_rounded_once();
 }
 
 static void one_rank(void) { run_group(1, everything); }
@@ -186,7 +201,13 @@ static void have_other_shapes(void) {
         "2 gradients with 9 elements");
 }
 
+static void gather_other_shapes(void) {
+  gpurdma_op_all_gather(scope, group, gpurdma_op_ones(scope, GPURDMA_F32, GPURDMA_DIMS(2 + rank, 3 - rank)));
+  FAILS(gpurdma_scope_status(scope), MISMATCH, "shape digest");
+}
+
 static void failed_steps(void) {
+  run_group(2, gather_other_shapes);
   run_group(2, lose_a_step);
   run_group(2, fail_and_leave);
   run_group(2, have_other_shapes);

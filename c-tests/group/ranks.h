@@ -4,6 +4,8 @@
 
 #include <arpa/inet.h>
 #include <signal.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -49,6 +51,11 @@ static inline int take_port(void) {
   CHECK(!bind(taken, (void *)&address, length) && !getsockname(taken, (void *)&address, &length));
   set_number("MASTER_PORT", ntohs(address.sin_port));
   return taken;
+}
+
+/* A zero that the ranks started after this all see. */
+static inline atomic_int *shared_word(void) {
+  return mmap(NULL, sizeof(atomic_int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 }
 
 static inline pid_t start_rank(uint32_t own, uint32_t ranks, void (*body)(void)) {

@@ -73,6 +73,27 @@ static void misfits_and_cancellations(void) {
   CHECK(untouched == 0);
 }
 
+/* Both sides keep taking back what does not end at once. Each message still arrives once, and in order. */
+static void cancelling_loses_nothing(void) {
+  enum { MESSAGES = 200 };
+  unsigned seed = rank;
+  for (int64_t done = 0; rank < 2 && done < MESSAGES;) {
+    int64_t number = rank ? -1 : done;
+    gpurdma_payload payload = number_at(&number);
+    gpurdma_request *request;
+    bool cancelled;
+    payload.count = done % 5 != 0;
+    OK((rank ? gpurdma_group_receive : gpurdma_group_send)(group, 1 - rank, 6, &payload, &request));
+    usleep(rand_r(&seed) % (2u << rand_r(&seed) % 14));
+    OK(gpurdma_request_cancel(request, &cancelled));
+    gpurdma_status status = gpurdma_request_wait(request, GPURDMA_TIMEOUT_DEFAULT);
+    OK(gpurdma_request_destroy(request));
+    CHECK(status == (cancelled ? GPURDMA_ERROR_WRONG_STATE : GPURDMA_OK));
+    CHECK(number == (rank && (cancelled || !payload.count) ? -1 : done));
+    done += !cancelled;
+  }
+}
+
 static void puts_and_gets(void) {
   const size_t count = 200003;
   uint32_t next = (rank + 1) % size, previous = (rank + size - 1) % size, sender;
@@ -118,6 +139,8 @@ static void puts_need_no_call_on_the_target(void) {
   gpurdma_payload memory = number_at(&flag), source = number_at(&one);
   gpurdma_window *window;
   OK(gpurdma_window_create(group, &memory, &window));
+  gpurdma_payload shifted = {.data = &flag, .count = 7, .dtype = GPURDMA_U8};
+  FAILS(gpurdma_window_put(window, rank, 1, &shifted, NULL, NULL), INVALID_ARGUMENT, "overlaps");
   if (rank == 0) OK(gpurdma_window_put(window, size - 1, 0, &source, NULL, NULL));
   if (rank == size - 1) EVENTUALLY(is_raised(&flag), 60000);
   OK(gpurdma_group_barrier(group, NULL));
@@ -170,6 +193,34 @@ static void one_rank(void) { run_group(1, everything); }
 static void two_ranks(void) { run_group(2, everything); }
 static void three_ranks(void) { run_group(3, everything); }
 
+static void cancellations(void) { run_group(2, cancelling_loses_nothing); }
+
+static atomic_int *has_withdrawn;
+
+/* The receiver is idle, so both the first offer and its withdrawal lie unread in its queue. */
+static void send_again(void) {
+  int64_t numbers[] = {1, 2}, got = 0;
+  gpurdma_payload first = {.data = numbers, .count = 2, .dtype = GPURDMA_I64},
+                  second = number_at(&numbers[1]);
+  gpurdma_payload target = number_at(&got);
+  gpurdma_request *request;
+  if (rank == 0) {
+    OK(gpurdma_group_send(group, 1, 0, &first, &request));
+    OK(gpurdma_request_destroy(request));
+    *has_withdrawn = true;
+    OK(gpurdma_group_send(group, 1, 0, &second, NULL));
+  } else {
+    EVENTUALLY(*has_withdrawn, 60000);
+    OK(gpurdma_group_receive(group, 0, 0, &target, NULL));
+    CHECK(got == 2);
+  }
+}
+
+static void a_withdrawn_send_meets_no_later_receive(void) {
+  has_withdrawn = shared_word();
+  run_group(2, send_again);
+}
+
 static void destroy_the_group_first(void) {
   join(60000);
   array own = array_of(GPURDMA_F32, 100003, false, digit);
@@ -183,7 +234,11 @@ static void destroy_the_group_first(void) {
 static void requests_keep_their_group(void) { run_processes(2, 0, destroy_the_group_first); }
 
 int main(int argc, char **argv) {
-  const test_case cases[] = {CASE(one_rank), CASE(two_ranks), CASE(three_ranks),
+  const test_case cases[] = {CASE(one_rank),
+                             CASE(two_ranks),
+                             CASE(three_ranks),
+                             CASE(cancellations),
+                             CASE(a_withdrawn_send_meets_no_later_receive),
                              CASE(requests_keep_their_group)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -1,4 +1,6 @@
 /* The library as a guest in someone's process: exit, fork and signals. */
+#include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/resource.h>
@@ -120,6 +122,55 @@ static void exit_with_work_in_flight(void) {
   }
 }
 
+/* In a child, since descriptors that are opened once stay open. */
+static void closed_standard_streams_stay_closed(void) {
+  pid_t child = fork();
+  if (child) return expect_exit(child, 42);
+  for (int stream = 0; stream < 3; stream++) close(stream);
+  /* The descriptors of the CUDA driver are not ours to move. */
+  setenv("GPURDMA_DEVICE", "cpu", 1);
+  start_the_other_parts();
+  for (int stream = 0; stream < 3; stream++) CHECK(fcntl(stream, F_GETFD) == -1);
+  exit(42);
+}
+
+static void a_forked_childs_writes_are_its_own(void) {
+  gpurdma_context *context;
+  gpurdma_scope *s;
+  uint8_t *bytes;
+  OK(gpurdma_context_create(&(gpurdma_context_options){.struct_size = sizeof(gpurdma_context_options),
+                                                       .device = GPURDMA_DEVICE_CPU},
+                            &context));
+  OK(gpurdma_scope_create(context, &s));
+  OK(gpurdma_tensor_begin_write(s, gpurdma_op_ones(s, GPURDMA_U8, GPURDMA_DIMS(BYTES)), (void **)&bytes));
+  pid_t child = fork_beside_threads();
+  if (!child) _exit(bytes[BYTES - 1] += 41);
+  expect_exit(child, 42);
+  CHECK(bytes[BYTES - 1] == 1);
+  OK(gpurdma_scope_destroy(s));
+  OK(gpurdma_context_destroy(context));
+}
+
+static atomic_bool has_returned;
+
+static void *wait_for_an_event(void *nic) {
+  gpurdma_nic_event event = {.struct_size = sizeof event};
+  CHECK(!pthread_cancel(pthread_self()));
+  has_returned = gpurdma_nic_next_event(nic, 20, &event) == GPURDMA_ERROR_TIMEOUT;
+  pthread_testcancel();
+  return NULL;
+}
+
+static void a_thread_is_cancelled_only_after_its_wait(void) {
+  gpurdma_nic *nic;
+  pthread_t thread;
+  void *result;
+  OK(gpurdma_nic_open(NULL, &nic));
+  CHECK(!pthread_create(&thread, NULL, wait_for_an_event, nic) && !pthread_join(thread, &result));
+  CHECK(result == PTHREAD_CANCELED && has_returned);
+  OK(gpurdma_nic_destroy(nic));
+}
+
 static void a_forked_child_gets_errors_and_the_parent_goes_on(void) {
   job stalled = stalled_job();
   pid_t child = fork_beside_threads();
@@ -196,7 +247,10 @@ static void a_file_size_limit_is_an_error_and_no_signal(void) {
 
 int main(int argc, char **argv) {
   const test_case cases[] = {CASE(exit_with_work_in_flight),
+                             CASE(closed_standard_streams_stay_closed),
                              CASE(no_signal_handler_is_installed),
+                             CASE(a_forked_childs_writes_are_its_own),
+                             CASE(a_thread_is_cancelled_only_after_its_wait),
                              CASE(a_forked_child_gets_errors_and_the_parent_goes_on),
                              CASE(signals_neither_end_nor_restart_a_wait),
                              CASE(our_threads_take_no_signals),

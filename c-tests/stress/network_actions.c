@@ -110,6 +110,8 @@ static gpurdma_status send_or_receive(void) {
 
 static gpurdma_status poll_request(void) { return gpurdma_request_poll(any(REQUEST), &(bool){false}); }
 
+static gpurdma_status cancel_request(void) { return gpurdma_request_cancel(any(REQUEST), &(bool){false}); }
+
 static gpurdma_status create_window(void) {
   gpurdma_payload payload = some_payload();
   return MAKE(WINDOW, gpurdma_window_create, any(GROUP), &payload);
@@ -121,9 +123,22 @@ static gpurdma_status use_window(void) {
                   : MAKE(REQUEST, gpurdma_window_get, any(WINDOW), 0, 0, &payload);
 }
 
-const action network_actions[] = {ACTION(open_nic),      ACTION(create_domain),   ACTION(create_cq),
-                                  ACTION(create_srq),    ACTION(create_region),   ACTION(create_qp),
-                                  ACTION(connect_pair),  ACTION(stop_qp),         ACTION(post_receive),
-                                  ACTION(post_send),     ACTION(poll_cq),         ACTION(join),
-                                  ACTION(all_reduce),    ACTION(send_or_receive), ACTION(poll_request),
-                                  ACTION(create_window), ACTION(use_window),      {0}};
+const action network_actions[] = {ACTION(open_nic),
+                                  ACTION(create_domain),
+                                  ACTION(create_cq),
+                                  ACTION(create_srq),
+                                  ACTION(create_region),
+                                  ACTION(create_qp),
+                                  ACTION(connect_pair),
+                                  ACTION(stop_qp),
+                                  ACTION(post_receive),
+                                  ACTION(post_send),
+                                  ACTION(poll_cq),
+                                  ACTION(join),
+                                  ACTION(all_reduce),
+                                  ACTION(send_or_receive),
+                                  ACTION(poll_request),
+                                  ACTION(cancel_request),
+                                  ACTION(create_window),
+                                  ACTION(use_window),
+                                  {0}};

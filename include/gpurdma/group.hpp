@@ -51,7 +51,7 @@ class Output : public Input {
   }
 };
 
-/// An operation in the background. Destroying it waits for a collective, and cancels anything else.
+/// An operation in the background. Destroying it waits for a collective, and breaks off anything else.
 class [[nodiscard]] Request : public Handle<gpurdma_request, gpurdma_request_destroy> {
  public:
   using Handle::Handle;
@@ -59,6 +59,8 @@ class [[nodiscard]] Request : public Handle<gpurdma_request, gpurdma_request_des
   void wait(Timeout timeout = default_timeout) const { check(gpurdma_request_wait(get(), timeout.count())); }
   /// Whether it has ended. Throws if it has failed.
   bool poll() const { return detail::get<bool>(gpurdma_request_poll, get()); }
+  /// Takes back a send or receive that has not been matched, and says whether it did.
+  [[nodiscard]] bool cancel() const { return detail::get<bool>(gpurdma_request_cancel, get()); }
   /// Makes later work on the stream of the group's context wait for it.
   void precede_stream() const { check(gpurdma_request_precede_stream(get())); }
 };

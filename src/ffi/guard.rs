@@ -8,6 +8,7 @@ use super::args;
 use super::handle::{self, Kind};
 use super::status::{self, GPURDMA_OK, gpurdma_status};
 use crate::error::{Error, Result, catch_panic, ensure};
+use crate::wait;
 
 thread_local! {
     static LAST_FAILURE: RefCell<(gpurdma_status, CString)> = RefCell::default();
@@ -36,7 +37,13 @@ extern "C" fn on_load() {
 /// Runs the body of an export.
 #[inline]
 pub(crate) fn guard<F: FnOnce() -> Result<()>>(body: F) -> gpurdma_status {
-    match protect(body) {
+    wait::uncancelled(|| quick_guard(body))
+}
+
+/// [`guard`] for posting and polling, which cannot afford to hold off `pthread_cancel`.
+#[inline]
+pub(crate) fn quick_guard<F: FnOnce() -> Result<()>>(body: F) -> gpurdma_status {
+    match run(body) {
         Ok(()) => GPURDMA_OK,
         Err(failure) => report_from::<F>(failure),
     }
@@ -66,6 +73,11 @@ pub(crate) fn create<K: Kind, O: Into<std::sync::Arc<K::Object>>, F: FnOnce() ->
 /// The guard without the report.
 #[inline]
 pub(crate) fn protect<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    wait::uncancelled(|| run(body))
+}
+
+#[inline]
+fn run<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_panic(|| {
         ensure!(
             !FORKED.load(Ordering::Relaxed),

@@ -15,6 +15,7 @@ use super::launcher::{self, Launch};
 use super::{Engine, Group, Messenger, engine};
 use crate::device::{Device, DeviceKind, Stream, cuda};
 use crate::error::{Result, bail, ensure, error};
+use crate::fork::Uninherited;
 use crate::settings;
 use crate::tensor::Context;
 use crate::wait::{self, Deadline};
@@ -69,13 +70,14 @@ impl Bootstrap<'_> {
     }
 
     /// Rank 0 can tell the others any address, so it takes the first that is its own.
-    fn listen(options: &Options, on_one_host: bool) -> Result<TcpListener> {
+    fn listen(options: &Options, on_one_host: bool) -> Result<Uninherited<TcpListener>> {
         let port = options.port.unwrap_or(0);
         if let Some(address) = options.address.as_deref().or(on_one_host.then_some("127.0.0.1")) {
             return rendezvous::listen(address, port);
         }
-        let is_reachable =
-            |listener: &TcpListener| listener.local_addr().is_ok_and(|address| !address.ip().is_loopback());
+        let is_reachable = |listener: &Uninherited<TcpListener>| {
+            listener.local_addr().is_ok_and(|address| !address.ip().is_loopback())
+        };
         let by_name = || rendezvous::listen(&rendezvous::host_name().ok()?, port).ok().filter(is_reachable);
         match settings::text("MASTER_ADDR").map(|address| rendezvous::listen(&address, port)) {
             Some(listener) => listener.or_else(|cause| by_name().ok_or(cause)),
@@ -143,7 +145,7 @@ impl Group {
             let meeting =
                 Meeting { token: token.as_bytes(), rank, size, deadline: Deadline::after(options.timeout) };
             if rank == 0 {
-                meeting.host(&rendezvous::listen(host, port)?, None)
+                meeting.host(&*rendezvous::listen(host, port)?, None)
             } else {
                 meeting.find(host, port)
             }?

@@ -24,7 +24,7 @@ pub struct Plane {
 
 impl Plane {
     #[inline]
-    fn advance(&mut self) -> Result<()> {
+    pub fn advance(&mut self) -> Result<()> {
         self.channels.poll()?;
         while let Some((peer, arrival)) = self.channels.next_arrival()? {
             self.transfers.accept(&mut self.channels, peer, arrival)?;
@@ -77,8 +77,8 @@ impl Mesh {
             Ok(None) => plane.advance().and_then(|()| look(&mut plane)),
             found => found,
         };
-        let fault = match (found, need) {
-            (Ok(None), Need::Peer(peer) | Need::Collective { peer: Some(peer), .. }) => {
+        let fault = match (found, need.peer()) {
+            (Ok(None), Some(peer)) => {
                 let Some(fault) = plane.channels.wire.fault(peer) else { return Ok(None) };
                 fault.clone()
             }

@@ -32,7 +32,7 @@ use parking_lot::Mutex;
 
 pub use buffer::{Buffer, Bytes};
 pub use channels::Traffic;
-pub use collective::{Collective, Operation};
+pub use collective::{Collective, Label, Operation};
 pub use engine::{Choice, Engine};
 pub use join::{Bootstrap, Options};
 pub use reduce::Reduction;
@@ -182,7 +182,7 @@ impl Group {
     }
 
     /// Every rank's `own`, without waiting for the context's stream.
-    fn all_gather_words<const N: usize>(&self, own: [u64; N]) -> Result<Vec<[u64; N]>> {
+    fn all_gather_words<const N: usize>(&self, label: Label, own: [u64; N]) -> Result<Vec<[u64; N]>> {
         let (mut all, len) = (vec![own; self.size()], size_of_val(&own));
         // SAFETY: the list outlives the collective, which blocks.
         let whole = unsafe { Bytes::new(all.as_mut_ptr() as usize, len * all.len(), false) };
@@ -192,7 +192,7 @@ impl Group {
             span: None,
         });
         self.prepare(|| self.wait_for_jobs())?;
-        self.execute(&Collective { operation: Operation::AllGather, input, output }).map(|()| all)
+        self.execute(&Collective { operation: Operation::AllGather, input, output, label }).map(|()| all)
     }
 
     /// [`Group::run`] in the background, after the work that the context's stream holds.
@@ -223,7 +223,7 @@ impl Group {
                     mesh.control.check(Need::Collective { call, peer: None })?;
                     Run::new(&mesh, &mut workspace.lock(), &job_collective, call).execute()
                 });
-                let _ = job_outcome.set(result.map_err(|cause| mesh.control.fail_here(cause)));
+                let _ = job_outcome.set(result.map_err(|cause| mesh.control.fail_call(call, cause)));
                 Ok(())
             })
         });

@@ -44,6 +44,11 @@ impl Request {
         group.check_reach(&buffer)?;
         group.wait_for_stream()?;
         buffer.wait_for_streams(transfer.access(), group.timeout())?;
+        if matches!(transfer, Transfer::Receive { .. }) {
+            // An idle rank has not read its queue, where a send may lie with its withdrawal.
+            let advanced = mesh.plane.lock().advance();
+            advanced.map_err(|fault| mesh.control.fail_engine(Need::Peer(peer), fault))?;
+        }
         let id = mesh.with_plane(|plane| {
             plane.transfers.start(&mut plane.channels, transfer, peer, &buffer, Arc::clone(&outcome))
         })?;
@@ -61,7 +66,7 @@ impl Request {
             &Work::Transfer { id, peer, .. } => {
                 if let Err(failure) = mesh.poll(Need::Peer(peer), deadline, |_| Ok(self.outcome.get())) {
                     let _ = self.outcome.set(Err(failure));
-                    self.cancel(id);
+                    self.forget(id);
                 }
             }
         }
@@ -101,14 +106,23 @@ impl Request {
         }
     }
 
-    fn cancel(&self, id: u32) {
+    /// Takes back a send or receive that has not been matched, and says whether it did.
+    pub fn cancel(&self) -> Result<bool> {
+        let Work::Transfer { id, .. } = self.work else { return Ok(false) };
+        if self.outcome.get().is_some() {
+            return Ok(false);
+        }
+        self.group.mesh.with_plane(|plane| plane.transfers.cancel(&mut plane.channels, id))
+    }
+
+    fn forget(&self, id: u32) {
         let _ = self.group.mesh.with_plane(|plane| plane.transfers.forget(&mut plane.channels, id));
     }
 
-    /// Ends all use of its buffers: a transfer is cancelled, and a collective waited for.
+    /// Ends all use of its buffers: a transfer is broken off, and a collective waited for.
     pub fn close(&self) {
         match &self.work {
-            Work::Transfer { id, .. } => self.cancel(*id),
+            Work::Transfer { id, .. } => self.forget(*id),
             _ => drop(self.finish()),
         }
     }

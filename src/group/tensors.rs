@@ -6,7 +6,7 @@
 use std::hash::BuildHasher;
 use std::sync::{Arc, Weak};
 
-use super::{Buffer, Collective, Group, Operation, Reduction};
+use super::{Buffer, Collective, Group, Label, Operation, Reduction};
 use crate::device::{Access, Span, Storage};
 use crate::dtype::DType;
 use crate::error::{Result, bail, ensure, error};
@@ -146,6 +146,7 @@ impl Group {
                 operation,
                 input: buffer(&inputs[0], Access::Read)?,
                 output: buffer(&output, Access::Write)?,
+                label: Label::of_shape(input.shape()),
             };
             is_counted = true;
             let gradient = Gradient { group: Arc::downgrade(self), of: operation };
@@ -155,8 +156,8 @@ impl Group {
         if is_counted { result } else { self.prepare(|| result) }
     }
 
-    /// Checks that all ranks have parameters of the same shapes, and gives the sum of their weights.
-    fn total_weight(&self, parameters: &[&Tensor], reduction: Reduction, weight: f64) -> Result<f64> {
+    /// Checks that all ranks have parameters of the same shapes, and gives their weights.
+    fn all_weights(&self, parameters: &[&Tensor], reduction: Reduction, weight: f64) -> Result<Vec<f64>> {
         let forms: Vec<_> =
             parameters.iter().map(|parameter| (*parameter.shape(), parameter.dtype())).collect();
         let elements = forms.iter().map(|(shape, _)| shape.count() as u64).sum();
@@ -167,7 +168,7 @@ impl Group {
             elements,
             rustc_hash::FxBuildHasher.hash_one(&forms),
         ];
-        let all = self.all_gather_words(own)?;
+        let all = self.all_gather_words(Label::GRADIENTS, own)?;
         if let Some(odd) = all.iter().position(|words| words[1..] != all[0][1..]) {
             let describe = |[_, reduction, count, elements, digest]: [u64; 5]| {
                 let reduction =
@@ -185,7 +186,7 @@ impl Group {
             );
             return Err(self.mesh.control.fail(&failure));
         }
-        Ok(all.iter().map(|words| f64::from_bits(words[0])).sum())
+        Ok(all.iter().map(|words| f64::from_bits(words[0])).collect())
     }
 
     /// Replaces each gradient with the sum over the ranks of weight times gradient, which for a mean
@@ -220,15 +221,21 @@ impl Group {
                 Ok(())
             })
         })?;
-        let total = self.total_weight(parameters, reduction, weight)?;
+        let weights = self.all_weights(parameters, reduction, weight)?;
+        let total: f64 = weights.iter().sum();
         ensure!(
             reduction == Reduction::Sum || total > 0.0,
             InvalidArgument,
             "the weights of all ranks are 0, so there is no mean"
         );
         let factor = if reduction == Reduction::Mean { weight / total } else { weight };
-        // A rank with no rows has a weight of 0, and perhaps gradients of NaN.
+        let is_plain_mean = reduction == Reduction::Mean && weights.iter().all(|&other| other == weight);
+        // Divided before the sum, a half would be rounded twice, and a small one lost.
+        let across =
+            |dtype: DType| if is_plain_mean && dtype.is_half() { Reduction::Mean } else { Reduction::Sum };
         let contribution = |parameter: &Tensor| {
+            let factor = if across(parameter.dtype()) == Reduction::Mean { 1.0 } else { factor };
+            // A rank with no rows has a weight of 0, and perhaps gradients of NaN.
             if factor == 0.0 {
                 Tensor::full(context, parameter.dtype(), *parameter.shape(), 0.0)
             } else {
@@ -238,16 +245,17 @@ impl Group {
         let reduced = if self.size() == 1 {
             parameters.iter().try_for_each(|parameter| parameter.set_grad(Some(&*contribution(parameter)?)))
         } else {
-            self.sum_buckets(context, &buckets(parameters), contribution)
+            self.reduce_buckets(context, &buckets(parameters), across, contribution)
                 .map_err(|cause| self.mesh.control.fail_here(cause))
         };
         reduced.inspect_err(|_| parameters.iter().for_each(|parameter| drop(parameter.set_grad(None))))
     }
 
-    fn sum_buckets(
+    fn reduce_buckets(
         self: &Arc<Self>,
         context: &Arc<Context>,
         buckets: &[Bucket],
+        across: impl Fn(DType) -> Reduction,
         contribution: impl Fn(&Tensor) -> Result<Arc<Tensor>>,
     ) -> Result<()> {
         let mut requests = Vec::new();
@@ -262,7 +270,7 @@ impl Group {
             }
             span.begin(Access::Write)?;
             let collective =
-                Ok(Collective::in_place(Operation::AllReduce(Reduction::Sum), Buffer::over(span, dtype)));
+                Ok(Collective::in_place(Operation::AllReduce(across(dtype)), Buffer::over(span, dtype)));
             if number + 1 == buckets.len() {
                 self.run(&collective)?;
             } else {

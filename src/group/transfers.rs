@@ -42,7 +42,7 @@ struct Open {
     bytes: Bytes,
     dtype: DType,
     arrived: usize,
-    /// The id of the send that a receive has met.
+    /// The id of the send that a receive has met, or of the receive that a send has.
     partner: Option<u32>,
     outcome: Outcome,
     /// Keeps an exchange from moving the buffer meanwhile.
@@ -143,14 +143,7 @@ impl Transfers {
         let len = bytes.len() as u64;
         let started = match transfer {
             Transfer::Send { tag } => channels.tell(peer, header(Kind::Offer, dtype as u32, tag, len)),
-            Transfer::Receive { tag } => match with_queue(&mut self.offers, (peer, tag), VecDeque::pop_front)
-            {
-                Some(offer) => self.pair(channels, id, &offer),
-                None => {
-                    with_queue(&mut self.posted, (peer, tag), |posted| posted.push_back(id));
-                    Ok(())
-                }
-            },
+            Transfer::Receive { tag } => self.post(channels, id, (peer, tag), VecDeque::push_back),
             Transfer::Put { window, offset, notification } => {
                 let seal =
                     header(Kind::Seal, window, notification.unwrap_or(0), notification.is_some().into());
@@ -206,6 +199,50 @@ impl Transfers {
         }
     }
 
+    /// Takes back a send or receive that has not been matched, and says whether it did.
+    pub fn cancel(&mut self, channels: &mut Channels, id: u32) -> Result<bool> {
+        let is_unmatched = self.open.get(&id).is_some_and(|open| {
+            matches!(open.transfer, Transfer::Send { .. } | Transfer::Receive { .. })
+                && open.partner.is_none()
+        });
+        if is_unmatched { self.forget(channels, id).map(|()| true) } else { Ok(false) }
+    }
+
+    /// Matches the receive `id` with the oldest send of `key`, or lets it wait for one.
+    fn post(
+        &mut self,
+        channels: &mut Channels,
+        id: u32,
+        key: (usize, u64),
+        enqueue: fn(&mut VecDeque<u32>, u32),
+    ) -> Result<()> {
+        match with_queue(&mut self.offers, key, VecDeque::pop_front) {
+            Some(offer) => self.pair(channels, id, &offer),
+            None => {
+                with_queue(&mut self.posted, key, |posted| enqueue(posted, id));
+                Ok(())
+            }
+        }
+    }
+
+    /// A receive that had met the send waits for the next one, unless bytes have come or that would break the order.
+    fn withdraw(&mut self, channels: &mut Channels, key: (usize, u64), send: u32) -> Result<()> {
+        with_queue(&mut self.offers, key, |offers| offers.retain(|offer| offer.id != send));
+        let mut receives = self.open.iter().filter(|(_, open)| {
+            matches!(open.transfer, Transfer::Receive { tag } if (open.peer, tag) == key)
+                && open.partner.is_some()
+        });
+        let Some((&id, met)) = receives.clone().find(|(_, open)| open.partner == Some(send)) else {
+            return Ok(());
+        };
+        if met.arrived > 0 || receives.any(|(other, _)| other.wrapping_sub(id).cast_signed() > 0) {
+            self.finish(id, Err(error!(WrongState, "rank {} cancelled its send", key.0)));
+            return Ok(());
+        }
+        self.open.entry(id).and_modify(|open| open.partner = None);
+        self.post(channels, id, key, VecDeque::push_front)
+    }
+
     /// Matches the receive `id` with a send.
     fn pair(&mut self, channels: &mut Channels, id: u32, offer: &Header) -> Result<()> {
         let open = self.open.get_mut(&id).expect("a posted receive is open");
@@ -216,9 +253,6 @@ impl Transfers {
             self.finish(id, Err(misfit(offer.position, sides)));
             return channels
                 .tell(peer, Header { other: dtype, amount: len, ..Header::new(Kind::Misfit, offer.id) });
-        }
-        if len == 0 {
-            self.finish(id, Ok(()));
         }
         channels.tell(peer, Header { other: id, ..Header::new(Kind::Accept, offer.id) })
     }
@@ -254,16 +288,7 @@ impl Transfers {
                     }),
                 }
             }
-            Some(Kind::Withdraw) => {
-                with_queue(&mut self.offers, (peer, header.position), |offers| {
-                    offers.retain(|offer| offer.id != header.id)
-                });
-                let met =
-                    self.open.iter().find(|(_, open)| (open.peer, open.partner) == (peer, Some(header.id)));
-                if let Some((&id, _)) = met {
-                    self.finish(id, Err(error!(WrongState, "rank {peer} cancelled its send")));
-                }
-            }
+            Some(Kind::Withdraw) => self.withdraw(channels, (peer, header.position), header.id)?,
             Some(kind @ (Kind::Put | Kind::Seal | Kind::Fetch)) => {
                 self.serve(channels, peer, kind, &header, payload)?
             }
@@ -311,7 +336,7 @@ impl Transfers {
     /// A frame about a transfer of ours, which may have been forgotten since.
     fn hear_answer(
         &mut self,
-        channels: &Channels,
+        channels: &mut Channels,
         peer: usize,
         kind: Kind,
         header: &Header,
@@ -322,6 +347,10 @@ impl Transfers {
         match (kind, open.transfer) {
             (Kind::Accept, Transfer::Send { .. }) => {
                 let (header, rest) = (Header::new(Kind::Data, header.other), open.bytes);
+                open.partner = Some(header.id);
+                if rest.len() == 0 {
+                    channels.tell(peer, header)?;
+                }
                 self.queue(peer, Outgoing { owner: Owner::Transfer(id), header, rest, seal: None });
             }
             (Kind::Misfit, Transfer::Send { tag }) => {

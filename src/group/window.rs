@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::Group;
 use super::buffer::Buffer;
 use super::control::Need;
 use super::request::Request;
 use super::transfers::Transfer;
+use super::{Group, Label};
 use crate::device::Access;
 use crate::error::{Result, ensure};
 use crate::wait::Deadline;
@@ -16,7 +16,7 @@ pub struct Window {
     id: u32,
     /// By rank, in bytes.
     lens: Vec<u64>,
-    _memory: Buffer,
+    memory: Buffer,
 }
 
 impl Window {
@@ -29,9 +29,9 @@ impl Window {
             memory.wait_for_streams(Access::Write, group.timeout()).map(|()| memory)
         })?;
         let (id, own) = (group.mesh.control.calls() as u32, memory.bytes);
-        let mut window = Self { group: Arc::clone(group), id, lens: Vec::new(), _memory: memory };
+        let mut window = Self { group: Arc::clone(group), id, lens: Vec::new(), memory };
         group.mesh.with_plane(|plane| plane.transfers.open_window(id, own));
-        window.lens = group.all_gather_words([own.len() as u64])?.concat();
+        window.lens = group.all_gather_words(Label::WINDOW, [own.len() as u64])?.concat();
         Ok(window)
     }
 
@@ -43,6 +43,12 @@ impl Window {
             fits,
             InvalidArgument,
             "{len} bytes at offset {offset} do not fit rank {peer}'s window of {room} bytes"
+        );
+        let own = self.memory.bytes.clipped(offset, len);
+        ensure!(
+            peer != self.group.rank() || own == buffer.bytes || !own.overlaps(&buffer.bytes),
+            InvalidArgument,
+            "the memory overlaps the {len} bytes at offset {offset} of this rank's own window"
         );
         Ok(())
     }

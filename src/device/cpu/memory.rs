@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use crate::descriptor::{file_size_limit, memory_file};
 use crate::error::{Error, Result, ensure, error};
+use crate::fork::{self, Block};
 
 /// Smaller blocks come from the heap, since a process may only have so many mappings.
 pub const SHAREABLE_FROM: usize = 256 << 10;
@@ -102,6 +103,8 @@ pub fn allocate(capacity: usize) -> Result<(usize, Option<u64>)> {
     }
     // SAFETY: advice about our own mapping changes no contents.
     unsafe { libc::madvise(address, capacity, libc::MADV_HUGEPAGE) };
+    // SAFETY: `free` forgets it before it unmaps it.
+    unsafe { fork::shield_block(address as usize, Block { len: capacity, file: file.as_raw_fd(), offset }) };
     Ok((address as usize, Some(offset)))
 }
 
@@ -113,6 +116,7 @@ pub unsafe fn free(address: usize, capacity: usize, file_offset: Option<u64>) {
         if file_offset.is_none() {
             return std::alloc::dealloc(address as *mut u8, heap_layout(capacity));
         }
+        fork::forget_block(address);
         libc::madvise(address as *mut _, capacity, libc::MADV_REMOVE);
         libc::munmap(address as *mut _, capacity);
     }

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::ffi::guard::guard;
 use crate::ffi::status::gpurdma_status;
 use crate::ffi::{args, handle};
-use crate::group::{Collective, Group, Operation};
+use crate::group::{Collective, Group, Label, Operation};
 
 #[inline]
 fn issue(
@@ -38,6 +38,7 @@ unsafe fn apart(
             operation,
             input: resolve(group, input, Access::Read)?,
             output: resolve(group, output, Access::Write)?,
+            label: Label::PLAIN,
         })
     }
 }

@@ -74,8 +74,26 @@ pub extern "C" fn gpurdma_request_precede_stream(request: *mut gpurdma_request) 
     guard(|| handle::get(request)?.precede_stream())
 }
 
-/// Destroys the request, and ends all use of its memory: it blocks for an unfinished collective, and cancels
-/// anything else.
+/// Takes back a send or receive that has not been matched, and sets `cancelled` to whether it did. Never blocks.
+///
+/// If so, no data has moved and the request ends with WRONG_STATE. If not, the operation goes on or has ended,
+/// as does any other kind of operation.
+///
+/// Errors: DEVICE, NETWORK.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpurdma_request_cancel(
+    request: *mut gpurdma_request,
+    cancelled: Option<&mut bool>,
+) -> gpurdma_status {
+    guard(|| {
+        let cancelled = args::required(cancelled, "cancelled")?;
+        *cancelled = handle::get(request)?.cancel()?;
+        Ok(())
+    })
+}
+
+/// Destroys the request, and ends all use of its memory: it blocks for an unfinished collective, and breaks off
+/// anything else. A receive that has been matched then loses its message, so try gpurdma_request_cancel() first.
 ///
 /// Errors: INVALID_HANDLE.
 #[unsafe(no_mangle)]

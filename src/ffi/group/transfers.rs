@@ -101,7 +101,7 @@ pub extern "C" fn gpurdma_window_destroy(window: *mut gpurdma_window) -> gpurdma
 /// Unless `notification` is null, gpurdma_window_wait() on the peer then gives that value. Puts to one peer
 /// arrive in order. Blocks for the stream's earlier work, and without `request` until it has ended.
 ///
-/// Errors: INVALID_ARGUMENT past the window's end; WRONG_STATE if the peer has destroyed it; QUEUE_FULL if it
+/// Errors: INVALID_ARGUMENT past the window's end, or for memory that partly overlaps those bytes; WRONG_STATE if the peer has destroyed it; QUEUE_FULL if it
 /// holds 65536 notifications; PEER_LOST; TIMEOUT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpurdma_window_put(
@@ -141,7 +141,7 @@ pub unsafe extern "C" fn gpurdma_window_get(
 
 /// Blocks until a put with a notification has arrived, and takes the oldest. Either output may be null.
 ///
-/// Errors: TIMEOUT, which breaks nothing; PEER_LOST.
+/// Errors: TIMEOUT, which breaks nothing; PEER_LOST, also once all the other ranks have left.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_window_wait(
     window: *mut gpurdma_window,

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use super::nic::gpurdma_nic;
 use super::{growable, parse_kind};
 use crate::ffi::args;
-use crate::ffi::guard::{create, guard};
+use crate::ffi::guard::{create, guard, quick_guard};
 use crate::ffi::handle::{self, handle_kind};
 use crate::ffi::status::gpurdma_status;
 use crate::rdma::abi::*;
@@ -115,7 +115,7 @@ pub unsafe extern "C" fn gpurdma_cq_poll(
     completions: *mut gpurdma_completion,
     count: Option<&mut usize>,
 ) -> gpurdma_status {
-    guard(move || {
+    quick_guard(move || {
         let (cq, count) = (handle::get(cq)?, args::required(count, "count")?);
         // SAFETY: the header asks for that much room.
         *count = cq.poll(unsafe { args::array_mut(completions, capacity, "completions") }?)?;

@@ -6,7 +6,7 @@ use super::qp::gpurdma_qp;
 use super::region::gpurdma_region;
 use super::srq::gpurdma_srq;
 use crate::error::Result;
-use crate::ffi::guard::guard;
+use crate::ffi::guard::quick_guard;
 use crate::ffi::status::gpurdma_status;
 use crate::ffi::{args, handle};
 use crate::rdma::abi::*;
@@ -39,7 +39,7 @@ pub unsafe extern "C" fn gpurdma_qp_post_send(
     count: usize,
     posted: Option<&mut usize>,
 ) -> gpurdma_status {
-    guard(move || {
+    quick_guard(move || {
         // SAFETY: the header asks for valid requests.
         counting(posted, |posted| unsafe {
             handle::get(qp)?.post_send(args::array(requests, count, "requests")?, posted, resolve)
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn gpurdma_qp_post_receive(
     count: usize,
     posted: Option<&mut usize>,
 ) -> gpurdma_status {
-    guard(move || {
+    quick_guard(move || {
         // SAFETY: the header asks for valid requests.
         counting(posted, |posted| unsafe {
             handle::get(qp)?.post_receive(args::array(requests, count, "requests")?, posted)
@@ -71,7 +71,7 @@ pub unsafe extern "C" fn gpurdma_srq_post_receive(
     count: usize,
     posted: Option<&mut usize>,
 ) -> gpurdma_status {
-    guard(move || {
+    quick_guard(move || {
         // SAFETY: the header asks for valid requests.
         counting(posted, |posted| unsafe {
             handle::get(srq)?.post(args::array(requests, count, "requests")?, posted)
@@ -88,7 +88,7 @@ pub extern "C" fn gpurdma_qp_send(
     offset: usize,
     bytes: usize,
 ) -> gpurdma_status {
-    guard(|| {
+    quick_guard(|| {
         handle::get(qp)?.post(SendRequest::send(id), &[handle::get(region)?.checked_buffer(offset, bytes)?])
     })
 }
@@ -102,5 +102,5 @@ pub extern "C" fn gpurdma_qp_receive(
     offset: usize,
     bytes: usize,
 ) -> gpurdma_status {
-    guard(|| handle::get(qp)?.receive(id, &[handle::get(region)?.checked_buffer(offset, bytes)?]))
+    quick_guard(|| handle::get(qp)?.receive(id, &[handle::get(region)?.checked_buffer(offset, bytes)?]))
 }

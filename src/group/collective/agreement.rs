@@ -46,7 +46,7 @@ impl Run<'_> {
 
     #[inline]
     pub(super) fn small(&mut self) -> Result<()> {
-        let Collective { operation, input, output } = self.collective;
+        let Collective { operation, input, output, .. } = self.collective;
         let (carried, dtype) = (self.carried_type(), input.dtype);
         if let Operation::AllReduce(reduction) = *operation
             && carried == dtype

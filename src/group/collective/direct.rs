@@ -40,7 +40,7 @@ type ByRank = SmallVec<[Bytes; 8]>;
 
 impl Run<'_> {
     pub(super) fn expose(&self) -> Option<Offers> {
-        let Collective { operation, input, output } = self.collective;
+        let Collective { operation, input, output, .. } = self.collective;
         let offer = |buffer: &Buffer| {
             let span = buffer.span.as_ref()?;
             let offset = span.storage.file_offset()? + span.bytes.start as u64;
@@ -98,7 +98,7 @@ impl Run<'_> {
 
     pub(super) fn run_directly(&mut self, offers: &Offers) -> Result<()> {
         let (inputs, outputs) = self.map_all(offers)?;
-        let Collective { operation, input, output } = self.collective;
+        let Collective { operation, input, output, .. } = self.collective;
         let (copier, len, others) = (&self.mesh.copier, input.bytes.len(), self.size - 1);
         let read_by_peers = match *operation {
             Operation::AllReduce(reduction) => self.all_reduce_mapped(reduction, &inputs, &outputs)?,

@@ -23,6 +23,7 @@ use crate::device::{Access, Device, Storage};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use direct::Mappings;
+pub use signature::Label;
 use signature::Signature;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +39,7 @@ pub struct Collective {
     pub operation: Operation,
     pub input: Buffer,
     pub output: Buffer,
+    pub label: Label,
 }
 
 impl Collective {
@@ -46,12 +48,12 @@ impl Collective {
     }
 
     pub fn in_place(operation: Operation, buffer: Buffer) -> Self {
-        Self { operation, input: buffer.clone(), output: buffer }
+        Self { operation, input: buffer.clone(), output: buffer, label: Label::PLAIN }
     }
 
     #[inline]
     pub fn check(&self, rank: usize, size: usize) -> Result<()> {
-        let Self { operation, input, output } = self;
+        let Self { operation, input, output, .. } = self;
         let (from, to) = (input.bytes, output.bytes);
         ensure!(
             input.dtype == output.dtype,
@@ -101,7 +103,7 @@ impl Collective {
     }
 
     pub fn for_job(&self) -> Self {
-        Self { operation: self.operation, input: self.input.for_job(), output: self.output.for_job() }
+        Self { input: self.input.for_job(), output: self.output.for_job(), ..*self }
     }
 }
 
@@ -164,7 +166,7 @@ impl<'a> Run<'a> {
             return self.mesh.copier.copy(input.bytes, output.bytes);
         }
         let moved = if self.is_small() { self.small() } else { self.large() };
-        moved.and_then(|()| self.finish()).map_err(|cause| self.mesh.control.fail_here(cause))
+        moved.and_then(|()| self.finish()).map_err(|cause| self.mesh.control.fail_call(self.call, cause))
     }
 
     fn large(&mut self) -> Result<()> {

@@ -1,6 +1,7 @@
 //! What all ranks must agree on in a collective call. Every step carries it.
 
 use std::fmt;
+use std::hash::BuildHasher;
 
 use super::{Collective, Operation};
 use crate::dtype::DType;
@@ -8,11 +9,29 @@ use crate::error::{Error, error};
 use crate::group::reduce::Reduction;
 use crate::group::wire::{Header, Kind};
 
+/// Tells apart calls that move the same elements: the library's own, and ops on other shapes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Label(u16);
+
+impl Label {
+    pub const PLAIN: Self = Self(0);
+    pub const WINDOW: Self = Self(1);
+    pub const GRADIENTS: Self = Self(2);
+    const SHAPED: u16 = 1 << 15;
+
+    pub fn of_shape(shape: &[i64]) -> Self {
+        match shape {
+            [] | [_] => Self::PLAIN,
+            _ => Self(rustc_hash::FxBuildHasher.hash_one(shape) as u16 | Self::SHAPED),
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Signature {
     call: u32,
     count: u64,
-    /// The operation, its reduction, the type, whether NCCL runs it, and in the last four the root.
+    /// The operation, its reduction, the type, whether NCCL runs it, and two bytes each of root and label.
     form: [u8; 8],
 }
 
@@ -27,9 +46,9 @@ impl Signature {
             Operation::AllReduce(reduction) => (1, Some(reduction), 0),
             Operation::ReduceScatter(reduction) => (2, Some(reduction), 0),
             Operation::AllGather => (3, None, 0),
-            Operation::Broadcast { root } => (4, None, root as u32 + 1),
+            Operation::Broadcast { root } => (4, None, root as u16 + 1),
         };
-        let [a, b, c, d] = root.to_le_bytes();
+        let ([a, b], [c, d]) = (root.to_le_bytes(), collective.label.0.to_le_bytes());
         let reduction = reduction.map_or(u8::MAX, |reduction| reduction as u8);
         let form = [operation, reduction, collective.input.dtype as u8, on_nccl.into(), a, b, c, d];
         Self { call: call as u32, count: collective.input.count() as u64, form }
@@ -64,20 +83,24 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [operation, reduction, dtype, on_nccl, root @ ..] = self.form;
-        write!(
-            out,
-            "collective call {} is {}",
-            self.call,
-            OPERATIONS.get(operation as usize).unwrap_or(&"unknown")
-        )?;
+        let [operation, reduction, dtype, on_nccl, a, b, c, d] = self.form;
+        let (root, label) = (u16::from_le_bytes([a, b]), Label(u16::from_le_bytes([c, d])));
+        write!(out, "collective call {} is ", self.call)?;
+        match label {
+            Label::WINDOW => return out.write_str("the creation of a window"),
+            Label::GRADIENTS => return out.write_str("a reduction of gradients"),
+            _ => out.write_str(OPERATIONS.get(operation as usize).unwrap_or(&"unknown"))?,
+        }
         if let Some(reduction) = Reduction::ALL.get(reduction as usize) {
             write!(out, " ({})", reduction.name())?;
         }
         if let Some(dtype) = DType::ALL.get(dtype as usize).filter(|_| operation != 0) {
             write!(out, " of {} {dtype}", self.count)?;
         }
-        if let Some(root) = u32::from_le_bytes(root).checked_sub(1) {
+        if label != Label::PLAIN {
+            write!(out, " (shape digest {:04x})", label.0)?;
+        }
+        if let Some(root) = root.checked_sub(1) {
             write!(out, " from root {root}")?;
         }
         out.write_str(if on_nccl == 1 { " in GPU memory" } else { "" })

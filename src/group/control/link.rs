@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::fork::Uninherited;
 use crate::wait::Deadline;
 
 const PREFIX: usize = size_of::<u32>();
 
 pub struct Link {
-    socket: TcpStream,
+    socket: Uninherited<TcpStream>,
     received: Vec<u8>,
     unsent: VecDeque<u8>,
     /// The longest message that it reads.
@@ -30,6 +31,7 @@ impl Link {
     const RANK_LIMIT: usize = 4 << 20;
 
     pub fn new(socket: TcpStream) -> io::Result<Self> {
+        let socket = Uninherited::new(socket)?;
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
         let limit = Self::STRANGER_LIMIT;
@@ -55,7 +57,7 @@ impl Link {
     /// Only reading reports a closed socket, so that a peer's last words are heard first.
     pub fn flush(&mut self) -> bool {
         while !self.unsent.is_empty() {
-            match self.socket.write(self.unsent.make_contiguous()) {
+            match (&*self.socket).write(self.unsent.make_contiguous()) {
                 Ok(written) => drop(self.unsent.drain(..written)),
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return false,
                 Err(_) => self.unsent.clear(),
@@ -78,7 +80,7 @@ impl Link {
                 self.heard = Instant::now();
                 return message.map(Some).map_err(|cause| io::Error::new(ErrorKind::InvalidData, cause));
             }
-            match (&self.socket).take(missing as u64).read_to_end(&mut self.received) {
+            match (&*self.socket).take(missing as u64).read_to_end(&mut self.received) {
                 Ok(read) if read < missing => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok(_) => {}
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),

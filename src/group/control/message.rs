@@ -44,6 +44,8 @@ pub struct Member {
     pub label: String,
     /// Where it would gather the survivors, were it the lowest of them.
     pub standby: SocketAddr,
+    /// The UDP port, on that address, where it learns that they have left it out.
+    pub letterbox: u16,
 }
 
 /// A failure of the whole group.

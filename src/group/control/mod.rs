@@ -7,12 +7,12 @@
 mod link;
 pub mod message;
 pub mod rendezvous;
+mod standby;
 pub mod state;
 mod survivors;
 #[cfg(test)]
 mod tests;
 
-use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -26,6 +26,7 @@ use serde::de::DeserializeOwned;
 pub use message::{Member, Secret, VERSION, name_ranks};
 use message::{Message, Verdict};
 use rendezvous::Met;
+use standby::Standby;
 use state::State;
 
 use crate::descriptor::Bell;
@@ -45,12 +46,23 @@ pub enum Need {
     Anyone,
 }
 
+impl Need {
+    #[inline]
+    pub fn peer(self) -> Option<usize> {
+        match self {
+            Self::Peer(peer) => Some(peer),
+            Self::Collective { peer, .. } => peer,
+            Self::Notification | Self::Anyone => None,
+        }
+    }
+}
+
 pub struct Control {
     pub rank: usize,
     pub members: Vec<Member>,
     pub timeout: Duration,
     secret: Secret,
-    standby: Mutex<Option<TcpListener>>,
+    standby: Mutex<Option<Standby>>,
     state: Mutex<State>,
     changed: Condvar,
     /// Whether a rank has failed or left: the only thing that the fast path reads.
@@ -265,6 +277,11 @@ impl Control {
         cause
     }
 
+    /// [`Control::fail_here`] within a collective call, unless a rank has left before it, which all can see.
+    pub fn fail_call(&self, call: u64, cause: Error) -> Error {
+        if self.check(Need::Collective { call, peer: None }).is_ok() { self.fail_here(cause) } else { cause }
+    }
+
     /// [`Control::fail`] while the engines connect, where a peer's death shows as any kind of error.
     pub fn fail_set_up(&self, cause: Error) -> Error {
         match cause.status() {
@@ -288,18 +305,30 @@ impl Control {
         state.failure.clone().filter(|_| state.lost.contains(&true))
     }
 
-    /// [`Control::fail`] for an engine's error, which is often the first sign of a lost rank.
+    /// Rank 0 carries the news of deaths. After it has left, only a peer's closed port shows one.
+    fn unreported_loss(&self, need: Need) -> Option<(Error, Vec<usize>)> {
+        let peer = need.peer().filter(|_| self.state.lock().has_left(0))?;
+        let member = Some(&self.members[peer]).filter(|member| standby::is_closed(member))?;
+        Some((error!(PeerLost, "rank {peer} ({}) has died or left the group", member.label), vec![peer]))
+    }
+
+    /// [`Control::fail`] for an engine's error, which is often the first sign of a rank that is lost or has left.
     pub fn fail_engine(&self, need: Need, cause: Error) -> Error {
         let is_unexplained = |state: &mut State| state.trouble(need).is_none();
         self.changed.wait_while_for(&mut self.state.lock(), is_unexplained, self.patience());
         let state = self.caught_up();
-        let (silence, lost) = state.silence().unzip();
-        let known = state.trouble(need).or(silence);
+        let (trouble, silence) = (state.trouble(need), state.silence());
         drop(state);
-        self.announce(
-            &known.unwrap_or_else(|| cause.context(format_args!("rank {}", self.rank))),
-            lost.unwrap_or_default(),
-        )
+        match (trouble, silence) {
+            (Some(trouble), None) => trouble,
+            (Some(trouble), Some((_, lost))) => self.announce(&trouble, lost),
+            (None, silence) => {
+                let unexplained = || (cause.context(format_args!("rank {}", self.rank)), Vec::new());
+                let (failure, lost) =
+                    silence.or_else(|| self.unreported_loss(need)).unwrap_or_else(unexplained);
+                self.announce(&failure, lost)
+            }
+        }
     }
 
     fn announce(&self, failure: &Error, lost: Vec<usize>) -> Error {

@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 
 use super::link::{self, Link};
 use super::message::{self, Banner, Hello, Member, Message, Secret, Verdict, name_ranks};
+use super::standby::Standby;
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::fork::Uninherited;
 use crate::group::launcher::next_port;
 use crate::wait::Deadline;
 use crate::{rdma, settings};
@@ -26,12 +28,12 @@ pub struct Met {
     pub links: Vec<Option<Link>>,
     /// The token of the next rendezvous, should survivors need one.
     pub secret: Secret,
-    pub standby: Option<TcpListener>,
+    pub standby: Option<Standby>,
 }
 
 impl Met {
     pub fn alone() -> Result<Self> {
-        let member = introduce(0, (IpAddr::from([0; 4]), 0).into())?;
+        let member = introduce(0, (IpAddr::from([0; 4]), 0).into(), 0)?;
         Ok(Self {
             rank: 0,
             members: vec![member],
@@ -75,20 +77,15 @@ pub fn host_id() -> Result<u64> {
     Ok(rdma::host_id()? ^ rustc_hash::FxBuildHasher.hash_one(settings::text("GPURDMA_HOST_ID")))
 }
 
-fn introduce(rank: usize, standby: SocketAddr) -> Result<Member> {
+fn introduce(rank: usize, standby: SocketAddr, letterbox: u16) -> Result<Member> {
     let label = format!("process {} on {}", std::process::id(), host_name()?);
-    Ok(Member { rank, host_id: host_id()?, label, standby })
+    Ok(Member { rank, host_id: host_id()?, label, standby, letterbox })
 }
 
-fn open_standby(rank: usize, beside: io::Result<SocketAddr>) -> Result<(TcpListener, Member)> {
-    let open = || {
-        let mut address = beside?;
-        address.set_port(0);
-        let listener = TcpListener::bind(address)?;
-        Ok((listener.local_addr()?, listener))
-    };
-    let (address, listener) = open().map_err(|cause| Error::os("open the group's standby port", cause))?;
-    Ok((listener, introduce(rank, address)?))
+fn open_standby(rank: usize, beside: io::Result<SocketAddr>) -> Result<(Standby, Member)> {
+    let (standby, address, letterbox) =
+        beside.and_then(Standby::open).map_err(|cause| Error::os("open the group's standby ports", cause))?;
+    Ok((standby, introduce(rank, address, letterbox)?))
 }
 
 pub fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
@@ -107,11 +104,11 @@ fn ports_from(port: u16) -> impl Iterator<Item = u16> {
 }
 
 /// Listens on `host` alone, at the first free port from `port` on. Port 0 is any.
-pub fn listen(host: &str, port: u16) -> Result<TcpListener> {
+pub fn listen(host: &str, port: u16) -> Result<Uninherited<TcpListener>> {
     let mut addresses = resolve(host, port)?;
     for port in ports_from(port) {
         addresses.iter_mut().for_each(|address| address.set_port(port));
-        match TcpListener::bind(&addresses[..]) {
+        match Uninherited::made_by(|| TcpListener::bind(&addresses[..])) {
             Ok(listener) => return Ok(listener),
             Err(cause) if cause.kind() == ErrorKind::AddrInUse => {}
             Err(cause) if cause.kind() == ErrorKind::AddrNotAvailable => bail!(
@@ -395,7 +392,7 @@ impl Meeting<'_> {
         self.await_welcome(link, standby, address)
     }
 
-    fn await_welcome(&self, mut link: Link, standby: TcpListener, address: SocketAddr) -> Result<Visit> {
+    fn await_welcome(&self, mut link: Link, standby: Standby, address: SocketAddr) -> Result<Visit> {
         let mut awaited = None;
         loop {
             match link.receive_by(&self.deadline) {

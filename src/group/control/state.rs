@@ -174,7 +174,10 @@ impl State {
         let is_missed = |departure: &&Departure| match need {
             Need::Collective { call, .. } => departure.calls < call,
             Need::Peer(peer) => departure.rank == peer,
-            Need::Notification | Need::Anyone => false,
+            Need::Notification => {
+                departure.rank != self.rank && self.departures.len() + 1 >= self.links.len()
+            }
+            Need::Anyone => false,
         };
         self.failure.clone().or_else(|| {
             let Departure { rank, last_error, .. } = self.departures.iter().find(is_missed)?;

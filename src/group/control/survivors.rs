@@ -2,11 +2,11 @@
 
 use std::cell::Cell;
 use std::io::ErrorKind;
-use std::net::TcpStream;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::Control;
 use super::rendezvous::{Meeting, Met, Visit};
+use super::standby::{self, PATIENCE, Standby};
 use crate::error::{Result, ensure, error};
 use crate::wait::Deadline;
 
@@ -16,8 +16,10 @@ impl Control {
         state.lost[rank] || state.has_left(rank)
     }
 
-    fn check_wanted(&self) -> Result<()> {
-        drop(self.caught_up());
+    /// To a rank that comes late, survivors that have moved on look dead. Only their letter tells it so.
+    fn check_wanted(&self, standby: Option<&Standby>) -> Result<()> {
+        self.caught_up().lost[self.rank] |=
+            standby.is_some_and(|standby| standby.take_dismissal(&self.secret));
         ensure!(
             !self.is_gone(self.rank),
             PeerLost,
@@ -29,9 +31,9 @@ impl Control {
 
     /// Meets the ranks that are not lost and make this call too.
     pub fn meet_survivors(&self) -> Result<Met> {
-        const PATIENCE: Duration = Duration::from_millis(500);
-        self.check_wanted()?;
-        let Some(standby) = self.standby.lock().take() else {
+        let standby = self.standby.lock().take();
+        self.check_wanted(standby.as_ref())?;
+        let Some(standby) = standby else {
             ensure!(self.size() == 1, WrongState, "this group has been shrunk already; shrink its successor");
             return Met::alone();
         };
@@ -57,21 +59,20 @@ impl Control {
         let next_probe = vec![Cell::new(Instant::now() + PATIENCE); self.size()];
         let is_gone = |rank: usize| {
             if !self.is_gone(rank) && next_probe[rank].get() <= Instant::now() {
-                let probe = TcpStream::connect_timeout(&self.members[rank].standby, PATIENCE);
-                self.state.lock().lost[rank] |=
-                    probe.is_err_and(|cause| cause.kind() == ErrorKind::ConnectionRefused);
+                let is_closed = standby::is_closed(&self.members[rank]);
+                self.state.lock().lost[rank] |= is_closed;
                 next_probe[rank].set(Instant::now() + PATIENCE + self.timeout / 16);
             }
             rank < self.rank || self.is_gone(rank)
         };
-        let met = meeting(2).host(&standby, Some(&is_gone))?;
+        let met = meeting(2).host(&standby.listener, Some(&is_gone))?;
         // The others may have met without this rank meanwhile, and two groups must not go on.
-        self.check_wanted()?;
-        let left_out = (0..self.size()).filter(|&rank| met.members.iter().all(|member| member.rank != rank));
-        self.announce(
-            &error!(WrongState, "the group has been shrunk; use its successor"),
-            left_out.collect(),
-        );
-        Ok(met)
+        self.check_wanted(Some(&standby))?;
+        let is_left_out = |&rank: &usize| met.members.iter().all(|member| member.rank != rank);
+        let left_out: Vec<_> = (0..self.size()).filter(is_left_out).collect();
+        left_out.iter().for_each(|&rank| standby.dismiss(&self.members[rank], &self.secret));
+        self.announce(&error!(WrongState, "the group has been shrunk; use its successor"), left_out);
+        // Of two hosts that finish at once, at least one finds the other's letter here.
+        self.check_wanted(Some(&standby)).map(|()| met)
     }
 }

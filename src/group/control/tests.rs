@@ -89,12 +89,28 @@ fn a_rank_that_wakes_blames_nobody_and_forms_no_group() {
 }
 
 #[test]
+fn a_rank_that_comes_after_the_others_have_gone_on_forms_no_group() {
+    const SHORT: Duration = Duration::from_millis(100);
+    for late in 0..2 {
+        let ranks = two_ranks(SHORT);
+        // As when rank 0 of a larger group has died, and no news passes between the rest.
+        for rank in &ranks {
+            stop_listening(rank);
+            rank.state.lock().close();
+        }
+        assert_eq!(ranks[1 - late].meet_survivors().unwrap().members.len(), 1);
+        ranks[1 - late].close(false);
+        assert_given_up(ranks[late].meet_survivors());
+    }
+}
+
+#[test]
 fn a_rank_that_is_left_out_while_it_looks_for_the_others_forms_no_group() {
     let ranks = two_ranks(TIMEOUT);
     thread::scope(|scope| {
         let straggler = scope.spawn(|| ranks[1].meet_survivors());
         let standby = ranks[0].standby.lock().take().unwrap();
-        let visit = standby.accept().unwrap();
+        let visit = standby.listener.accept().unwrap();
         ranks[0].announce(&error!(WrongState, "shrunk"), vec![1]);
         drop((standby, visit));
         assert_given_up(straggler.join().unwrap());

@@ -115,7 +115,7 @@ impl Communicator {
     }
 
     pub fn run(&self, collective: &Collective, need: Need) -> Result<Fence> {
-        let Collective { operation, input, output } = collective;
+        let Collective { operation, input, output, .. } = collective;
         let (from, to, library) = (input.bytes.address(), output.bytes.address(), self.library);
         let dtype = type_code(input.dtype);
         // SAFETY: the sizes were checked, and the memory is marked as in use or is the caller's to keep.

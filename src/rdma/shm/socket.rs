@@ -1,44 +1,10 @@
 //! Unix packet sockets in the abstract namespace, which leave no file behind. None of them blocks.
 
-use std::cell::Cell;
-use std::collections::BTreeSet;
 use std::io;
-use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use crate::descriptor::adopt;
-
-type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
-
-/// A forked child closes these. Otherwise it would hide its parent's death from the peers.
-fn open_sockets() -> Descriptors {
-    static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
-    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn close_in_children() {
-    thread_local!(static FORKING: Cell<Option<Descriptors>> = const { Cell::new(None) });
-    extern "C" fn before() {
-        let _ = FORKING.try_with(|held| held.set(Some(open_sockets())));
-    }
-    extern "C" fn in_parent() {
-        let _ = FORKING.try_with(Cell::take);
-    }
-    extern "C" fn in_child() {
-        if let Ok(Some(mut open)) = FORKING.try_with(Cell::take) {
-            for &descriptor in &*ManuallyDrop::new(std::mem::take(&mut *open)) {
-                // SAFETY: the library refuses every call in the child, so their owners never run.
-                unsafe { libc::close(descriptor) };
-            }
-        }
-    }
-    static INSTALLED: Once = Once::new();
-    INSTALLED.call_once(|| {
-        // SAFETY: the library is never unloaded.
-        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
-    });
-}
+use crate::fork::Uninherited;
 
 fn checked(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
@@ -80,26 +46,25 @@ fn envelope(content: &mut libc::iovec, enclosure: Option<&mut Enclosure>) -> lib
     envelope
 }
 
-pub struct Socket(RawFd);
+pub struct Socket(Uninherited<OwnedFd>);
 
 impl Socket {
     const FLAGS: i32 = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
 
-    fn made_by(call: impl FnOnce() -> RawFd) -> io::Result<Self> {
-        close_in_children();
-        let mut open = open_sockets();
-        let descriptor = checked(call() as isize)? as RawFd;
-        open.insert(descriptor);
-        Ok(Self(descriptor))
+    /// # Safety
+    /// `call` gives a new descriptor, or -1.
+    unsafe fn made_by(call: impl FnOnce() -> RawFd) -> io::Result<Self> {
+        // SAFETY: as the caller promises.
+        Uninherited::made_by(|| unsafe { adopt(call()) }).map(Self)
     }
 
     fn named(
         name: &str,
         call: unsafe extern "C" fn(RawFd, *const libc::sockaddr, u32) -> i32,
     ) -> io::Result<Self> {
-        // SAFETY: it has no preconditions.
+        // SAFETY: the descriptor is new.
         let socket =
-            Self::made_by(|| unsafe { libc::socket(libc::AF_UNIX, libc::SOCK_SEQPACKET | Self::FLAGS, 0) })?;
+            unsafe { Self::made_by(|| libc::socket(libc::AF_UNIX, libc::SOCK_SEQPACKET | Self::FLAGS, 0)) }?;
         let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
         address.sun_path[1..=name.len()]
             .iter_mut()
@@ -107,14 +72,14 @@ impl Socket {
             .for_each(|(place, byte)| *place = byte as _);
         let length = size_of::<libc::sa_family_t>() + 1 + name.len();
         // SAFETY: the address is live and at least that long.
-        checked(unsafe { call(socket.0, (&raw const address).cast(), length as u32) } as isize)?;
+        checked(unsafe { call(socket.as_raw_fd(), (&raw const address).cast(), length as u32) } as isize)?;
         Ok(socket)
     }
 
     pub fn listen(name: &str) -> io::Result<Self> {
         let socket = Self::named(name, libc::bind)?;
         // SAFETY: the descriptor is ours.
-        checked(unsafe { libc::listen(socket.0, libc::SOMAXCONN) } as isize)?;
+        checked(unsafe { libc::listen(socket.as_raw_fd(), libc::SOMAXCONN) } as isize)?;
         Ok(socket)
     }
 
@@ -123,10 +88,9 @@ impl Socket {
     }
 
     pub fn accept(&self) -> io::Result<Self> {
-        // SAFETY: the descriptor is ours, and no address is asked for.
-        Self::made_by(|| unsafe {
-            libc::accept4(self.0, std::ptr::null_mut(), std::ptr::null_mut(), Self::FLAGS)
-        })
+        let none = std::ptr::null_mut();
+        // SAFETY: the descriptor is ours, no address is asked for, and the result is new.
+        unsafe { Self::made_by(|| libc::accept4(self.as_raw_fd(), none, none.cast(), Self::FLAGS)) }
     }
 
     /// Who made the other end, as the kernel says.
@@ -135,7 +99,13 @@ impl Socket {
             (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
         // SAFETY: the output is live and of that length.
         let result = unsafe {
-            libc::getsockopt(self.0, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
+            libc::getsockopt(
+                self.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &mut length,
+            )
         };
         checked(result as isize).map(|_| peer)
     }
@@ -145,7 +115,7 @@ impl Socket {
         let mut enclosure = file.map(|file| Enclosure::new(file.as_raw_fd()));
         let envelope = envelope(&mut content, enclosure.as_mut());
         // SAFETY: all that the envelope points at is live, and is only read.
-        checked(unsafe { libc::sendmsg(self.0, &envelope, libc::MSG_NOSIGNAL) }).map(drop)
+        checked(unsafe { libc::sendmsg(self.as_raw_fd(), &envelope, libc::MSG_NOSIGNAL) }).map(drop)
     }
 
     /// The next packet's length, which is 0 at the end, and whether it has a descriptor.
@@ -153,8 +123,9 @@ impl Socket {
         let mut nothing = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 };
         let mut envelope = envelope(&mut nothing, None);
         // SAFETY: the envelope has room for nothing.
-        let length =
-            checked(unsafe { libc::recvmsg(self.0, &mut envelope, libc::MSG_PEEK | libc::MSG_TRUNC) })?;
+        let length = checked(unsafe {
+            libc::recvmsg(self.as_raw_fd(), &mut envelope, libc::MSG_PEEK | libc::MSG_TRUNC)
+        })?;
         Ok((length, envelope.msg_flags & libc::MSG_CTRUNC != 0))
     }
 
@@ -164,7 +135,7 @@ impl Socket {
         let mut enclosure = Enclosure::new(-1);
         let mut envelope = envelope(&mut content, Some(&mut enclosure));
         // SAFETY: all that the envelope points at is live and of the lengths given.
-        checked(unsafe { libc::recvmsg(self.0, &mut envelope, libc::MSG_CMSG_CLOEXEC) })?;
+        checked(unsafe { libc::recvmsg(self.as_raw_fd(), &mut envelope, libc::MSG_CMSG_CLOEXEC) })?;
         // SAFETY: descriptors are the only control data that this socket takes, and the kernel has made it for us.
         Ok(unsafe { adopt(enclosure.descriptor) }.ok())
     }
@@ -172,21 +143,12 @@ impl Socket {
     /// Ends the connection for both sides, while the descriptor may still be in use.
     pub fn hang_up(&self) {
         // SAFETY: the descriptor is ours.
-        unsafe { libc::shutdown(self.0, libc::SHUT_RDWR) };
+        unsafe { libc::shutdown(self.as_raw_fd(), libc::SHUT_RDWR) };
     }
 }
 
 impl AsRawFd for Socket {
     fn as_raw_fd(&self) -> RawFd {
-        self.0
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        let mut open = open_sockets();
-        open.remove(&self.0);
-        // SAFETY: the descriptor is ours.
-        unsafe { libc::close(self.0) };
+        self.0.as_raw_fd()
     }
 }
