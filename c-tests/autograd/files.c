@@ -73,6 +73,17 @@ TENSOR_CASE(a_save_goes_through_a_link_to_a_file_that_is_not_there_yet) {
   HOLDS(load("a"), 4, 5);
 }
 
+TENSOR_CASE(a_save_to_the_descriptor_of_a_deleted_file_is_refused) {
+  char link[40];
+  tensor a = VECTOR(1);
+  FILE *deleted = fopen(path, "w");
+  CHECK(deleted && !unlink(path));
+  snprintf(link, sizeof link, "/proc/self/fd/%d", fileno(deleted));
+  gpurdma_archive_save(s, link, (const char *[]){"a"}, &a, 1, NULL);
+  REFUSED(IO, link);
+  CHECK(!fclose(deleted));
+}
+
 TENSOR_CASE(equal_contents_give_equal_files) {
   const char *words[] = {"e", "d", "c", "b", "a"};
   const gpurdma_archive_save_options options = {sizeof options, words, words, COUNT(words)};
@@ -100,10 +111,12 @@ TENSOR_CASE(a_file_that_is_cut_off_anywhere_is_refused) {
 }
 
 int main(int argc, char **argv) {
-  const test_case cases[] = {
-      CASE(names_views_and_metadata_come_back), CASE(a_failed_save_leaves_the_old_file_whole),
-      CASE(a_save_goes_through_a_link_to_a_file_that_is_not_there_yet), CASE(equal_contents_give_equal_files),
-      CASE(a_file_that_is_cut_off_anywhere_is_refused)};
+  const test_case cases[] = {CASE(names_views_and_metadata_come_back),
+                             CASE(a_failed_save_leaves_the_old_file_whole),
+                             CASE(a_save_goes_through_a_link_to_a_file_that_is_not_there_yet),
+                             CASE(a_save_to_the_descriptor_of_a_deleted_file_is_refused),
+                             CASE(equal_contents_give_equal_files),
+                             CASE(a_file_that_is_cut_off_anywhere_is_refused)};
   OK(gpurdma_context_destroy(context_or_skip()));
   CHECK(mkdtemp(folder));
   snprintf(path, sizeof path, "%s/tensors", folder);

@@ -48,6 +48,22 @@ TENSOR_CASE(an_intermediate_keeps_its_gradient_on_request) {
   REFUSED(WRONG_STATE, "intermediate");
 }
 
+/* The second leaf's earlier gradient has to be evaluated, which fails. Either leaf may come first. */
+TENSOR_CASE(a_failed_backward_adds_no_gradient) {
+  gpurdma_scope *failing;
+  OK(gpurdma_scope_create_unmanaged(context, &failing));
+  for (int pending = 0; pending < 2; pending++) {
+    tensor x[] = {leaf(VECTOR(1)), leaf(VECTOR(1))}, y = OP(add, x[0], x[1]);
+    backward(OP(mul, x[pending], x[pending]));
+    OK(gpurdma_fault_inject(GPURDMA_FAULT_ALLOCATION, 0, NULL));
+    FAILS(gpurdma_tensor_backward(failing, y, NULL, 0), OUT_OF_MEMORY, "injected");
+    backward(y);
+    HOLDS(OP(grad, x[pending]), 3);
+    HOLDS(OP(grad, x[!pending]), 1);
+  }
+  OK(gpurdma_scope_destroy(failing));
+}
+
 TENSOR_CASE(a_second_backward_needs_a_kept_graph) {
   tensor x = leaf(VECTOR(3)), y = OP(mul, x, x);
   OK(gpurdma_tensor_backward(s, y, NULL, GPURDMA_GRAD_KEEP_GRAPH));
@@ -149,6 +165,7 @@ int main(int argc, char **argv) {
                              CASE(shared_gradients_part_at_a_write),
                              CASE(no_gradient_is_computed_where_none_is_wanted),
                              CASE(an_intermediate_keeps_its_gradient_on_request),
+                             CASE(a_failed_backward_adds_no_gradient),
                              CASE(a_second_backward_needs_a_kept_graph),
                              CASE(detach_and_no_grad_mode_cut_the_history),
                              CASE(a_gradient_can_be_differentiated_again),

@@ -1,6 +1,7 @@
 // The C++ tensors: each wrapper reaches the right call, and handles, errors and callbacks behave as C++.
 #include <unistd.h>
 
+#include <atomic>
 #include <sstream>
 #include <thread>
 
@@ -242,6 +243,34 @@ static void no_grad_is_for_one_thread_and_one_context() {
   CHECK(!(w * 2).requires_grad() && w.to(other).requires_grad());
 }
 
+// The library's own thread-local values may be gone by then, as they are for a program's globals.
+static void both_work_while_a_thread_exits() {
+  struct Checks {
+    static void run() {
+      no_grad_is_for_one_thread_and_one_context();
+      a_chain_of_custom_ops_is_released_without_recursion();
+    }
+    ~Checks() { run(); }
+  };
+  std::thread([] {
+    thread_local Checks at_exit;
+    at_exit.run();
+  }).join();
+}
+
+static void a_stream_waits_for_another_past_the_time_out() {
+  auto options = sized<gpurdma_context_options>();
+  options.timeout_ms = 20;
+  Context context(options);
+  Stream first(context), second(context);
+  std::atomic<int> stage{0};
+  first.launch_host([&] { usleep(100000), stage = 1; });
+  second.wait_for(first);
+  second.launch_host([&] { stage = stage * 2; });
+  second.synchronize(Timeout(60000));
+  CHECK(stage == 2);
+}
+
 static void extreme_values() {
   Context context;
   auto halves = full(context, 70000, 0.5, GPURDMA_F16);
@@ -286,6 +315,8 @@ int main(int argc, char **argv) {
                              CASE(a_custom_ops_result_keeps_its_value),
                              CASE(a_chain_of_custom_ops_is_released_without_recursion),
                              CASE(no_grad_is_for_one_thread_and_one_context),
+                             CASE(both_work_while_a_thread_exits),
+                             CASE(a_stream_waits_for_another_past_the_time_out),
                              CASE(extreme_values),
                              CASE(beside_the_c_api)};
   return run_cases(cases, COUNT(cases), argc, argv);

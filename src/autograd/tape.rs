@@ -41,7 +41,10 @@ pub trait RowTable: Send + Sync {
 
 /// Whoever accumulates a gradient.
 pub trait Sink: Send + Sync {
-    fn receive(&self, gradient: Arc<Node>) -> Result<()>;
+    /// What it has so far, plus `gradient`. Nothing changes yet, so that a pass can fail as a whole.
+    fn total_with(&self, gradient: Arc<Node>) -> Result<Arc<Node>>;
+
+    fn keep(&self, total: Arc<Node>);
 }
 
 #[derive(Clone)]

@@ -102,6 +102,8 @@ impl Pool {
                 "cannot allocate {bytes} bytes on {device}: {in_use} are in use under a limit of {limit}"
             );
         }
+        // Counted before the lock is let go, so that other threads see it.
+        state.usage.in_use += capacity;
         let blocks = &mut state.classes[class];
         let block =
             match blocks.iter_mut().rposition(|block| block.hazards.is_free_for(Access::Write, stream)) {
@@ -112,14 +114,14 @@ impl Pool {
                 }
                 None => {
                     drop(state);
-                    let block = self.allocate_or_make_room(device, capacity)?;
+                    let block = self.allocate_or_make_room(device, capacity);
                     state = self.state.lock();
+                    let block = block.inspect_err(|_| state.usage.in_use -= capacity)?;
                     state.usage.allocations += 1;
                     block
                 }
             };
-        state.usage.in_use += capacity;
-        state.usage.peak_in_use = state.usage.peak_in_use.max(state.usage.in_use);
+        state.usage.peak_in_use = state.usage.peak_in_use.max(in_use + capacity);
         Ok(block)
     }
 
@@ -173,7 +175,7 @@ impl Pool {
         }
         self.trim_to(device, 0);
         self.allocate(device, capacity).map_err(|cause| {
-            let in_use = self.usage().in_use;
+            let in_use = self.usage().in_use - capacity;
             cause.context(format_args!(
                 "cannot allocate {capacity} bytes for {device}, with {in_use} in use by gpurdma"
             ))

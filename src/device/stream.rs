@@ -204,7 +204,7 @@ impl Stream {
             })
             .transpose();
         let work = Mark { stream: Arc::clone(self), ticket, fence: fence.clone().unwrap_or(None) };
-        // A CPU stream runs on after a wait that timed out.
+        // A CPU stream runs on after a wait that failed.
         let awaited = if self.device.gpu().is_some() { &others[..] } else { &[] };
         uses.for_each(|(storage, access)| storage.hazards.lock().record(access, &work, awaited));
         launched.and(fence).map(|_| work)
@@ -325,9 +325,7 @@ impl Stream {
             (Backend::Cuda { stream, .. }, Fence::Cuda(event)) => stream.wait_for(event),
             (Backend::Cuda { .. }, Fence::Cpu(..)) => fence.wait(&self.deadline()),
             // SAFETY: a wait touches no memory.
-            (Backend::Cpu(queue), _) => unsafe {
-                queue.submit_plain(PlainJob::Wait(fence.clone(), self.timeout))
-            },
+            (Backend::Cpu(queue), _) => unsafe { queue.submit_plain(PlainJob::Wait(fence.clone())) },
         }
     }
 

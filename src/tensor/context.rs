@@ -1,9 +1,9 @@
 //! A device, a stream, the no-grad mode, and the work that has been promised but not started.
 
-use std::cell::RefCell;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use super::evaluate::Engine;
@@ -27,16 +27,19 @@ pub(super) struct Agenda {
     pub expected: SmallVec<[Weak<Base>; 8]>,
 }
 
-thread_local! {
-    /// The contexts that are in no-grad mode on this thread.
-    static WITHOUT_GRAD: RefCell<Vec<Weak<Context>>> = const { RefCell::new(Vec::new()) };
+/// Never used again for another thread. It needs no destructor, so it works while the thread exits too.
+fn thread_number() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    thread_local!(static OWN: u64 = NEXT.fetch_add(1, Relaxed));
+    OWN.with(|&own| own)
 }
 
 pub struct Context {
     stream: Arc<Stream>,
     /// Why this device was picked.
     pub reason: String,
-    /// Spares most contexts the look at [`WITHOUT_GRAD`].
+    threads_without_grad: Latch<FxHashSet<u64>>,
+    /// Spares most contexts that lock.
     has_been_without_grad: AtomicBool,
     pub(super) engine: &'static Engine,
     pub(super) agenda: Latch<Agenda>,
@@ -49,6 +52,7 @@ impl Context {
         Arc::new(Self {
             stream,
             reason,
+            threads_without_grad: Latch::default(),
             has_been_without_grad: AtomicBool::new(false),
             engine,
             agenda: Latch::default(),
@@ -64,22 +68,15 @@ impl Context {
     }
 
     pub fn grad_enabled(&self) -> bool {
-        let is_listed =
-            |all: &RefCell<Vec<Weak<Self>>>| all.borrow().iter().any(|own| std::ptr::eq(own.as_ptr(), self));
-        !(self.has_been_without_grad.load(Relaxed) && WITHOUT_GRAD.try_with(is_listed).unwrap_or(false))
+        !(self.has_been_without_grad.load(Relaxed)
+            && self.threads_without_grad.lock().contains(&thread_number()))
     }
 
     /// For the calling thread. Returns the earlier mode.
-    pub fn set_grad_enabled(self: &Arc<Self>, enabled: bool) -> bool {
-        let earlier = self.grad_enabled();
+    pub fn set_grad_enabled(&self, enabled: bool) -> bool {
         self.has_been_without_grad.fetch_or(!enabled, Relaxed);
-        // It fails only while the thread is exiting.
-        let _ = WITHOUT_GRAD.try_with(|all| {
-            let mut all = all.borrow_mut();
-            all.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(self));
-            all.extend((!enabled).then(|| Arc::downgrade(self)));
-        });
-        earlier
+        let mut threads = self.threads_without_grad.lock();
+        if enabled { !threads.remove(&thread_number()) } else { threads.insert(thread_number()) }
     }
 
     pub(super) fn expect(&self, base: &Arc<Base>) {

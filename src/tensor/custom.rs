@@ -1,6 +1,7 @@
 //! Ops that the graph cannot see into: the program's own kernels, and collectives.
 
 use std::cell::RefCell;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::{Context, Tensor};
@@ -40,8 +41,10 @@ impl Drop for Rule {
     /// An op may hold the tensor of the op before it. The outermost drop works through such a chain,
     /// which would overflow the stack by recursion.
     fn drop(&mut self) {
-        thread_local!(static WAITING: RefCell<Option<Vec<Box<dyn CustomOp>>>> = const { RefCell::new(None) });
-        let _ = WAITING.try_with(|waiting| {
+        type Waiting = RefCell<Option<Vec<Box<dyn CustomOp>>>>;
+        // It is empty between drops, and with a destructor it would be gone before a program's globals.
+        thread_local!(static WAITING: ManuallyDrop<Waiting> = const { ManuallyDrop::new(RefCell::new(None)) });
+        WAITING.with(|waiting| {
             if let Some(ops) = &mut *waiting.borrow_mut() {
                 return ops.extend(self.op.take());
             }

@@ -9,24 +9,21 @@ use crate::error::{Result, ensure, error};
 use crate::graph::{Node, Number, Primitive};
 
 impl Sink for Tensor {
-    fn receive(&self, gradient: Arc<Node>) -> Result<()> {
-        let earlier = self.notes.lock().gradient.clone();
-        let total = match earlier {
-            None => gradient,
-            Some(earlier) => {
-                // Left lazy, the sum would hold on to the inputs of every pass since it was zeroed.
-                let earlier = earlier.node(self.context())?;
-                if earlier.needs_work() {
-                    self.context().evaluate_nodes(smallvec::smallvec![Arc::clone(&earlier)], true)?;
-                }
-                Node::apply(Primitive::Add, &[&earlier, &gradient], self.dtype())
-            }
-        };
+    fn total_with(&self, gradient: Arc<Node>) -> Result<Arc<Node>> {
+        let Some(earlier) = self.notes.lock().gradient.clone() else { return Ok(gradient) };
+        // Left lazy, the sum would hold on to the inputs of every pass since it was zeroed.
+        let earlier = earlier.node(self.context())?;
+        if earlier.needs_work() {
+            self.context().evaluate_nodes(smallvec::smallvec![Arc::clone(&earlier)], true)?;
+        }
+        Ok(Node::apply(Primitive::Add, &[&earlier, &gradient], self.dtype()))
+    }
+
+    fn keep(&self, total: Arc<Node>) {
         let total = Base::value(total);
         self.context().expect(&total);
         let replaced = self.notes.lock().gradient.replace(total);
         drop(replaced);
-        Ok(())
     }
 }
 
@@ -128,7 +125,11 @@ impl Tensor {
         if self.shape().count() == 1 {
             context.expect(&self.base);
         }
-        gradients.sinks().try_for_each(|(sink, gradient)| sink.receive(Arc::clone(gradient)))?;
+        let mut totals = smallvec::SmallVec::<[_; 8]>::new();
+        for (sink, gradient) in gradients.sinks() {
+            totals.push(sink.total_with(Arc::clone(gradient))?);
+        }
+        gradients.sinks().zip(totals).for_each(|((sink, _), total)| sink.keep(total));
         gradients.finish();
         Ok(())
     }

@@ -18,9 +18,17 @@ enum Job {
 }
 
 pub(in crate::device) enum PlainJob {
-    Copy { from: usize, to: usize, len: usize },
-    Zero { address: usize, len: usize },
-    Wait(Fence, Duration),
+    Copy {
+        from: usize,
+        to: usize,
+        len: usize,
+    },
+    Zero {
+        address: usize,
+        len: usize,
+    },
+    /// It has no limit, as on a GPU: giving up would let later jobs run early. Callers' waits have their own.
+    Wait(Fence),
 }
 
 impl PlainJob {
@@ -35,7 +43,7 @@ impl PlainJob {
             match self {
                 Self::Copy { from, to, len } => (to as *mut u8).copy_from_nonoverlapping(from as _, len),
                 Self::Zero { address, len } => (address as *mut u8).write_bytes(0, len),
-                Self::Wait(fence, timeout) => return fence.wait(&Deadline::after(timeout)),
+                Self::Wait(fence) => return fence.wait(&Deadline::after(Duration::MAX)),
             }
         }
         Ok(())
