@@ -3213,6 +3213,7 @@ gpurdma_status gpurdma_pool_trim(struct gpurdma_context *context, gpurdma_pool p
  * Caps the bytes that a pool keeps for reuse, and trims it to that, which blocks as gpurdma_pool_trim() does.
  *
  * The default is half the device's memory, and for pinned memory an eighth of the host's, at most 4 GiB.
+ * A block that is freed while work still uses it can exceed the cap, until a later free or trim.
  *
  * Errors: INVALID_HANDLE, INVALID_ARGUMENT.
  */
@@ -5019,7 +5020,8 @@ gpurdma_status gpurdma_group_join(const struct gpurdma_group_options *options, s
  * Makes a new group of the ranks that are not lost, in their order and on the same context.
  *
  * All of them call it, and it blocks until they have; ranks that have not after twice the time-out are
- * left out. The old group is of no use afterwards. The caller destroys both.
+ * left out, as are those that fail meanwhile. The old group is of no use afterwards, even if the call fails.
+ * The caller destroys both.
  *
  * Errors: PEER_LOST if the others have given up on this rank; WRONG_STATE the second time;
  * UNSUPPORTED on the MPI engine; and those of gpurdma_group_join().

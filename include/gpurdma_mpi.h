@@ -83,6 +83,8 @@ static inline void gpurdma_mpi_release_(void *communicator, bool is_quiet) {
  * Below MPI_THREAD_MULTIPLE that engine calls MPI only inside the program's calls on the group: collectives
  * always block, and transfers advance only in such calls.
  *
+ * As in any MPI collective, the wait for a rank that never makes the call has no time-out.
+ *
  * Errors: those of gpurdma_group_create().
  */
 static inline gpurdma_status gpurdma_group_from_mpi(MPI_Comm communicator,

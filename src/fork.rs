@@ -6,7 +6,7 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::descriptor::past_standard;
 
@@ -43,12 +43,14 @@ const NOTHING: Belongings = Belongings { sockets: BTreeSet::new(), blocks: BTree
 /// A fork waits for this lock.
 fn belongings() -> MutexGuard<'static, Belongings> {
     static ALL: Mutex<Belongings> = Mutex::new(NOTHING);
+    ALL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Call it at load. Earlier handlers prepare last, so a fork takes the program's own locks before ours.
+pub fn install_handlers() {
     thread_local!(static FORKING: Cell<Option<MutexGuard<'static, Belongings>>> = const { Cell::new(None) });
-    fn lock() -> MutexGuard<'static, Belongings> {
-        ALL.lock().unwrap_or_else(PoisonError::into_inner)
-    }
     extern "C" fn before() {
-        let _ = FORKING.try_with(|held| held.set(Some(lock())));
+        let _ = FORKING.try_with(|held| held.set(Some(belongings())));
     }
     extern "C" fn in_parent() {
         let _ = FORKING.try_with(Cell::take);
@@ -58,12 +60,8 @@ fn belongings() -> MutexGuard<'static, Belongings> {
             ManuallyDrop::new(std::mem::replace(&mut *all, NOTHING)).renounce();
         }
     }
-    static INSTALLED: Once = Once::new();
-    INSTALLED.call_once(|| {
-        // SAFETY: the library is never unloaded.
-        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
-    });
-    lock()
+    // SAFETY: the library is never unloaded.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
 }
 
 /// Keeps a child's writes to the block from its parent.

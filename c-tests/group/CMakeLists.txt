@@ -27,6 +27,7 @@ set(clashes late_rank mismatches closing_right_after_the_last_collective rank_th
 gpurdma_test(group-failures test-group-failures ARGS ${losses} ${clashes} stopped_rank_that_wakes faults_while_joining ON cpu)
 gpurdma_test(group-hidden-losses test-group-failures
   ARGS no_second_group_without_rank_0 killed_rank_that_has_forked killed_after_rank_0_has_left ON cpu)
+gpurdma_test(group-shrinking test-group-failures ARGS mishaps_while_shrinking ON cpu TIMEOUT 600)
 # In two parts, since each takes minutes under compute-sanitizer.
 gpurdma_test(group-failures test-group-failures ARGS ${losses} ON cuda TIMEOUT 600)
 gpurdma_test(group-clashes test-group-failures ARGS ${clashes} ON cuda TIMEOUT 600)

@@ -168,6 +168,48 @@ static void no_second_group_without_rank_0(void) {
   run_processes(4, 1, come_too_late);
 }
 
+/* When each rank calls shrink and when it is struck, in hundredths of the time-out. */
+static const struct {
+  int calls[4], struck[4], signal;
+  uint32_t left_out;
+} mishaps[] = {
+    {{260, 0, 80, 80}, {0}, 0, 1},        /* the lowest comes after only one has given up on it */
+    {{0, 0, 0, 80}, {40}, SIGKILL, 1},    /* the host dies with guests waiting */
+    {{0, 0, 0, 80}, {40}, SIGSTOP, 1},    /* or stops */
+    {{0, 0, 0, 80}, {0, 40}, SIGSTOP, 2}, /* a guest stops */
+};
+static size_t mishap;
+
+static void shrink_through_a_mishap(void) {
+  join(timeout_ms());
+  OK(gpurdma_group_barrier(group, NULL));
+  pthread_t thread;
+  uintptr_t struck_us = mishaps[mishap].struck[rank] * timeout_ms() * 10;
+  if (struck_us) CHECK(!pthread_create(&thread, NULL, strike_later, (void *)struck_us));
+  usleep(mishaps[mishap].calls[rank] * timeout_ms() * 10);
+  gpurdma_group *survivors;
+  gpurdma_status status = gpurdma_group_shrink(group, &survivors);
+  if (mishaps[mishap].left_out >> rank & 1) {
+    FAILS(status, PEER_LOST, "have given up on rank");
+  } else {
+    uint32_t former;
+    OK(status);
+    CHECK(gpurdma_group_check(group) != GPURDMA_OK);
+    OK(gpurdma_group_former_rank(survivors, describe(survivors).rank, &former));
+    CHECK(describe(survivors).size == 3 && former == rank);
+    OK(gpurdma_group_barrier(survivors, NULL));
+    OK(gpurdma_group_destroy(survivors));
+  }
+  leave();
+}
+
+static void mishaps_while_shrinking(void) {
+  for (mishap = 0; mishap < COUNT(mishaps); mishap++) {
+    victims_signal = mishaps[mishap].signal;
+    run_processes(4, victims_signal ? mishaps[mishap].left_out : 0, shrink_through_a_mishap);
+  }
+}
+
 /* As a data loader's worker does. */
 static void die_before_a_forked_child(void) {
   join(timeout_ms());
@@ -341,6 +383,7 @@ int main(int argc, char **argv) {
                              CASE(stopped_rank_that_wakes),
                              CASE(two_killed_at_once),
                              CASE(no_second_group_without_rank_0),
+                             CASE(mishaps_while_shrinking),
                              CASE(killed_rank_that_has_forked),
                              CASE(killed_after_rank_0_has_left),
                              CASE(killed_with_requests_open),

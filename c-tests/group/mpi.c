@@ -90,6 +90,13 @@ int main(int argc, char **argv) {
   MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);
   MPI_Comm_size(MPI_COMM_WORLD, &world_size);
   FAILS(gpurdma_group_from_mpi(MPI_COMM_NULL, NULL, &group), INVALID_ARGUMENT, "null");
+  gpurdma_group_options refused = {.struct_size = sizeof refused, .engine = world_rank == 1 ? 99 : 0};
+  gpurdma_status status = gpurdma_group_from_mpi(MPI_COMM_WORLD, &refused, &group);
+  if (world_rank == 1) FAILS(status, INVALID_ARGUMENT, "99");
+  if (world_rank != 1) FAILS(status, PEER_LOST, "rank 1 cannot join");
+  OK(gpurdma_group_from_mpi(MPI_COMM_SELF, NULL, &group));
+  CHECK(describe(group).local_rank == 0 && describe(group).local_size == 1);
+  OK(gpurdma_group_destroy(group));
   for (int ranks = world_size; ranks > 0; ranks--) {
     MPI_Comm_split(MPI_COMM_WORLD, world_rank < ranks ? 0 : MPI_UNDEFINED, world_rank, &communicator);
     if (communicator != MPI_COMM_NULL) {

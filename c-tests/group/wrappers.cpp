@@ -1,9 +1,16 @@
 // gpurdma.hpp's groups, as three ranks of scripts/ranks.
 #include <gpurdma.hpp>
 
-#include "check.h"
+#include "check.hpp"
 
 using namespace gpurdma;
+
+COMPILES(sends_in_the_background, std::declval<Group>().send_async(0, 0, value));
+COMPILES(sends_a_temporary, std::declval<Group>().send(0, 0, std::move(value)));
+COMPILES(sends_a_temporary_in_the_background, std::declval<Group>().send_async(0, 0, std::move(value)));
+static_assert(sends_in_the_background<std::vector<float>> && sends_a_temporary<std::vector<float>>);
+static_assert(!sends_a_temporary_in_the_background<std::vector<float>> &&
+              sends_a_temporary_in_the_background<Tensor>);
 using Floats = std::vector<float>;
 
 template <class Call>

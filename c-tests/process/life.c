@@ -151,6 +151,43 @@ static void a_forked_childs_writes_are_its_own(void) {
   OK(gpurdma_context_destroy(context));
 }
 
+static pthread_mutex_t own_lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool is_locked, is_forking;
+
+static void lock_for_fork(void) {
+  is_forking = true;
+  pthread_mutex_lock(&own_lock);
+}
+
+static void unlock_after_fork(void) { pthread_mutex_unlock(&own_lock); }
+
+static void *allocate_under_the_lock(void *s) {
+  pthread_mutex_lock(&own_lock);
+  is_locked = true;
+  EVENTUALLY(is_forking, 60000);
+  CHECK(gpurdma_op_empty(s, GPURDMA_U8, GPURDMA_DIMS(BYTES)));
+  pthread_mutex_unlock(&own_lock);
+  return NULL;
+}
+
+static void a_fork_takes_the_programs_lock_before_ours(void) {
+  pid_t child = fork();
+  if (child) return expect_exit(child, 42);
+  alarm(30);
+  setenv("GPURDMA_DEVICE", "cpu", 1);
+  CHECK(!pthread_atfork(lock_for_fork, unlock_after_fork, unlock_after_fork));
+  gpurdma_scope *s;
+  pthread_t thread;
+  OK(gpurdma_scope_create(context_or_skip(), &s));
+  CHECK(gpurdma_op_empty(s, GPURDMA_U8, GPURDMA_DIMS(BYTES)));
+  CHECK(!pthread_create(&thread, NULL, allocate_under_the_lock, s));
+  EVENTUALLY(is_locked, 60000);
+  if (!(child = fork_beside_threads())) _exit(42);
+  expect_exit(child, 42);
+  CHECK(!pthread_join(thread, NULL));
+  exit(42);
+}
+
 static atomic_bool has_returned;
 
 static void *wait_for_an_event(void *nic) {
@@ -248,6 +285,7 @@ static void a_file_size_limit_is_an_error_and_no_signal(void) {
 int main(int argc, char **argv) {
   const test_case cases[] = {CASE(exit_with_work_in_flight),
                              CASE(closed_standard_streams_stay_closed),
+                             CASE(a_fork_takes_the_programs_lock_before_ours),
                              CASE(no_signal_handler_is_installed),
                              CASE(a_forked_childs_writes_are_its_own),
                              CASE(a_thread_is_cancelled_only_after_its_wait),

@@ -31,6 +31,15 @@ class Input {
   gpurdma_payload raw_{};
 };
 
+/// An Input that is read after the call has returned, and so cannot be a temporary vector.
+class LastingInput : public Input {
+ public:
+  using Input::Input;
+  LastingInput(const Input &input) : Input(input) {}
+  template <class T>
+  LastingInput(const std::vector<T> &&) = delete;
+};
+
 /// The elements that an operation may write.
 class Output : public Input {
  public:
@@ -84,6 +93,7 @@ class Group : public Handle<gpurdma_group, gpurdma_group_destroy> {
   static Group join(const gpurdma_group_options &options = sized<gpurdma_group_options>()) {
     return Group(detail::get<gpurdma_group *>(gpurdma_group_join, &options));
   }
+  /// The callbacks are C functions: they return a code, and must not throw.
   static Group create(const gpurdma_bootstrap &bootstrap,
                       const gpurdma_group_options &options = sized<gpurdma_group_options>()) {
     return Group(detail::get<gpurdma_group *>(gpurdma_group_create, &bootstrap, &options));
@@ -131,19 +141,19 @@ class Group : public Handle<gpurdma_group, gpurdma_group_destroy> {
   Request all_reduce_async(gpurdma_reduction reduction, Output in_place) const {
     return detail::start(gpurdma_group_all_reduce, get(), reduction, in_place.get(), nullptr);
   }
-  Request all_reduce_async(gpurdma_reduction reduction, Input input, Output output) const {
+  Request all_reduce_async(gpurdma_reduction reduction, LastingInput input, Output output) const {
     return detail::start(gpurdma_group_all_reduce, get(), reduction, input.get(), output.get());
   }
-  Request reduce_scatter_async(gpurdma_reduction reduction, Input input, Output output) const {
+  Request reduce_scatter_async(gpurdma_reduction reduction, LastingInput input, Output output) const {
     return detail::start(gpurdma_group_reduce_scatter, get(), reduction, input.get(), output.get());
   }
-  Request all_gather_async(Input input, Output output) const {
+  Request all_gather_async(LastingInput input, Output output) const {
     return detail::start(gpurdma_group_all_gather, get(), input.get(), output.get());
   }
   Request broadcast_async(uint32_t root, Output payload) const {
     return detail::start(gpurdma_group_broadcast, get(), root, payload.get());
   }
-  Request send_async(uint32_t peer, uint64_t tag, Input input) const {
+  Request send_async(uint32_t peer, uint64_t tag, LastingInput input) const {
     return detail::start(gpurdma_group_send, get(), peer, tag, input.get());
   }
   Request receive_async(uint32_t peer, uint64_t tag, Output output) const {
@@ -198,7 +208,7 @@ class Window : public Handle<gpurdma_window, gpurdma_window_destroy> {
   void put(uint32_t peer, size_t offset, Input input, Notification notification = {}) const {
     put_async(peer, offset, input, notification).wait();
   }
-  Request put_async(uint32_t peer, size_t offset, Input input, Notification notification = {}) const {
+  Request put_async(uint32_t peer, size_t offset, LastingInput input, Notification notification = {}) const {
     return detail::start(gpurdma_window_put, get(), peer, offset, input.get(),
                          notification ? &*notification : nullptr);
   }

@@ -27,6 +27,7 @@ extern "C" fn on_load() {
     }
     // SAFETY: the handler only touches atomics, and the library is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    crate::fork::install_handlers();
     if !cfg!(test) {
         // The hook belongs to this library's own copy of std. The default one prints.
         std::panic::set_hook(Box::new(|panic| log::error!("{panic}")));

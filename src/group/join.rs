@@ -14,7 +14,7 @@ use super::control::{Control, Secret};
 use super::launcher::{self, Launch};
 use super::{Engine, Group, Messenger, engine};
 use crate::device::{Device, DeviceKind, Stream, cuda};
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Result, Status, bail, ensure, error};
 use crate::fork::Uninherited;
 use crate::settings;
 use crate::tensor::Context;
@@ -87,8 +87,15 @@ impl Bootstrap<'_> {
         }
     }
 
-    fn meet(&self, options: &Options) -> Result<Met> {
-        let hosts = self.all_gather(&rendezvous::host_id()?)?;
+    /// A rank that cannot join still takes part in the first all-gather, where the others would wait for it.
+    fn meet(&self, options: &Result<Options>) -> Result<Met> {
+        let own =
+            options.as_ref().map_err(Clone::clone).and_then(|options| Ok((options, rendezvous::host_id()?)));
+        let hosts = self.all_gather(&own.as_ref().ok().map(|&(_, host)| host));
+        let ((options, _), hosts) = (own?, hosts?);
+        if let Some(rank) = hosts.iter().position(Option::is_none) {
+            bail!(PeerLost, "rank {rank} cannot join; its own error says why");
+        }
         let invite = || {
             let listener = Self::listen(options, hosts.iter().all(|&host| host == hosts[0]))?;
             let address = listener
@@ -153,7 +160,7 @@ impl Group {
         Self::form(met, options, launch.launcher, launch.local_rank, None)
     }
 
-    pub fn bootstrap(options: Options, bootstrap: Bootstrap) -> Result<Self> {
+    pub fn bootstrap(options: Result<Options>, bootstrap: Bootstrap) -> Result<Self> {
         launcher::check_place(bootstrap.rank, "rank", bootstrap.size, "size")?;
         let met = if bootstrap.size == 1 { Met::alone() } else { bootstrap.meet(&options) }?;
         // A communicator may hold only some of a host's processes, each of which keeps its GPU.
@@ -161,7 +168,7 @@ impl Group {
             .ok()
             .filter(|launch| launch.size > 1)
             .and_then(|launch| launch.local_rank);
-        Self::form(met, options, "all-gather", local_rank, bootstrap.messenger)
+        Self::form(met, options?, "all-gather", local_rank, bootstrap.messenger)
     }
 
     /// A new group of the ranks that are not lost and make this call too, on the same context.
@@ -171,32 +178,63 @@ impl Group {
             Unsupported,
             "MPI cannot go on without a rank; make a group from a new communicator"
         );
-        let met = self.mesh.control.meet_survivors()?;
-        self.mesh.wake();
-        Self::form(
-            met,
+        let (old, options) = (
+            &self.mesh.control,
             Options { context: Some(Arc::clone(&self.context)), ..self.options.clone() },
-            self.launcher,
-            None,
-            None,
-        )
+        );
+        let mut control = Control::start(old.meet_survivors()?, options.timeout)?;
+        self.mesh.wake();
+        // Only a group that a host of `old` has gathered is known to have no rival.
+        let mut is_settled = true;
+        loop {
+            let met = match Self::assemble(&control, options.clone(), self.launcher, None, None) {
+                Ok(group) if is_settled => return Ok(group),
+                Ok(group) => {
+                    let former: Vec<_> = control.members.iter().map(|member| member.rank).collect();
+                    return old.settle(&former).map(|()| group);
+                }
+                // Another rank has gone meanwhile.
+                Err(cause) if cause.status() == Status::PeerLost => {
+                    let is_smaller = |met: &Met| met.members.len() < control.size();
+                    control.meet_survivors().ok().filter(is_smaller).ok_or(cause)
+                }
+                Err(cause) => Err(cause),
+            };
+            control.close(false);
+            let mut met = met?;
+            met.members.iter_mut().for_each(|member| member.rank = control.members[member.rank].rank);
+            (control, is_settled) = (Control::start(met, options.timeout)?, false);
+        }
     }
 
     fn form(
         met: Met,
         options: Options,
         launcher: &'static str,
-        local_rank: Option<usize>,
+        gpu_rank: Option<usize>,
         messenger: Option<Arc<dyn Messenger>>,
     ) -> Result<Self> {
         let control = Control::start(met, options.timeout)?;
+        Self::assemble(&control, options, launcher, gpu_rank, messenger).inspect_err(|_| control.close(false))
+    }
+
+    /// `gpu_rank` is the launcher's local rank, which also counts processes outside the group.
+    fn assemble(
+        control: &Arc<Control>,
+        options: Options,
+        launcher: &'static str,
+        gpu_rank: Option<usize>,
+        messenger: Option<Arc<dyn Messenger>>,
+    ) -> Result<Self> {
         let assemble = || {
             let neighbours = |below: usize| (0..below).filter(|&rank| control.shares_host(rank)).count();
-            let (local_rank, local_size) =
-                (local_rank.unwrap_or(neighbours(control.rank)), neighbours(control.size()));
-            let context = options.context.clone().map_or_else(|| make_context(&options, local_rank), Ok)?;
+            let (local_rank, local_size) = (neighbours(control.rank), neighbours(control.size()));
+            let context = options
+                .context
+                .clone()
+                .map_or_else(|| make_context(&options, gpu_rank.unwrap_or(local_rank)), Ok)?;
             let workspace = Arc::new(Mutex::new(Workspace::new(context.device())?));
-            let (mesh, choice) = engine::connect(&control, context.device(), options.engine, messenger)?;
+            let (mesh, choice) = engine::connect(control, context.device(), options.engine, messenger)?;
             let jobs = choice
                 .allows_threads
                 .then(|| Stream::new(Device::cpu(), context.stream().timeout()))
@@ -229,7 +267,7 @@ impl Group {
                 progress,
             })
         };
-        assemble().map_err(|cause| control.fail_set_up(cause)).inspect_err(|_| control.close(false))
+        assemble().map_err(|cause| control.fail_set_up(cause))
     }
 }
 

@@ -167,7 +167,7 @@ pub unsafe extern "C" fn gpurdma_group_create(
             let callbacks = (!given.messenger.is_null())
                 .then(|| args::options(given.messenger).map(|messenger| Callbacks(messenger, true.into())))
                 .transpose()?;
-            (given, callbacks, parse_options(options)?)
+            (given, callbacks, parse_options(options))
         };
         if let Some(Callbacks(messenger, _)) = &callbacks {
             args::flags(messenger.flags, GPURDMA_MESSENGER_ANY_THREAD, "the messenger's flags")?;

@@ -115,7 +115,8 @@ pub unsafe extern "C" fn gpurdma_group_join(
 /// Makes a new group of the ranks that are not lost, in their order and on the same context.
 ///
 /// All of them call it, and it blocks until they have; ranks that have not after twice the time-out are
-/// left out. The old group is of no use afterwards. The caller destroys both.
+/// left out, as are those that fail meanwhile. The old group is of no use afterwards, even if the call fails.
+/// The caller destroys both.
 ///
 /// Errors: PEER_LOST if the others have given up on this rank; WRONG_STATE the second time;
 /// UNSUPPORTED on the MPI engine; and those of gpurdma_group_join().

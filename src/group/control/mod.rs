@@ -13,6 +13,7 @@ mod survivors;
 #[cfg(test)]
 mod tests;
 
+use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -26,11 +27,12 @@ use serde::de::DeserializeOwned;
 pub use message::{Member, Secret, VERSION, name_ranks};
 use message::{Message, Verdict};
 use rendezvous::Met;
-use standby::Standby;
+use standby::Letterbox;
 use state::State;
 
 use crate::descriptor::Bell;
 use crate::error::{Error, Result, Status, error};
+use crate::fork::Uninherited;
 use crate::wait::{self, Deadline};
 
 /// What a wait depends on.
@@ -62,7 +64,8 @@ pub struct Control {
     pub members: Vec<Member>,
     pub timeout: Duration,
     secret: Secret,
-    standby: Mutex<Option<Standby>>,
+    standby: Mutex<Option<Uninherited<TcpListener>>>,
+    letterbox: Option<Letterbox>,
     state: Mutex<State>,
     changed: Condvar,
     /// Whether a rank has failed or left: the only thing that the fast path reads.
@@ -80,13 +83,15 @@ impl Control {
     pub fn start(met: Met, timeout: Duration) -> Result<Arc<Self>> {
         let bell = (met.members.len() > 1).then(Bell::new).transpose()?.map(Arc::new);
         let beat = (timeout / 16).clamp(Duration::from_millis(10), Duration::from_secs(1));
+        let (standby, letterbox) = met.standby.map(|ports| (ports.listener, ports.letterbox)).unzip();
         let control = Arc::new(Self {
             rank: met.rank,
             state: Mutex::new(State::new(met.rank, met.links, &met.members, beat)),
             members: met.members,
             timeout,
             secret: met.secret,
-            standby: Mutex::new(met.standby),
+            standby: Mutex::new(standby),
+            letterbox,
             changed: Condvar::new(),
             troubled: AtomicBool::new(false),
             calls: AtomicU64::new(0),

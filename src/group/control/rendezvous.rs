@@ -51,6 +51,15 @@ pub struct Meeting<'a> {
     pub deadline: Deadline,
 }
 
+/// Lets a rendezvous go on without some ranks.
+pub trait Survivors {
+    /// Fails if the host itself has been left out.
+    fn check_wanted(&self) -> Result<()>;
+    fn is_gone(&self, rank: usize) -> bool;
+    /// Makes `ranks` the only ones that go on, before any of them hears of it.
+    fn settle(&self, ranks: &[usize]) -> Result<()>;
+}
+
 /// What was found at an address.
 pub enum Visit {
     Nobody(io::Error),
@@ -205,29 +214,35 @@ impl Reception<'_> {
         self.admitted.iter_mut().flatten().for_each(|(link, _)| link.send(message));
     }
 
-    /// Admits ranks until all are here. With `is_gone` it goes on without those that do not come.
-    fn fill(&mut self, is_gone: Option<&dyn Fn(usize) -> bool>) -> Result<()> {
+    /// Admits ranks until all are here. With `survivors` it goes on without those that do not come.
+    fn fill(&mut self, survivors: Option<&dyn Survivors>) -> Result<()> {
         let Meeting { rank: own, size, deadline, .. } = *self.meeting;
         let (mut announced, mut last_news) = (String::new(), Instant::now() - TICK);
         loop {
+            survivors.map_or(Ok(()), Survivors::check_wanted)?;
             self.accept()?;
             self.hear_strangers();
-            if let Some((rank, why)) = self.departure().filter(|_| is_gone.is_none()) {
+            if let Some((rank, why)) = self.departure().filter(|_| survivors.is_none()) {
                 return Err(self.turn_all_away(rank, why));
             }
             let is_awaited = |&rank: &usize| {
-                rank != own && self.admitted[rank].is_none() && !is_gone.is_some_and(|is_gone| is_gone(rank))
+                rank != own
+                    && self.admitted[rank].is_none()
+                    && !survivors.is_some_and(|known| known.is_gone(rank))
             };
             let awaited: Vec<_> = (0..size).filter(is_awaited).collect();
-            if awaited.is_empty() || (deadline.remaining().is_zero() && is_gone.is_some()) {
-                return Ok(());
+            let is_over = deadline.remaining().is_zero();
+            if awaited.is_empty() || (is_over && survivors.is_some()) {
+                let here: Vec<_> =
+                    (0..size).filter(|&rank| rank == own || self.admitted[rank].is_some()).collect();
+                return survivors.map_or(Ok(()), |survivors| survivors.settle(&here));
             }
             let address =
                 self.listener.local_addr().map_err(|cause| Error::os("query the listener", cause))?;
             // Many hosts' own names stand for 127.0.1.1.
             let reach = if address.ip().is_loopback() { ", which only rank 0's host reaches" } else { "" };
             let news = format!("{} to join at {address}{reach}", name_ranks(&awaited));
-            if deadline.remaining().is_zero() {
+            if is_over {
                 return Err(deadline.missed(news));
             }
             if news != announced && last_news.elapsed() >= TICK {
@@ -267,13 +282,13 @@ impl Reception<'_> {
 }
 
 impl Meeting<'_> {
-    /// Gathers the other ranks, or with `is_gone` the survivors among them, who are numbered afresh.
-    pub fn host(&self, listener: &TcpListener, is_gone: Option<&dyn Fn(usize) -> bool>) -> Result<Met> {
+    /// Gathers the other ranks, or the `survivors` among them, who are numbered afresh.
+    pub fn host(&self, listener: &TcpListener, survivors: Option<&dyn Survivors>) -> Result<Met> {
         listener.set_nonblocking(true).map_err(|cause| Error::os("set up the listener", cause))?;
         let (standby, own) = open_standby(self.rank, listener.local_addr())?;
         let admitted = (0..self.size).map(|_| None).collect();
         let mut reception = Reception { meeting: self, listener, strangers: VecDeque::new(), admitted };
-        if let Err(failure) = reception.fill(is_gone) {
+        if let Err(failure) = reception.fill(survivors) {
             reception.tell_all(&Message::Failed(Verdict::new(&failure, Vec::new())));
             return Err(failure);
         }

@@ -13,12 +13,7 @@ pub const PATIENCE: Duration = Duration::from_millis(500);
 pub struct Standby {
     /// Where this rank would gather the survivors.
     pub listener: Uninherited<TcpListener>,
-    /// Holds the news that they went on without it, even while the process is stopped.
-    letterbox: Uninherited<UdpSocket>,
-}
-
-fn dismissal(secret: &Secret) -> Secret {
-    message::proof(b"left out", secret)
+    pub letterbox: Letterbox,
 }
 
 impl Standby {
@@ -29,16 +24,25 @@ impl Standby {
         let letterbox = Uninherited::made_by(|| UdpSocket::bind(address))?;
         letterbox.set_nonblocking(true)?;
         let (address, port) = (listener.local_addr()?, letterbox.local_addr()?.port());
-        Ok((Self { listener, letterbox }, address, port))
+        Ok((Self { listener, letterbox: Letterbox(letterbox) }, address, port))
     }
+}
 
+/// Holds the news that the survivors went on without this rank, even while the process is stopped.
+pub struct Letterbox(Uninherited<UdpSocket>);
+
+fn dismissal(secret: &Secret) -> Secret {
+    message::proof(b"left out", secret)
+}
+
+impl Letterbox {
     /// Tells `member` that the survivors of the group with `secret` go on without it.
     pub fn dismiss(&self, member: &Member, secret: &Secret) {
         const COPIES: usize = 3;
         let mut address = member.standby;
         address.set_port(member.letterbox);
         for _ in 0..COPIES {
-            let _ = self.letterbox.send_to(&dismissal(secret), address);
+            let _ = self.0.send_to(&dismissal(secret), address);
         }
     }
 
@@ -47,7 +51,7 @@ impl Standby {
         const MOST_LETTERS: usize = 4096;
         let next = || {
             let mut letter = Secret::default();
-            self.letterbox.recv(&mut letter).ok().map(|_| letter)
+            self.0.recv(&mut letter).ok().map(|_| letter)
         };
         std::iter::from_fn(next).take(MOST_LETTERS).any(|letter| letter == dismissal(secret))
     }

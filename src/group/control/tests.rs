@@ -110,7 +110,7 @@ fn a_rank_that_is_left_out_while_it_looks_for_the_others_forms_no_group() {
     thread::scope(|scope| {
         let straggler = scope.spawn(|| ranks[1].meet_survivors());
         let standby = ranks[0].standby.lock().take().unwrap();
-        let visit = standby.listener.accept().unwrap();
+        let visit = standby.accept().unwrap();
         ranks[0].announce(&error!(WrongState, "shrunk"), vec![1]);
         drop((standby, visit));
         assert_given_up(straggler.join().unwrap());
