@@ -191,7 +191,8 @@ static void a_fork_takes_the_programs_lock_before_ours(void) {
 static atomic_bool has_returned;
 
 static void *wait_for_an_event(void *nic) {
-  gpurdma_nic_event event = {.struct_size = sizeof event};
+  /* AddressSanitizer would leave its marks around a local of a cancelled frame. */
+  static gpurdma_nic_event event = {.struct_size = sizeof event};
   CHECK(!pthread_cancel(pthread_self()));
   has_returned = gpurdma_nic_next_event(nic, 20, &event) == GPURDMA_ERROR_TIMEOUT;
   pthread_testcancel();
