@@ -5289,8 +5289,8 @@ gpurdma_status gpurdma_window_destroy(struct gpurdma_window *window);
  * Unless `notification` is null, gpurdma_window_wait() on the peer then gives that value. Puts to one peer
  * arrive in order. Blocks for the stream's earlier work, and without `request` until it has ended.
  *
- * Errors: INVALID_ARGUMENT past the window's end, or for memory that partly overlaps those bytes; WRONG_STATE if the peer has destroyed it; QUEUE_FULL if it
- * holds 65536 notifications; PEER_LOST; TIMEOUT.
+ * Errors: INVALID_ARGUMENT past the window's end, or for memory that partly overlaps those bytes;
+ * WRONG_STATE if the peer has destroyed it; QUEUE_FULL if it holds 65536 notifications; PEER_LOST; TIMEOUT.
  */
 gpurdma_status gpurdma_window_put(struct gpurdma_window *window,
                                   uint32_t peer,

@@ -101,8 +101,8 @@ pub extern "C" fn gpurdma_window_destroy(window: *mut gpurdma_window) -> gpurdma
 /// Unless `notification` is null, gpurdma_window_wait() on the peer then gives that value. Puts to one peer
 /// arrive in order. Blocks for the stream's earlier work, and without `request` until it has ended.
 ///
-/// Errors: INVALID_ARGUMENT past the window's end, or for memory that partly overlaps those bytes; WRONG_STATE if the peer has destroyed it; QUEUE_FULL if it
-/// holds 65536 notifications; PEER_LOST; TIMEOUT.
+/// Errors: INVALID_ARGUMENT past the window's end, or for memory that partly overlaps those bytes;
+/// WRONG_STATE if the peer has destroyed it; QUEUE_FULL if it holds 65536 notifications; PEER_LOST; TIMEOUT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpurdma_window_put(
     window: *mut gpurdma_window,
