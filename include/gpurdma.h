@@ -7208,10 +7208,14 @@ gpurdma_status gpurdma_request_poll(struct gpurdma_request *request, bool *done)
 /**
  * Makes later work on the stream of the group's context, including your own kernels, wait for the operation.
  *
- * Does not block for a collective that runs on NCCL or on the CPU device. For any other operation, it blocks
- * the host until that has finished.
+ * The stream also continues if the operation fails, so check the request before you trust the results.
  *
- * Errors: DEVICE, and those of the operation if it blocks.
+ * Does not block, with two exceptions. On a GPU, it waits for the first operation of each kind and size that
+ * NCCL does not run, so that CUDA can load kernels. It also waits if the group's engine is MPI without
+ * `MPI_THREAD_MULTIPLE`. While a GPU stream waits for an operation that NCCL does not run, avoid CUDA calls
+ * that synchronise the whole GPU, such as `cudaFree`. They can block the operation.
+ *
+ * Errors: DEVICE, and those of the operation if it has finished.
  */
 gpurdma_status gpurdma_request_precede_stream(struct gpurdma_request *request);
 

@@ -120,7 +120,7 @@ static void in_the_background(void) {
   array arrays[COUNT(COUNTS)];
   gpurdma_request *requests[COUNT(COUNTS)];
   gpurdma_payload token = {.dtype = GPURDMA_U8};
-  /* Rank 0 has started them all before any other rank starts one. NCCL's check would wait for those. */
+  /* Rank 0 has started them all before any other rank starts one. NCCL waits for those while it connects. */
   bool leads = size > 1 && !is_nccl();
   if (leads && rank > 0) OK(gpurdma_group_receive(group, 0, 0, &token, NULL));
   for (size_t c = 0; c < COUNT(COUNTS); c++) {
@@ -297,7 +297,10 @@ static void move_many_rounds(void) {
                    true, true);
 }
 
-static void over_the_message_limit(void) { run_group(2, move_many_rounds); }
+static void over_the_message_limit(void) {
+  run_group(2, move_many_rounds);
+  if (is_set_to("GPURDMA_DEVICE", "cuda")) run_group(3, move_many_rounds);
+}
 
 int main(int argc, char **argv) {
   const test_case cases[] = {CASE(results),

@@ -103,7 +103,7 @@ impl Pool {
     /// A block that `stream`, or with `None` the host, can write without waiting for others.
     pub(super) fn take(
         &self,
-        device: &Device,
+        device: &'static Device,
         bytes: usize,
         is_for_peers: bool,
         stream: Option<&Stream>,
@@ -218,7 +218,7 @@ impl Pool {
     }
 
     /// Returns idle blocks to the system, largest first, until at most `keep` bytes are cached.
-    pub fn trim_to(&self, device: &Device, keep: usize) {
+    pub fn trim_to(&self, device: &'static Device, keep: usize) {
         self.trim(device, |_, cached| cached > keep);
     }
 
@@ -230,12 +230,12 @@ impl Pool {
         }
     }
 
-    pub(super) fn trim_shared(&self, device: &Device) {
+    pub(super) fn trim_shared(&self, device: &'static Device) {
         self.trim(device, |block, _| block.file_offset.is_some());
     }
 
     /// `is_unwanted` gets a block, and the bytes that are still cached.
-    fn trim(&self, device: &Device, is_unwanted: impl Fn(&Block, usize) -> bool) {
+    fn trim(&self, device: &'static Device, is_unwanted: impl Fn(&Block, usize) -> bool) {
         // A few at a time, since this also runs when the heap is full.
         const BATCH: usize = 256;
         loop {
@@ -263,7 +263,12 @@ impl Pool {
         }
     }
 
-    fn allocate_or_make_room(&self, device: &Device, capacity: usize, sharing: Sharing) -> Result<Block> {
+    fn allocate_or_make_room(
+        &self,
+        device: &'static Device,
+        capacity: usize,
+        sharing: Sharing,
+    ) -> Result<Block> {
         match self.allocate(device, capacity, sharing) {
             Err(full) if full.status() == Status::OutOfMemory => {}
             other => return other,
@@ -297,7 +302,7 @@ impl Pool {
         })
     }
 
-    fn allocate(&self, device: &Device, capacity: usize, sharing: Sharing) -> Result<Block> {
+    fn allocate(&self, device: &'static Device, capacity: usize, sharing: Sharing) -> Result<Block> {
         let (address, file_offset) = match (self.memory, device.gpu()) {
             (MemoryKind::Host, _) => cpu::allocate(capacity, sharing)?,
             (MemoryKind::Pinned, Some(gpu)) => (gpu.allocate_pinned(capacity)?, None),
@@ -314,7 +319,7 @@ impl Pool {
         })
     }
 
-    fn release(&self, device: &Device, block: &Block) {
+    fn release(&self, device: &'static Device, block: &Block) {
         if block.is_preserved {
             fork::forget(block.address);
         }

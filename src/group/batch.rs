@@ -11,6 +11,7 @@ use super::p2p::{self, Envelope, Outcome, TransferKind};
 use crate::error::{Error, Result};
 use crate::sync::wait::Deadline;
 
+#[derive(Clone)]
 pub struct Started {
     pub id: u32,
     pub need: Need,

@@ -264,7 +264,8 @@ pub fn connect(
         && all_have_gpus
         && size <= MAX_RANKS_FOR_GPU_RING
     {
-        mailboxes.add_gpu_ring(control, device)?;
+        let is_one_gpu = survey.all.iter().all(|wishes| wishes.gpu == survey.all[0].gpu);
+        mailboxes.add_gpu_ring(control, device, is_one_gpu)?;
     }
     let network = reach.clone().ok().flatten().filter(|_| size > 1);
     let providers: Vec<_> = (mailboxes.count() > 0)

@@ -1,5 +1,6 @@
 //! Operations that are still under way.
 
+use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use super::Group;
 use super::batch::Batch;
 use super::buffer::Buffer;
 use super::control::{Control, Need};
+use super::ordering::{form_of, hold_stream};
 use super::p2p::{Envelope, Outcome, TransferKind};
 use crate::device::Fence;
 use crate::error::{Result, ensure, error};
@@ -98,12 +100,33 @@ impl Request {
         outcome.clone().map(|envelope| self.group.in_own_ranks(envelope))
     }
 
-    /// Makes later work on the context's stream come after it. It blocks only where it has to.
+    /// Makes later work on the context's stream come after it. It blocks only where [`super::ordering`] says.
     pub fn precede_stream(&self) -> Result<()> {
-        let stream = self.group.context.stream();
+        let (stream, shared) = (self.group.context.stream(), &self.group.shared);
+        let is_gpu = stream.device().gpu().is_some();
         match &self.pending {
-            RequestState::Job(fence, _) if stream.device().gpu().is_none() => stream.wait_for(fence),
             RequestState::Nccl(fence, _) => stream.wait_for(fence),
+            RequestState::Job(fence, _) if !is_gpu => stream.wait_for(fence),
+            RequestState::Job(fence, outcome) => {
+                if outcome.get().is_none() {
+                    shared.warm_up.wait()?;
+                }
+                let fence = fence.clone();
+                let wait = move || drop(fence.wait(&Deadline::after(Duration::MAX)));
+                outcome.get().cloned().unwrap_or_else(|| hold_stream(stream, wait))
+            }
+            RequestState::Transfers(Batch(all), transfers) if shared.jobs.is_some() => {
+                let on_gpu = transfers.iter().filter(|(_, buffer)| buffer.bytes.on_gpu());
+                let kinds: Vec<_> =
+                    on_gpu.map(|(kind, buffer)| (discriminant(kind), kind.peer(), form_of(buffer))).collect();
+                let is_first = !kinds.is_empty() && shared.warm_up.is_first(kinds);
+                if is_first || all.iter().all(|started| started.outcome.get().is_some()) {
+                    return self.finish();
+                }
+                shared.warm_up.wait()?;
+                let (batch, mesh) = (Batch(all.clone()), Arc::clone(&shared.mesh));
+                hold_stream(stream, move || drop(batch.finish(&mesh)))
+            }
             _ => self.finish(),
         }
     }

@@ -12,7 +12,7 @@ mod counters;
 mod frame;
 mod pieces;
 mod poller;
-mod signal;
+pub(crate) mod signal;
 
 mod control;
 mod copy;

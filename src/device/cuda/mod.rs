@@ -9,6 +9,7 @@ mod gpu;
 mod graph;
 mod library;
 mod stream;
+mod waits;
 
 pub use driver::{check, device_count, driver_version};
 pub use foreign::{Pinning, Residence};

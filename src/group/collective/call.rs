@@ -12,7 +12,7 @@ use crate::group::buffer::{Buffer, Bytes};
 use crate::group::check_rank;
 use crate::group::reduce::ReduceOp;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CollectiveOp {
     Barrier,
     AllReduce(ReduceOp),

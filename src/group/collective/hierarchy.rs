@@ -77,7 +77,7 @@ impl HeldElements {
 }
 
 impl CollectiveRun<'_> {
-    fn fold(&mut self, fold: Fold, sources: &[Bytes], target: &Buffer) -> Result<()> {
+    pub(super) fn fold(&mut self, fold: Fold, sources: &[Bytes], target: &Buffer) -> Result<()> {
         if !target.bytes.on_gpu() {
             reduce_on_host(fold, sources, target.bytes);
             return Ok(());

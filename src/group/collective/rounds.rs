@@ -117,6 +117,10 @@ impl CollectiveRun<'_> {
 
     pub(super) fn all_reduce(&mut self, reduction: ReduceOp) -> Result<()> {
         let output = self.collective.output.bytes;
+        let whole = self.rounds(output.len());
+        if whole.ring.on_gpu() && self.mesh.layout.is_on_one_gpu {
+            return self.all_reduce_by_leader(reduction, whole);
+        }
         let rounds = self.rounds(share_of(output.len(), self.size));
         self.scatter(rounds, 0)?;
         self.back_up(if rounds.count == 1 { rounds.piece(output, self.rank, 0) } else { output });

@@ -44,6 +44,8 @@ pub struct MailboxLayout {
     host_slot: usize,
     /// 0 without a ring on the GPU.
     gpu_slot: usize,
+    /// Whether all ranks' rings lie on the same GPU.
+    pub is_on_one_gpu: bool,
 }
 
 impl MailboxLayout {
@@ -55,7 +57,7 @@ impl MailboxLayout {
     /// With host rings alone, which take at most `max_bytes` if they can.
     pub fn new(neighbours: usize, max_bytes: usize) -> Self {
         let host_slot = ((1 << 20) / neighbours.next_power_of_two()).clamp(Self::MIN_SLOT, Self::MAX_SLOT);
-        let mut layout = Self { neighbours, host_slot, gpu_slot: 0 };
+        let mut layout = Self { neighbours, host_slot, gpu_slot: 0, is_on_one_gpu: false };
         while layout.host_bytes() > max_bytes && layout.host_slot > Self::MIN_SLOT {
             layout.host_slot /= 2;
         }
@@ -63,8 +65,8 @@ impl MailboxLayout {
     }
 
     /// GPU slots are large: ranks that share a GPU take turns at it for each round.
-    pub fn with_gpu_ring(self) -> Self {
-        Self { gpu_slot: (32 << 20) / self.neighbours.next_power_of_two(), ..self }
+    pub fn with_gpu_ring(self, is_on_one_gpu: bool) -> Self {
+        Self { gpu_slot: (32 << 20) / self.neighbours.next_power_of_two(), is_on_one_gpu, ..self }
     }
 
     #[inline]

@@ -289,8 +289,15 @@ impl Mailboxes {
     }
 
     /// Adds a ring on the GPU, if every rank can map all the others'. All ranks share this host, and call it together.
-    pub fn add_gpu_ring(&mut self, control: &Control, device: &'static Device) -> Result<()> {
-        let (Some(gpu), layout) = (device.gpu(), self.layout.with_gpu_ring()) else { return Ok(()) };
+    pub fn add_gpu_ring(
+        &mut self,
+        control: &Control,
+        device: &'static Device,
+        is_one_gpu: bool,
+    ) -> Result<()> {
+        let (Some(gpu), layout) = (device.gpu(), self.layout.with_gpu_ring(is_one_gpu)) else {
+            return Ok(());
+        };
         let (storage, len) = (Storage::idle(device, layout.gpu_bytes())?, layout.gpu_bytes() as u64);
         let warn = |cause: &_| log::warn!("collectives on GPU memory go through the host: {cause}");
         let exported = export_gpu_memory(gpu, storage.address() as u64, len).inspect_err(warn).ok();

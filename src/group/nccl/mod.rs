@@ -28,18 +28,31 @@ pub fn probe() -> Result<()> {
     library::Library::get().map(drop)
 }
 
-/// What it takes to give a failed collective's input back.
+/// What it takes to put back what a failed collective has overwritten.
 struct Undo {
     collective: Collective,
     backup: Option<Backup>,
 }
 
+pub struct NcclCall {
+    pub signature: Signature,
+    pub need: Need,
+    /// Whether the ranks agree on it, if they are still finding that out.
+    pub check: Option<Outcome>,
+    /// [`Nccl::watch`] sets it.
+    pub outcome: Outcome,
+}
+
+impl NcclCall {
+    fn verdict(&self) -> Option<Result<()>> {
+        self.check.as_ref().map_or(Some(Ok(())), |check| check.get().cloned())
+    }
+}
+
 struct PendingCollective {
     communicator: Arc<Communicator>,
-    signature: Signature,
-    need: Need,
+    call: NcclCall,
     fence: Fence,
-    outcome: Outcome,
     undo: Undo,
     _staged: Option<Staged>,
     /// Runs from when it is the oldest.
@@ -55,6 +68,7 @@ pub struct Nccl {
     pub world: Arc<Communicator>,
     subgroups: Mutex<Vec<Weak<Communicator>>>,
     pending: Mutex<VecDeque<PendingCollective>>,
+    /// Held from before a collective is enqueued until it is pending.
     reducer: Mutex<GpuReducer>,
 }
 
@@ -105,34 +119,55 @@ impl Nccl {
         Ok(Some(Collective::new(CollectiveOp::AllReduce(*reduction), input.clone(), output)))
     }
 
-    /// Enqueues a collective after `start`. [`Nccl::watch`] sets its outcome.
+    /// Takes part in a refused collective with scratch memory, so that it ends on the ranks that have started it.
+    pub fn play_along(
+        &self,
+        communicator: &Arc<Communicator>,
+        refused: &Collective,
+        call: NcclCall,
+    ) -> Result<()> {
+        let (Buffer { bytes: share, dtype, .. }, whole) = (refused.common(), communicator.size);
+        let lens = match refused.operation {
+            CollectiveOp::Gather { root } if root == communicator.rank => [share.len(), share.len() * whole],
+            CollectiveOp::Scatter { root } if root == communicator.rank => [share.len() * whole, share.len()],
+            _ => [refused.input.bytes.len(), refused.output.bytes.len()],
+        };
+        let [input, output] = lens.map(|len| {
+            Storage::on_stream(self.stream(), len).map(|it| Buffer::over(Span::whole(it), *dtype))
+        });
+        self.run(communicator, &Collective::new(refused.operation, input?, output?), call, None).map(drop)
+    }
+
+    /// Enqueues a collective after `start`.
     pub fn run(
         &self,
         communicator: &Arc<Communicator>,
         collective: &Collective,
-        (signature, need): (Signature, Need),
-        start: &Fence,
-        outcome: Outcome,
+        call: NcclCall,
+        start: Option<Fence>,
     ) -> Result<Fence> {
+        // Ranks that turn out to disagree must find their outputs as they were.
+        let is_source = collective.operation == CollectiveOp::Broadcast { root: communicator.rank };
+        let is_tentative = call.check.is_some() && collective.output.bytes.len() > 0 && !is_source;
+        let needs_backup = (is_tentative && !collective.is_disposable) || collective.overwrites_input();
         let (stream, replacement) = (self.stream(), self.for_all_ranks(collective)?);
         let collective = replacement.as_ref().unwrap_or(collective);
-        let mut staged = Staged::plan(communicator, &mut self.reducer.lock(), collective)?;
-        stream.wait_for(start)?;
-        let backup = (collective.overwrites_input() && communicator.size > 1)
+        let mut reducer = self.reducer.lock();
+        let mut staged = Staged::plan(communicator, &mut reducer, collective)?;
+        start.map_or(Ok(()), |start| stream.wait_for(&start))?;
+        let backup = (needs_backup && communicator.size > 1)
             .then(|| Backup::on_gpu(stream, collective.output.bytes, &collective.uses()));
         let undo = Undo { collective: collective.for_job(), backup: backup.and_then(Backup::or_warn) };
         let enqueued = match &mut staged {
-            Some(staged) => staged.enqueue(communicator, &collective.uses(), need),
-            None => communicator.run(collective, need),
+            Some(staged) => staged.enqueue(communicator, &collective.uses(), call.need),
+            None => communicator.run(collective, call.need),
         };
         match enqueued {
             Ok(fence) => {
                 let pending = PendingCollective {
                     communicator: Arc::clone(communicator),
-                    signature,
-                    need,
+                    call,
                     fence: fence.clone(),
-                    outcome,
                     undo,
                     _staged: staged,
                     deadline: None,
@@ -153,7 +188,7 @@ impl Nccl {
         }
     }
 
-    /// After an abort: waits until the GPU has let go of the buffers, and puts the input back.
+    /// Waits until the GPU has let go of the buffers, and puts the input back.
     fn undo(&self, Undo { collective, backup }: &Undo, failure: &Error) -> Error {
         let stream = self.stream();
         let drain = || stream.synchronize(&stream.deadline());
@@ -173,7 +208,23 @@ impl Nccl {
             .drain(..)
             .rev()
             .zip(failures)
-            .for_each(|(broken, failure)| drop(broken.outcome.set(Err(failure))));
+            .for_each(|(broken, failure)| drop(broken.call.outcome.set(Err(failure))));
+    }
+
+    /// Ends the oldest collective, which NCCL has finished. One that a rank has refused is undone.
+    fn retire(&self, pending: &mut VecDeque<PendingCollective>) {
+        let mut result = pending[0].call.verdict().expect("it has ended");
+        if let (Err(refusal), Some(_)) = (&result, &pending[0].undo.backup) {
+            let Some(_no_other) = self.reducer.try_lock().filter(|_| pending.len() == 1) else {
+                // Later collectives may have used its output.
+                let failure = self.control.fail_here(refusal.clone());
+                self.abort();
+                return self.fail_all(pending, &failure);
+            };
+            result = Err(self.undo(&pending[0].undo, refusal));
+        }
+        let outcome = pending.pop_front().map(|ended| Arc::clone(&ended.call.outcome));
+        outcome.into_iter().for_each(|outcome| drop(outcome.set(result.clone())));
     }
 
     /// Notes which collectives have ended, aborts those that never will, and says whether any are left.
@@ -182,10 +233,7 @@ impl Nccl {
         while let Some(oldest) = pending.front_mut() {
             match self.has_ended(oldest) {
                 Ok(false) => return true,
-                Ok(true) => {
-                    let outcome = pending.pop_front().map(|ended| Arc::clone(&ended.outcome));
-                    outcome.into_iter().for_each(|outcome| drop(outcome.set(Ok(()))));
-                }
+                Ok(true) => self.retire(&mut pending),
                 Err(failure) => {
                     self.abort();
                     self.fail_all(&mut pending, &failure);
@@ -196,11 +244,18 @@ impl Nccl {
     }
 
     fn has_ended(&self, pending: &mut PendingCollective) -> Result<bool> {
-        let (control, need) = (&self.control, pending.need);
+        let (control, need) = (&self.control, pending.call.need);
+        let verdict = pending.call.verdict();
+        if let Some(Err(failure)) = &verdict
+            && control.check(need).is_err()
+        {
+            return Err(failure.clone());
+        }
         if pending
             .communicator
             .has_passed(&pending.fence)
             .map_err(|cause| control.fail_engine(need, cause))?
+            && verdict.is_some()
         {
             return Ok(true);
         }
@@ -211,7 +266,7 @@ impl Nccl {
 
     /// The collective that has been under way for longest.
     pub fn oldest(&self) -> Option<Signature> {
-        self.pending.try_lock()?.front().map(|oldest| oldest.signature)
+        self.pending.try_lock()?.front().map(|oldest| oldest.call.signature)
     }
 
     /// Waits for `outcome`, or with `None` for all collectives. Each has a deadline of its own.

@@ -24,13 +24,13 @@ impl Loaded {
         let _current = gpu.make_current_beside_captures()?;
         let (mut module, mut function) = (std::ptr::null_mut(), std::ptr::null_mut());
         // SAFETY: the code is NVRTC's own output, whole, which the driver copies. The outputs are live.
-        unsafe {
+        gpu.host_waits.exclude(|| unsafe {
             check(sys::cuModuleLoadData(&mut module, code.as_ptr().cast()), "cuModuleLoadData")?;
             check(
                 sys::cuModuleGetFunction(&mut function, module, c"gpurdma_kernel".as_ptr()),
                 "cuModuleGetFunction",
-            )?;
-        }
+            )
+        })?;
         Ok(Self(function as usize))
     }
 

@@ -1,0 +1,151 @@
+/* Neither starting an operation nor ordering a stream after it waits for the other ranks. */
+#include "arrays.h"
+
+enum { PATIENCE_MS = 30000, ROUNDS = 3 };
+
+/* How often rank 0 has come back from the calls that must not block. The others start only after that. */
+static atomic_int *returns;
+static int turn;
+static atomic_bool has_passed;
+
+static void await_rank_0(void) {
+  turn++;
+  if (rank) EVENTUALLY(*returns >= turn, PATIENCE_MS);
+}
+
+static void note_passing(void *unused) { (void)unused, has_passed = true; }
+
+typedef gpurdma_request *starter(array *in, array *out);
+
+static gpurdma_request *start_max(array *in, array *out) {
+  gpurdma_request *request;
+  OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_MAX, &in->payload, &out->payload, &request));
+  return request;
+}
+
+static gpurdma_request *start_swap(array *in, array *out) {
+  gpurdma_request *request;
+  gpurdma_message swap[] = {{GPURDMA_MESSAGE_SEND, !rank, 0, in->payload},
+                            {GPURDMA_MESSAGE_RECEIVE, !rank, 0, out->payload}};
+  OK(gpurdma_group_send_receive(group, swap, COUNT(swap), &request));
+  return request;
+}
+
+static void order_after(starter *start, size_t count, bool as_tensor) {
+  array in = array_of(GPURDMA_F32, count, as_tensor, digit),
+        out = array_of(GPURDMA_F32, count, as_tensor, NULL);
+  gpurdma_stream *stream;
+  OK(gpurdma_context_stream(context, &stream));
+  for (int round = 0; round < ROUNDS; round++) {
+    /* The first operation of a kind on GPU memory loads kernels, and with NCCL makes connections. */
+    bool may_block = round == 0 && as_tensor && is_set_to("GPURDMA_DEVICE", "cuda");
+    OK(gpurdma_context_synchronize(context, PATIENCE_MS));
+    if (!may_block) await_rank_0();
+    has_passed = false;
+    gpurdma_request *request = start(&in, &out);
+    OK(gpurdma_request_precede_stream(request));
+    OK(gpurdma_stream_launch_host(stream, note_passing, NULL));
+    if (rank == 0 && !may_block) {
+      usleep(30000);
+      CHECK(!has_passed);
+      ++*returns;
+    }
+    /* Nothing but the library's threads moves it on. */
+    EVENTUALLY(has_passed, PATIENCE_MS);
+    OK(gpurdma_request_wait(request, GPURDMA_TIMEOUT_DEFAULT));
+    OK(gpurdma_request_destroy(request));
+    array_fetch(&out);
+    for (size_t i = 0; i < count; i++)
+      CHECK(array_get(&out, i) == (start == start_max ? fmax(digit(0, i), digit(1, i)) : digit(!rank, i)));
+  }
+  OK(gpurdma_stream_destroy(stream));
+  array_free(&in), array_free(&out);
+}
+
+static void order_after_each_kind(void) {
+  for (int kind = 0; kind < 8; kind++)
+    order_after(kind & 4 ? start_swap : start_max, kind & 2 ? 300007 : 5, kind & 1);
+}
+
+static void run_ordered(uint32_t ranks, void (*body)(void)) {
+  returns = shared_word();
+  run_group(ranks, body);
+}
+
+static void a_stream_waits_and_the_host_does_not(void) { run_ordered(2, order_after_each_kind); }
+
+static void compute_behind_a_late_rank(void) {
+  array in = array_of(GPURDMA_F32, 300007, true, digit), out = array_of(GPURDMA_F32, 300007, true, NULL);
+  for (int64_t round = 0; round < ROUNDS; round++) {
+    if (rank == 1) usleep(1500000);
+    gpurdma_request *request = start_max(&in, &out);
+    OK(gpurdma_request_precede_stream(request));
+    double sum;
+    gpurdma_tensor *ones = gpurdma_op_ones(scope, GPURDMA_F32, GPURDMA_DIMS(1000 + round));
+    OK(gpurdma_tensor_item(scope, gpurdma_op_sum(scope, ones, NULL, 0, false), &sum));
+    CHECK(sum == 1000 + round);
+    OK(gpurdma_request_wait(request, PATIENCE_MS));
+    OK(gpurdma_request_destroy(request));
+  }
+  array_free(&in), array_free(&out);
+}
+
+static void new_kernels_load_while_a_stream_waits(void) { run_group(2, compute_behind_a_late_rank); }
+
+static void give_up_a_receive(void) {
+  float value;
+  gpurdma_request *request;
+  gpurdma_payload payload = {.data = &value, .count = 1, .dtype = GPURDMA_F32};
+  OK(gpurdma_group_receive(group, !rank, 0, &payload, &request));
+  OK(gpurdma_request_precede_stream(request));
+  FAILS(gpurdma_context_synchronize(context, 30), TIMEOUT, "");
+  OK(gpurdma_request_destroy(request));
+  OK(gpurdma_context_synchronize(context, PATIENCE_MS));
+  OK(gpurdma_group_barrier(group, NULL));
+}
+
+static void a_stream_goes_on_when_its_request_is_destroyed(void) { run_group(2, give_up_a_receive); }
+
+static void disagree_in_the_background(void) {
+  array in = array_of(GPURDMA_F32, 40009, true, digit), out = array_of(GPURDMA_F32, 40009, true, digit);
+  OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_SUM, &in.payload, &out.payload, NULL));
+  array_free(&out), out = array_of(GPURDMA_F32, 40009, true, digit);
+  gpurdma_request *request;
+  await_rank_0();
+  /* NCCL alone would finish these two without a complaint. */
+  gpurdma_reduction reduction = rank ? GPURDMA_REDUCE_MEAN : GPURDMA_REDUCE_SUM;
+  gpurdma_status status = gpurdma_group_all_reduce(group, reduction, &in.payload, &out.payload, &request);
+  if (rank == 0) ++*returns;
+  FAILS(status ? status : gpurdma_request_wait(request, GPURDMA_TIMEOUT_DEFAULT), MISMATCH, "(mean)");
+  OK(gpurdma_request_destroy(request));
+  expect_digits(&in, rank), expect_digits(&out, rank);
+}
+
+static void a_mismatch_leaves_the_output_as_it_was(void) { run_ordered(2, disagree_in_the_background); }
+
+/* Rank 2 cannot receive into a column. Rank 1 could, and has started by then. */
+static void refuse_behind_the_others(void) {
+  array a = array_of(GPURDMA_F32, 40009, true, digit);
+  gpurdma_tensor *both =
+      gpurdma_op_parameter(scope, gpurdma_op_zeros(scope, GPURDMA_F32, GPURDMA_DIMS(40009, 2)));
+  gpurdma_payload column = {.tensor = gpurdma_op_slice(scope, gpurdma_op_detach(scope, both), 1, 0, 1, 1)};
+  gpurdma_request *request;
+  gpurdma_status status = gpurdma_group_broadcast(group, 0, rank == 2 ? &column : &a.payload, &request);
+  FAILS(status ? status : gpurdma_request_wait(request, GPURDMA_TIMEOUT_DEFAULT), SHAPE, "");
+  OK(gpurdma_request_destroy(request));
+  OK(gpurdma_group_barrier(group, NULL));
+  expect_digits(&a, rank);
+  a = array_of(GPURDMA_F32, 40009, true, digit);
+  OK(gpurdma_group_broadcast(group, 1, &a.payload, NULL));
+  expect_digits(&a, 1);
+}
+
+static void a_refusal_leaves_the_output_and_the_group(void) { run_group(3, refuse_behind_the_others); }
+
+int main(int argc, char **argv) {
+  const test_case cases[] = {
+      CASE(a_stream_waits_and_the_host_does_not), CASE(new_kernels_load_while_a_stream_waits),
+      CASE(a_stream_goes_on_when_its_request_is_destroyed), CASE(a_mismatch_leaves_the_output_as_it_was),
+      CASE(a_refusal_leaves_the_output_and_the_group)};
+  return run_cases(cases, COUNT(cases), argc, argv);
+}
