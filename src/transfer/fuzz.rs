@@ -96,7 +96,9 @@ impl<'a> Fuzzed<'a> {
 
     /// Between the published part and the fuzzer's memory. It may be refused.
     fn post(&mut self, direction: Direction) {
+        let Ok(id) = self.peer.record.reserve_transfer(Some(b"done")) else { return };
         let job = TransferJob {
+            id,
             direction,
             memory: Arc::clone(&self.memory),
             remote: self.remote.id,
@@ -108,7 +110,7 @@ impl<'a> Fuzzed<'a> {
             _hold: self.memory.span.storage.hold(Access::Read),
             signal: Arc::default(),
         };
-        let _ = self.peer.post(job, &self.remote, self.resources);
+        self.peer.post(job, &self.remote, true, self.resources);
     }
 
     /// The input is records of a kind, a length and that many bytes. Kind 0 is a message on the socket, and

@@ -91,11 +91,7 @@ impl Memory {
     }
 
     fn usable(&self) -> Result<&Arc<Local>> {
-        ensure!(
-            !self.local.is_closed.load(Ordering::Relaxed),
-            InvalidHandle,
-            "the memory has been destroyed"
-        );
+        self.local.check_open()?;
         Ok(&self.local)
     }
 
@@ -126,7 +122,8 @@ impl Memory {
         Ok(Publication { id, memory: Arc::clone(self) })
     }
 
-    /// Starts a transfer, after the stream work that the library knows to conflict with it. It does not wait.
+    /// Starts a transfer, after the stream work that the library knows to conflict with it.
+    /// It waits for nothing, not even for the engine's lock.
     pub fn post(&self, remote: &Remote, request: TransferRequest) -> Result<Transfer> {
         let TransferRequest { direction, pieces, local_offset, remote_offset, notification, mut after } =
             request;
@@ -147,31 +144,31 @@ impl Memory {
         let _hold = span.storage.hold(access);
         span.part(extent.start + local_offset..end).begin(access)?;
         after.extend(span.storage.fences_before(access)?);
-        let (signal, notification) = (Arc::<Signal>::default(), notification.map(Vec::from));
+        let (memory, peer) = (self.usable_with(remote)?, &remote.peer);
+        peer.check()?;
+        remote.record.check(direction, &pieces, remote_offset)?;
+        let (id, signal) = (peer.record.reserve_transfer(notification)?, Arc::<Signal>::default());
+        let job = TransferJob {
+            id,
+            direction,
+            memory: Arc::clone(memory),
+            remote: remote.record.id,
+            pieces,
+            local_offset,
+            remote_offset,
+            notification: notification.map(Vec::from),
+            after,
+            _hold,
+            signal: Arc::clone(&signal),
+        };
         if bytes >= URGENT_BYTES {
             self.endpoint.driver.announce_post();
         }
-        let job = self.endpoint.driver.call(|engine| {
-            engine.refresh();
-            let (memory, signal) = (Arc::clone(self.usable_with(remote)?), Arc::clone(&signal));
-            let job = TransferJob {
-                direction,
-                memory,
-                remote: remote.record.id,
-                pieces,
-                local_offset,
-                remote_offset,
-                notification,
-                after,
-                _hold,
-                signal,
-            };
-            engine.with_peer(&remote.peer.record, |peer, resources| peer.post(job, &remote.record, resources))
-        })?;
+        self.endpoint.driver.post(job, &peer.record, &remote.record);
         if bytes >= URGENT_BYTES && gpu_of(span).is_none() {
             self.endpoint.driver.hurry();
         }
-        Ok(Transfer { job, signal, peer: remote.peer.clone(), has_waited: false.into() })
+        Ok(Transfer { job: id, signal, peer: peer.clone(), has_waited: false.into() })
     }
 
     /// Cancels its transfers and revokes its publications. After a success nothing touches it again.

@@ -4,7 +4,8 @@
 //! death. Data and notifications go through [`shm`] on one host, and over the [`network`] between hosts.
 //!
 //! All state is in one [`engine`] behind one lock. A caller that waits does the engine's work, and a thread
-//! takes over when nobody does. The types in [`endpoint`] and [`memory`] are handles to that state.
+//! takes over when nobody does. A post that finds the lock taken leaves its job in a queue. The types in
+//! [`endpoint`] and [`memory`] are handles to that state.
 
 mod address;
 mod config;
@@ -30,6 +31,8 @@ mod memory;
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+#[cfg(test)]
+mod tests;
 
 pub use address::EndpointAddress;
 pub use config::{Config, Transport};
@@ -50,7 +53,7 @@ pub const MAX_NOTIFICATION_BYTES: usize = 4096;
 /// Those for one peer that it has not taken.
 pub const MAX_PENDING_NOTIFICATIONS: u64 = 4096;
 /// Unfinished transfers with one peer.
-pub const MAX_TRANSFERS: usize = 1 << 16;
+pub const MAX_TRANSFERS: u64 = 1 << 16;
 /// Of one endpoint, and also how many of a peer's can be open.
 pub const MAX_PUBLICATIONS: usize = 1 << 16;
 

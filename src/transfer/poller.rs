@@ -32,7 +32,7 @@ impl Urgency {
 
 pub struct Poller {
     epoll: OwnedFd,
-    /// Ends a sleep.
+    /// Ends a sleep, or else the next one.
     pub bell: Bell,
 }
 
@@ -79,6 +79,9 @@ impl Poller {
         let limit = libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
         // SAFETY: the structs are live. The caller looks for itself what has happened.
         unsafe { libc::ppoll(both.as_mut_ptr(), 2, &limit, std::ptr::null()) };
+        if both[1].revents != 0 {
+            self.bell.silence();
+        }
         both[0].revents != 0
     }
 }

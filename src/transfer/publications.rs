@@ -1,7 +1,7 @@
 //! Registered memory, what of it is published, and who has it open.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
@@ -36,6 +36,13 @@ pub struct Local {
     /// No card and no peer gets at it: its bytes pass through slots.
     pub is_staged: bool,
     pub is_closed: AtomicBool,
+}
+
+impl Local {
+    pub fn check_open(&self) -> Result<()> {
+        ensure!(!self.is_closed.load(Ordering::Relaxed), InvalidHandle, "the memory has been destroyed");
+        Ok(())
+    }
 }
 
 /// How a peer reaches a publication, which decides how that is ended.

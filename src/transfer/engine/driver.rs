@@ -13,9 +13,11 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::ProgressEngine;
+use super::posts::PostQueue;
 use crate::error::{Result, catch_panic};
 use crate::sync::wait::{self, Deadline};
 use crate::transfer::Config;
+use crate::transfer::peer::{PeerRecord, RemoteRecord, TransferJob};
 use crate::transfer::poller::{Poller, Urgency};
 
 /// How long after its last work a thread spins. Then it yields, as its peer may be waiting for the same core.
@@ -32,8 +34,6 @@ const TICK: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub(super) struct Sleeper {
-    /// A thread sleeps on the descriptors.
-    is_asleep: bool,
     is_woken: bool,
     /// The engine has changed in a way that the sleeper has to see.
     pub is_outdated: bool,
@@ -42,7 +42,10 @@ pub(super) struct Sleeper {
 
 pub struct ProgressDriver {
     engine: Mutex<ProgressEngine>,
+    posts: PostQueue,
     poller: Arc<Poller>,
+    /// A thread sleeps on the descriptors. It changes under the lock.
+    is_asleep: AtomicBool,
     /// For the threads that wait behind the sleeper.
     changed: Condvar,
     waiters: AtomicUsize,
@@ -75,6 +78,8 @@ impl ProgressDriver {
         let driver = Arc::new(Self {
             poller: Arc::clone(&engine.resources.poller),
             engine: Mutex::new(engine),
+            posts: PostQueue::default(),
+            is_asleep: false.into(),
             changed: Condvar::new(),
             waiters: 0.into(),
             calls: 0.into(),
@@ -113,7 +118,7 @@ impl ProgressDriver {
     fn wake_sleeper(&self, engine: &mut ProgressEngine) {
         let sleeper = &mut engine.sleeper;
         sleeper.is_outdated = false;
-        if sleeper.is_asleep && !std::mem::replace(&mut sleeper.is_woken, true) {
+        if self.is_asleep.load(Relaxed) && !std::mem::replace(&mut sleeper.is_woken, true) {
             self.poller.bell.ring();
         }
     }
@@ -136,16 +141,39 @@ impl ProgressDriver {
     /// For a call that may leave work behind.
     #[inline]
     pub fn call<T>(&self, work: impl FnOnce(&mut ProgressEngine) -> T) -> T {
-        let engine = &mut *self.engine.lock();
+        self.call_locked(&mut self.engine.lock(), work)
+    }
+
+    #[inline]
+    fn call_locked<T>(&self, engine: &mut ProgressEngine, work: impl FnOnce(&mut ProgressEngine) -> T) -> T {
+        self.posts.drain_into(engine);
         let result = work(engine);
         engine.sleeper.is_outdated = true;
         self.leave(engine);
         result
     }
 
+    /// It does not wait for the lock. Every later call and wait finds the job in the engine.
+    #[inline]
+    pub fn post(&self, job: TransferJob, peer: &Arc<PeerRecord>, remote: &Arc<RemoteRecord>) {
+        if let Some(mut engine) = self.engine.try_lock() {
+            return self.call_locked(&mut engine, |engine| {
+                engine.refresh();
+                engine.post(job, peer, remote, true);
+            });
+        }
+        if self.posts.push(job, peer, remote) {
+            // A sleeper sets its flag and then looks at the queue, so one of the two sees the other.
+            if self.is_asleep.load(SeqCst) {
+                self.poller.bell.ring();
+            }
+            self.hurry();
+        }
+    }
+
     #[inline]
     fn pass(&self, engine: &mut ProgressEngine, now: Instant) -> bool {
-        let has_worked = engine.pass(now);
+        let has_worked = self.posts.drain_into(engine) | engine.pass(now);
         if has_worked {
             // It may wait for this, or this may have taken the event that was to wake it.
             self.wake_sleeper(engine);
@@ -174,7 +202,7 @@ impl ProgressDriver {
 
     #[cold]
     fn sleep(&self, engine: &mut Locked, idle: Duration, limit: Duration) -> bool {
-        if engine.sleeper.is_asleep {
+        if self.is_asleep.load(Relaxed) {
             self.changed.wait_for(engine, limit);
             return false;
         }
@@ -187,13 +215,13 @@ impl ProgressDriver {
         if engine.pass(Instant::now()) {
             return true;
         }
-        (engine.sleeper.is_asleep, engine.sleeper.is_outdated) = (true, false);
+        self.is_asleep.store(true, SeqCst);
+        let limit = if self.posts.is_empty() { limit } else { Duration::ZERO };
+        engine.sleeper.is_outdated = false;
         // A peer's reads and writes by TCP are work that no pass reports.
         let has_heard = MutexGuard::unlocked_fair(engine, || self.poller.sleep(limit));
-        if std::mem::take(&mut engine.sleeper.is_woken) {
-            self.poller.bell.silence();
-        }
-        engine.sleeper.is_asleep = false;
+        engine.sleeper.is_woken = false;
+        self.is_asleep.store(false, Relaxed);
         engine.sockets_due = engine.resources.now;
         self.changed.notify_all();
         has_heard
@@ -209,6 +237,7 @@ impl ProgressDriver {
         self.waiters.fetch_add(1, SeqCst);
         let (_waiter, end) = (Waiter(self), deadline.instant());
         let mut engine = self.engine.lock();
+        engine.sleeper.is_outdated |= self.posts.drain_into(&mut engine);
         let (mut found, mut last_work) = (look(&mut engine), None);
         while found.is_none() {
             let now = Instant::now();

@@ -2,6 +2,7 @@
 
 mod admission;
 mod driver;
+mod posts;
 mod revocation;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -15,7 +16,7 @@ use rustc_hash::FxHashMap;
 use super::address::{check_name, random};
 use super::control::{Acceptor, Identity, Listeners};
 use super::network::{Completion, check_overrides};
-use super::peer::{Notification, PeerEvent, PeerRecord, PeerState, Resources};
+use super::peer::{Notification, PeerEvent, PeerRecord, PeerState, RemoteRecord, Resources, TransferJob};
 use super::poller::{self, Poller, Urgency};
 use super::publications::Local;
 use super::{Config, EndpointAddress};
@@ -129,9 +130,19 @@ impl ProgressEngine {
         work: impl FnOnce(&mut PeerState, &mut Resources) -> Result<T>,
     ) -> Result<T> {
         let Some((peer, resources)) = self.activate(record.id) else {
-            return Err(record.end.get().expect("a peer that is not listed has ended").cause.clone());
+            return Err(record.cause_of_loss());
         };
         work(peer, resources)
+    }
+
+    /// The job fails if the peer is lost.
+    #[inline]
+    fn post(&mut self, job: TransferJob, peer: &PeerRecord, remote: &RemoteRecord, may_start: bool) {
+        if let Some((peer, resources)) = self.activate(peer.id) {
+            return peer.post(job, remote, may_start, resources);
+        }
+        job.fail(peer.cause_of_loss());
+        self.resources.has_news = true;
     }
 
     /// For what the peer has brought about. A failure ends it.

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::connection::Carrier;
 use super::{Notification, PeerEvent, PeerState, Resources};
 use crate::error::{Error, Result, ensure};
+use crate::transfer::MAX_PENDING_NOTIFICATIONS;
 use crate::transfer::control::ControlMessage;
 use crate::transfer::frame::{self, Frame};
 use crate::transfer::signal::Signal;
-use crate::transfer::{MAX_NOTIFICATION_BYTES, MAX_PENDING_NOTIFICATIONS};
 
 /// The sender hears of taken notifications in steps of this many.
 const TAKEN_STEP: u64 = 256;
@@ -29,8 +29,6 @@ pub struct Frames {
     latest_notification: u64,
     confirmed: u64,
 
-    /// Notifications that were sent, or that a transfer will send.
-    promised: u64,
     taken_by_peer: u64,
     taken_here: u64,
     /// Signals for when that many notifications have arrived.
@@ -40,10 +38,6 @@ pub struct Frames {
 impl Frames {
     pub fn is_backed_up(&self) -> bool {
         !self.backlog.is_empty()
-    }
-
-    fn is_full(&self) -> bool {
-        self.promised - self.taken_by_peer >= MAX_PENDING_NOTIFICATIONS
     }
 
     /// That many frames are at the peer.
@@ -61,10 +55,6 @@ impl Frames {
             .drain(..)
             .chain(self.expected.drain(..))
             .for_each(|(_, signal)| signal.set(Err(cause.clone())));
-    }
-
-    pub fn break_promise(&mut self) {
-        self.promised -= 1;
     }
 }
 
@@ -135,33 +125,16 @@ impl PeerState {
         has_sent || frames.awaited.len() < awaited
     }
 
-    /// Takes a place among the pending notifications.
-    pub(super) fn promise_notification(&mut self, len: usize) -> Result<()> {
-        ensure!(
-            len <= MAX_NOTIFICATION_BYTES,
-            Limit,
-            "a notification holds at most {MAX_NOTIFICATION_BYTES} bytes, not {len}"
-        );
-        ensure!(
-            !self.frames.is_full(),
-            QueueFull,
-            "{MAX_PENDING_NOTIFICATIONS} notifications wait for {:?} to take them; try again later",
-            self.record.name
-        );
-        self.frames.promised += 1;
-        Ok(())
-    }
-
-    pub(super) fn send_promised(&mut self, bytes: &[u8], signal: Option<Arc<Signal>>) {
+    pub(super) fn send_reserved(&mut self, bytes: &[u8], signal: Option<Arc<Signal>>) {
         self.counters.notifications_sent += 1;
         self.send_frame(bytes, frame::NOTIFICATION, signal);
         self.frames.latest_notification = self.frames.sent;
     }
 
     pub fn notify(&mut self, bytes: &[u8], resources: &mut Resources) -> Result<()> {
-        self.promise_notification(bytes.len())?;
+        self.record.reserve_notification(bytes.len())?;
         self.want_connection();
-        self.send_promised(bytes, None);
+        self.send_reserved(bytes, None);
         self.flush(resources);
         Ok(())
     }
@@ -236,12 +209,13 @@ impl PeerState {
                 Frame::Empty => {}
                 Frame::Taken(count) => {
                     ensure!(
-                        count <= self.counters.notifications_sent,
+                        (self.frames.taken_by_peer..=self.counters.notifications_sent).contains(&count),
                         Format,
                         "it took notifications that were never sent"
                     );
                     // An event loop may be waiting for room.
-                    resources.has_news |= self.frames.is_full();
+                    resources.has_news |=
+                        self.record.release_notifications(count - self.frames.taken_by_peer);
                     self.frames.taken_by_peer = count;
                 }
                 Frame::Serve(request, ranges) => self.serve(request, &ranges, resources)?,

@@ -10,12 +10,12 @@ use super::connection::Carrier;
 use super::remotes::{DataPath, RemoteRecord};
 use super::{PeerState, Resources};
 use crate::device::{Fence, Hold};
-use crate::error::{Error, Result, ensure};
+use crate::error::Error;
 use crate::transfer::copy::{gpu_of, host};
 use crate::transfer::pieces::PieceCursor;
 use crate::transfer::publications::Local;
 use crate::transfer::signal::Signal;
-use crate::transfer::{Direction, MAX_TRANSFERS, Pieces};
+use crate::transfer::{Direction, Pieces};
 
 /// What one pass copies on the host, so that other threads soon get the lock.
 pub const PASS_BYTES: usize = 256 << 10;
@@ -25,6 +25,8 @@ const QUICK_BYTES: usize = 64 << 10;
 const QUICK_PIECES: usize = 32;
 
 pub struct TransferJob {
+    /// From [`super::PeerRecord::reserve_transfer`].
+    pub id: u64,
     pub direction: Direction,
     pub memory: Arc<Local>,
     pub remote: u64,
@@ -59,6 +61,14 @@ pub struct Jobs {
     ready: [VecDeque<u64>; 2],
 }
 
+impl TransferJob {
+    /// Ends one that is not among a peer's jobs.
+    pub fn fail(self, cause: Error) {
+        drop((self.memory, self._hold));
+        self.signal.set(Err(cause));
+    }
+}
+
 impl Jobs {
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
@@ -78,9 +88,8 @@ impl Jobs {
     }
 
     pub fn abandon(&mut self, cause: &Error) {
-        for (_, Running { job: TransferJob { signal, _hold, .. }, failure, .. }) in self.all.drain() {
-            drop(_hold);
-            signal.set(Err(failure.unwrap_or_else(|| cause.clone())));
+        for (_, Running { job, failure, .. }) in self.all.drain() {
+            job.fail(failure.unwrap_or_else(|| cause.clone()));
         }
     }
 }
@@ -112,28 +121,25 @@ impl PeerState {
         }
     }
 
-    /// Gives the job's id. After a failure nothing has changed.
+    /// Takes a job for which a place is reserved. If `may_start`, a short one starts in this call.
     pub fn post(
         &mut self,
         job: TransferJob,
         remote: &RemoteRecord,
+        may_start: bool,
         resources: &mut Resources,
-    ) -> Result<u64> {
-        remote.check(&job)?;
-        ensure!(
-            self.jobs.len() < MAX_TRANSFERS,
-            Limit,
-            "at most {MAX_TRANSFERS} transfers with one peer can be unfinished"
-        );
-        job.notification.iter().try_for_each(|bytes| self.promise_notification(bytes.len()))?;
+    ) {
+        // Both were checked without the lock.
+        if let Err(cause) = job.memory.check_open().and_then(|()| remote.check_usable()) {
+            self.record.release_transfer();
+            return self.report_failure(job, cause, resources);
+        }
         self.remotes.get_mut(&remote.id).expect("a usable remote is listed").jobs += 1;
         if self.jobs.all.is_empty() {
             self.jobs.ready.iter_mut().for_each(VecDeque::clear);
         }
-        let (id, is_quick) = (
-            resources.new_ids(1),
-            self.jobs.ready.iter().all(VecDeque::is_empty) && self.is_quick(&job, resources),
-        );
+        let is_first = may_start && self.jobs.ready.iter().all(VecDeque::is_empty);
+        let (id, is_quick) = (job.id, is_first && self.is_quick(&job, resources));
         let (next, unissued, posted) = (PieceCursor::default(), job.pieces.bytes(), resources.now);
         self.jobs
             .all
@@ -144,7 +150,6 @@ impl PeerState {
         } else {
             self.jobs.waiting.push(id);
         }
-        Ok(id)
     }
 
     /// Returns false while the job has to wait.
@@ -166,8 +171,11 @@ impl PeerState {
             return false;
         }
         let packed = remote.packed_route(&job.pieces);
-        let (checked, memory, remote) =
-            (checked.and(remote.record.check(job)), Arc::clone(&job.memory), job.remote);
+        let (checked, memory, remote) = (
+            checked.and(remote.record.check(job.direction, &job.pieces, job.remote_offset)),
+            Arc::clone(&job.memory),
+            job.remote,
+        );
         match checked.and_then(|()| packed.map_or_else(|| self.route(&memory, remote, resources, |_| {}), Ok))
         {
             Ok(route) => {
@@ -260,6 +268,23 @@ impl PeerState {
         meant.into_iter().for_each(|id| self.fail_job(id, cause.clone(), resources));
     }
 
+    fn report_success(&mut self, job: TransferJob, posted: Instant, resources: &mut Resources) {
+        drop((job.memory, job._hold));
+        match job.notification {
+            Some(bytes) => self.send_reserved(&bytes, Some(job.signal)),
+            None => job.signal.set(Ok(())),
+        }
+        self.counters.add_transfer(job.direction, job.pieces.bytes(), posted.elapsed());
+        resources.has_news = true;
+    }
+
+    fn report_failure(&mut self, job: TransferJob, cause: Error, resources: &mut Resources) {
+        self.record.release_notifications(job.notification.is_some().into());
+        self.counters.errors += 1;
+        job.fail(cause);
+        resources.has_news = true;
+    }
+
     /// Ends the job if nothing of it is left.
     pub(super) fn settle_job(&mut self, id: u64, resources: &mut Resources) {
         let is_over =
@@ -268,23 +293,12 @@ impl PeerState {
             return;
         }
         let Running { job, failure, posted, .. } = self.jobs.all.remove(&id).expect("it is listed");
-        let TransferJob { direction, memory, remote, pieces, notification, _hold, signal, .. } = job;
-        drop((memory, _hold));
+        let remote = job.remote;
+        self.record.release_transfer();
         match failure {
-            None => {
-                match notification {
-                    Some(bytes) => self.send_promised(&bytes, Some(signal)),
-                    None => signal.set(Ok(())),
-                }
-                self.counters.add_transfer(direction, pieces.bytes(), posted.elapsed());
-            }
-            Some(cause) => {
-                notification.inspect(|_| self.frames.break_promise());
-                self.counters.errors += 1;
-                signal.set(Err(cause));
-            }
+            None => self.report_success(job, posted, resources),
+            Some(cause) => self.report_failure(job, cause, resources),
         }
-        resources.has_news = true;
         self.remotes.entry(remote).and_modify(|remote| remote.jobs -= 1);
         self.release_if_unused(remote, resources);
     }

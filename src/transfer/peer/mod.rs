@@ -6,6 +6,7 @@
 mod connection;
 mod frames;
 mod jobs;
+mod quota;
 mod remotes;
 mod serving;
 mod slices;
@@ -71,7 +72,15 @@ pub struct PeerRecord {
     /// A peer that is added again gets another.
     pub id: u64,
     pub name: String,
+    quota: quota::Quota,
     pub(super) end: OnceLock<End>,
+}
+
+impl PeerRecord {
+    /// For one that the engine lists no more.
+    pub(super) fn cause_of_loss(&self) -> Error {
+        self.end.get().expect("a peer that is not listed has ended").cause.clone()
+    }
 }
 
 pub(super) struct End {
@@ -107,7 +116,7 @@ pub struct PeerState {
 impl PeerState {
     pub fn new(id: u64, name: String, incarnation: Random, dialer: Option<Dialer>) -> Self {
         Self {
-            record: Arc::new(PeerRecord { id, name, end: OnceLock::new() }),
+            record: Arc::new(PeerRecord { id, name, quota: Default::default(), end: OnceLock::new() }),
             incarnation,
             counters: TransferCounters::default(),
             is_active: false,

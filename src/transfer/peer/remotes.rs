@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::connection::Carrier;
-use super::{PeerState, Resources, TransferJob};
+use super::{PeerState, Resources};
 use crate::device::Device;
 use crate::error::{Error, Result, Status, bail, ensure, error};
 use crate::rdma::MappedRegion;
@@ -41,13 +41,13 @@ impl RemoteRecord {
     }
 
     /// Refuses a transfer that goes past its end or its rights, as far as they are known.
-    pub fn check(&self, job: &TransferJob) -> Result<()> {
+    pub fn check(&self, direction: Direction, pieces: &Pieces, offset: usize) -> Result<()> {
         self.check_usable()?;
         let (Some(&(len, rights)), name) = (self.granted.get(), &self.name) else { return Ok(()) };
-        let end = job.pieces.extents().1.end.saturating_add(job.remote_offset);
+        let end = pieces.extents().1.end.saturating_add(offset);
         ensure!(end <= len, InvalidArgument, "the pieces end at byte {end} of {name:?}, which has {len}");
-        let verb = if job.direction == Direction::Write { "writing" } else { "reading" };
-        ensure!(rights.allow(job.direction), InvalidArgument, "{name:?} was not published for {verb}");
+        let verb = if direction == Direction::Write { "writing" } else { "reading" };
+        ensure!(rights.allow(direction), InvalidArgument, "{name:?} was not published for {verb}");
         Ok(())
     }
 }
