@@ -449,8 +449,8 @@ impl Card for FabricCard {
         let _anchor = (!self.is_ordered).then(|| Anchor::new(address..address + len)).flatten();
         let raw = self.register_span(span, access, key)?;
         if self.registers_per_lane() {
-            let lane = self.lanes.get(&lane).ok_or_else(connection_closed)?;
-            self.library.check(raw.bind(&lane.endpoint, 0), "bind memory to an endpoint")?;
+            let bound = raw.bind(&self.lane(lane)?.endpoint, 0);
+            self.library.check(bound, "bind memory to an endpoint")?;
             self.library.check(raw.enable(), "enable registered memory")?;
         }
         let base = if self.memory_mode & sys::MR_VIRT_ADDR != 0 { address as u64 } else { 0 };
@@ -466,11 +466,12 @@ impl Card for FabricCard {
 
     fn post(&mut self, work: &WorkRequest) -> Result<()> {
         let &WorkRequest { operation, local_key, remote_key, .. } = work;
-        let lane = self.lanes.get_mut(&work.lane).ok_or_else(connection_closed)?;
+        let (library, max_iovs, is_ordered) = (self.library, self.max_iovs, self.is_ordered);
+        let lane = self.lane(work.lane)?;
         if matches!(operation, NetworkOp::Read) {
             lane.reads.insert(work.tag);
         }
-        let calls = work.segments.chunks(self.max_iovs);
+        let calls = work.segments.chunks(max_iovs);
         let count = calls.len();
         if count > 1 {
             lane.unfinished.insert(work.tag, count);
@@ -478,8 +479,8 @@ impl Card for FabricCard {
         for (index, segments) in calls.enumerate() {
             let level = match operation {
                 NetworkOp::Read | NetworkOp::Receive => 0,
-                NetworkOp::Write if self.is_ordered && index + 1 < count => sys::INJECT_COMPLETE,
-                NetworkOp::Send { confirmed: false } if self.is_ordered => sys::INJECT_COMPLETE,
+                NetworkOp::Write if is_ordered && index + 1 < count => sys::INJECT_COMPLETE,
+                NetworkOp::Send { confirmed: false } if is_ordered => sys::INJECT_COMPLETE,
                 _ => sys::DELIVERY_COMPLETE,
             };
             let (flags, segments) = (sys::COMPLETION | level, segments.into());
@@ -492,7 +493,7 @@ impl Card for FabricCard {
                 remote_key,
             });
         }
-        lane.flush(self.library)?;
+        lane.flush(library)?;
         if !lane.backlog.is_empty() && !self.blocked.contains(&work.lane) {
             self.blocked.push(work.lane);
         }
