@@ -166,9 +166,10 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.close().unwrap_or_else(|cause| log::warn!("{cause}"));
+        // The thread ends first, so that it lets in no peer after the last one is dismissed.
         self.driver.stop();
         self.thread.take().map(JoinHandle::join);
+        self.close().unwrap_or_else(|cause| log::warn!("{cause}"));
     }
 }
 

@@ -20,7 +20,7 @@ use super::peer::{Notification, PeerEvent, PeerRecord, PeerState, RemoteRecord, 
 use super::poller::{self, Poller, Urgency};
 use super::publications::Local;
 use super::{Config, EndpointAddress};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::os::descriptor::Bell;
 use crate::{rdma, settings};
 
@@ -286,7 +286,6 @@ impl ProgressEngine {
 
 impl Drop for ProgressEngine {
     fn drop(&mut self) {
-        self.lose_all(&error!(PeerLost, "the endpoint was destroyed"));
         self.release_memory();
         // A leak is better than memory that a stopped peer can still write after it is used again.
         self.resources.publications.by_id.drain().for_each(std::mem::forget);
