@@ -1,16 +1,13 @@
-#include <arpa/inet.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "perf.h"
+#include "ranks.h"
 
 /* Tells rank 1 which descriptor leads to rank 0. */
 static const char CHANNEL_VARIABLE[] = "GPURDMA_PERF_CHANNEL";
@@ -23,22 +20,6 @@ static void check(bool succeeded, const char *what) {
   if (!succeeded) cli_exit(1, "cannot %s: %s", what, strerror(errno));
 }
 
-static void set_number(const char *name, int number) {
-  char text[16];
-  snprintf(text, sizeof text, "%d", number);
-  setenv(name, text, 1);
-}
-
-static int free_port(void) {
-  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-  socklen_t size = sizeof address;
-  int probe = socket(AF_INET, SOCK_STREAM, 0);
-  check(probe >= 0 && !bind(probe, (void *)&address, size) && !getsockname(probe, (void *)&address, &size),
-        "find a free port");
-  close(probe);
-  return ntohs(address.sin_port);
-}
-
 static const char *launchers_rank(void) {
   static const char *const names[] = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"};
   for (size_t i = 0; i < COUNT(names); i++)
@@ -46,21 +27,6 @@ static const char *launchers_rank(void) {
   /* A batch script has SLURM_PROCID too, but only srun sets the size of a step. */
   const char *tasks = getenv("SLURM_STEP_NUM_TASKS");
   return tasks && atoi(tasks) > 1 ? getenv("SLURM_PROCID") : NULL;
-}
-
-static void start_rank(int rank, int channel_end) {
-  pid_t parent = getpid(), child = fork();
-  check(child >= 0, "start a process");
-  if (child) return;
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() != parent) _exit(1);
-  set_number("RANK", rank);
-  set_number("LOCAL_RANK", rank);
-  if (rank == 1) set_number(CHANNEL_VARIABLE, dup(channel_end));
-  /* Under a tool such as valgrind, the link itself leads to the tool. */
-  char *program = realpath("/proc/self/exe", NULL);
-  if (program) execv(program, perf.argv);
-  check(false, "run this program again");
 }
 
 /* Rank 0 may be spinning on a queue when a peer fails, so a thread ends it. */
@@ -80,15 +46,17 @@ int perf_launch(int ranks) {
   }
   int ends[2];
   check(!socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends), "make a socket pair");
-  set_number("RANK", 0);
-  set_number("LOCAL_RANK", 0);
-  set_number("WORLD_SIZE", ranks);
-  set_number("LOCAL_WORLD_SIZE", ranks);
-  setenv("MASTER_ADDR", "127.0.0.1", 1);
-  set_number("MASTER_PORT", free_port());
-  fflush(NULL);
-  for (int rank = 1; rank < ranks; rank++) start_rank(rank, ends[1]);
+  check(ranks_become_first(ranks), "find a free port");
+  if (ranks > 1) {
+    /* Unlike the original, the duplicate stays open in the new program. */
+    int inherited = dup(ends[1]);
+    ranks_set_variable(CHANNEL_VARIABLE, inherited);
+    ranks_start(1, perf.argv);
+    unsetenv(CHANNEL_VARIABLE);
+    close(inherited);
+  }
   close(ends[1]);
+  for (int rank = 2; rank < ranks; rank++) ranks_start(rank, perf.argv);
   channel = ends[0];
   errno = pthread_create(&watcher, NULL, watch_children, NULL);
   check(!errno, "start a thread");

@@ -1,13 +1,12 @@
-#include <arpa/inet.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/random.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "check.h"
+#include "ranks.h"
 
 /* Set for the ranks that the check starts by itself. */
 static const char STARTED_ALONE[] = "GPURDMA_INFO_STARTED_ALONE";
@@ -93,22 +92,6 @@ static gpurdma_status join_by(const char *transport) {
   return GPURDMA_OK;
 }
 
-static void set_number(const char *name, unsigned number) {
-  char text[16];
-  snprintf(text, sizeof text, "%u", number);
-  setenv(name, text, 1);
-}
-
-static unsigned free_port(void) {
-  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-  socklen_t length = sizeof address;
-  int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (bind(probe, (void *)&address, length) || getsockname(probe, (void *)&address, &length))
-    report_abort("cannot listen on 127.0.0.1", "Bring the loopback interface up with `ip link set lo up`.");
-  close(probe);
-  return ntohs(address.sin_port);
-}
-
 /* Makes this process rank 0 of as many as there are GPUs, since CUDA IPC and NCCL work between processes. */
 static void start_ranks(char **argv) {
   inventory own = {0};
@@ -119,22 +102,10 @@ static void start_ranks(char **argv) {
   if (getentropy(secret, sizeof secret)) cli_exit(1, "cannot make a token: %m");
   snprintf(token, sizeof token, "%llx%llx", secret[0], secret[1]);
   setenv("GPURDMA_TOKEN", token, 1);
-  setenv("MASTER_ADDR", "127.0.0.1", 1);
-  set_number("MASTER_PORT", free_port());
-  set_number("WORLD_SIZE", count);
-  set_number("LOCAL_WORLD_SIZE", count);
   setenv(STARTED_ALONE, "1", 1);
-  for (unsigned rank = count; rank--;) {
-    set_number("RANK", rank);
-    set_number("LOCAL_RANK", rank);
-    if (rank == 0) break;
-    pid_t child = children[child_count++] = fork();
-    if (child < 0) cli_exit(1, "cannot start a process: %m");
-    if (child > 0) continue;
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    execv("/proc/self/exe", argv);
-    _exit(127);
-  }
+  if (!ranks_become_first(count))
+    report_abort("cannot listen on 127.0.0.1", "Bring the loopback interface up with `ip link set lo up`.");
+  for (unsigned rank = 1; rank < count; rank++) children[child_count++] = ranks_start(rank, argv);
 }
 
 void job_join(char **argv) {
