@@ -353,6 +353,22 @@ static void large_integers_arrive_unrounded() {
   CHECK((ones(context, 1) * UINT64_MAX).item() == 0x1p64);
 }
 
+static void positions_compare_with_any_number() {
+  Context context;
+  const int64_t length = 3001, far = int64_t(1) << 32;
+  const std::vector<int64_t> numbers = {INT64_MIN,  -far + 5, -1,      0,        5,
+                                        length - 1, length,   far + 5, INT64_MAX};
+  const Tensor column = from_host(context, {9, 1}, numbers);
+  for (gpurdma_dtype dtype : {GPURDMA_I32, GPURDMA_I64}) {
+    const Tensor positions = arange(context, 0, length, 1, dtype),
+                 below = (positions < column).cast(GPURDMA_F32);
+    HOLDS((column == positions).sum(1), 0, 0, 0, 1, 1, 1, 0, 0, 0);
+    HOLDS((column <= positions).sum(1), 3001, 3001, 3001, 3001, 2996, 1, 0, 0, 0);
+    // Before and after a row's sum.
+    HOLDS((below * below.sum(1, true)).max(1), 0, 0, 0, 0, 5, 3000, 3001, 3001, 3001);
+  }
+}
+
 static void extreme_values() {
   Context context;
   auto halves = full(context, 70000, 0.5, GPURDMA_F16);
@@ -404,6 +420,7 @@ int main(int argc, char **argv) {
                              CASE(both_work_while_a_thread_exits),
                              CASE(a_stream_waits_for_another_past_the_time_out),
                              CASE(large_integers_arrive_unrounded),
+                             CASE(positions_compare_with_any_number),
                              CASE(extreme_values),
                              CASE(beside_the_c_api)};
   return run_cases(cases, COUNT(cases), argc, argv);

@@ -71,9 +71,12 @@ impl Tensor {
         };
         ensure!(count as i64 <= MAX_ELEMENTS, Limit, "a range of {count} elements is over the limit of 2^48");
         let exact = if is_whole && start.max(step) < 2_f64.powi(63) { DType::I64 } else { DType::F64 };
-        let steps =
-            Var::from(Node::index([count as i64].into())).cast(exact).with(Mul, &Var::number(step, exact));
-        Self::from_var(context, steps.with(Add, &Var::number(start, exact)).cast(dtype))
+        let mut numbers = Var::from(Node::index([count as i64].into())).cast(exact);
+        // Kernels compare plain positions faster.
+        if (start, step) != (0.0, 1.0) {
+            numbers = numbers.with(Mul, &Var::number(step, exact)).with(Add, &Var::number(start, exact));
+        }
+        Self::from_var(context, numbers.cast(dtype))
     }
 
     /// Each element depends only on the seed and its row-major number, on every device.

@@ -34,3 +34,12 @@ PACK_IN_PAIRS(2) PACK_IN_PAIRS(4) PACK_IN_PAIRS(8)
 #endif
 
 INLINE unsigned in_shared(const void *address) { return __cvta_generic_to_shared(address); }
+
+// Waits for the end of a shared-memory barrier's phase of this parity.
+INLINE void await_barrier(u64 *barrier, unsigned parity) {
+#if __CUDA_ARCH__ >= 900
+  for (unsigned done = 0; !done;)
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done) : "r"(in_shared(barrier)), "r"(parity) : "memory");
+#endif
+}

@@ -35,11 +35,16 @@ pub fn in_stages(kernel: &Kernel, chip: Chip) -> Generated {
     generated
 }
 
-/// All get the tiling of the largest, so that they have the same code.
+/// All get one tiling, so that they have the same code.
 fn batch(kernels: &[Kernel], chip: Chip) -> Generated {
     let largest = kernels.iter().max_by_key(|kernel| kernel.shape[0]).expect("a batch has members");
+    let mut all = largest.clone();
+    // Together they fill the GPU, so their blocks can be larger. A longer sum would get another launch.
+    if all.outputs.iter().all(|output| output.reduction.is_none()) {
+        all.shape[0] *= kernels.iter().map(|kernel| kernel.shape[0]).sum::<i64>() / largest.shape[0];
+    }
     let (common, mut generated) =
-        (Tiling { is_batched: true, ..search::choose(largest, chip) }, Generated::default());
+        (Tiling { is_batched: true, ..search::choose(&all, chip) }, Generated::default());
     let mut folds = Folds::new(&mut generated);
     let entry = |kernel: &Kernel| {
         let mut tiling = common;

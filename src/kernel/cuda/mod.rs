@@ -13,6 +13,7 @@ mod indexing;
 mod launch;
 mod module;
 mod nvrtc;
+mod positions;
 mod reduce;
 mod replay;
 mod row_search;

@@ -92,6 +92,9 @@ template <class T> INLINE T modulo(T a, T b) {
   return left != 0 && (left < 0) != (b < 0) ? left + b : left;
 }
 
+// How far `number` lies from `origin`, held to what compares rightly with any distance within a tile.
+INLINE int relative(i64 number, i64 origin) { return min(max(number, origin - (1 << 30)), origin + (1 << 30)) - origin; }
+
 INLINE i64 integer_power(i64 base, i64 exponent) {
   i64 power = exponent >= 0 || base == 1 || base == -1;
   for (u64 bits = magnitude(exponent); bits; bits >>= 1, base = times(base, base))

@@ -2,10 +2,12 @@
 
 use super::Chip;
 use super::cost::instructions;
+use super::positions::{as_position, as_position_test};
 use super::rows::phases;
 use super::search::{round_number, widest_vectors};
 use super::tiling::{Tiling, WARP, divide_up};
-use crate::fuse::{Instruction, Kernel, Operand, Value};
+use crate::fuse::{Instruction, Kernel, Operand};
+use crate::graph::Class;
 use crate::shape::{Axes, Dims};
 
 const MAX_THREADS: i64 = 1024;
@@ -27,6 +29,9 @@ pub struct RowSearch<'a> {
     phases: Vec<usize>,
     /// For each value, the last phase that uses it, and whether one that changes from tile to tile does.
     last_uses: Vec<(usize, bool)>,
+    /// For each value, the registers and the instructions of one element.
+    words: Vec<i64>,
+    instructions: Vec<f64>,
 }
 
 /// What one thread does for one tile.
@@ -37,12 +42,25 @@ struct Effort {
     waits_for_loads: bool,
 }
 
-fn words(value: &Value) -> i64 {
+/// The registers that one element of the value of this number takes.
+fn words(kernel: &Kernel, number: usize) -> i64 {
+    let value = &kernel.values[number];
     match value.instruction {
-        // The compiler keeps a widened integer narrow.
+        _ if is_free(kernel, number) => 0,
+        // The compiler packs these into bits.
+        Instruction::Apply(primitive, _) if primitive.class() == Class::Compare => 0,
+        // It keeps a widened integer narrow.
         Instruction::Load(from) if from.dtype.size() <= 4 => 1,
         Instruction::Narrow(..) => 1,
         _ => value.compute_type.dtype().size() as i64 / 4,
+    }
+}
+
+/// Whether it takes no code of its own: a position, or a test of one in another type.
+fn is_free(kernel: &Kernel, number: usize) -> bool {
+    match kernel.values[number].instruction {
+        Instruction::Convert(test) => as_position_test(kernel, test).is_some(),
+        _ => as_position(kernel, number).is_some(),
     }
 }
 
@@ -64,7 +82,15 @@ impl<'a> RowSearch<'a> {
                 last_uses[operand] = (last.max(phase), in_loop || value.varies.contains(loop_axis));
             }
         }
-        Self { kernel, chip, shape, rows, loop_axis, phases, last_uses }
+        let numbers = 0..kernel.values.len();
+        let cost = |number| match as_position_test(kernel, number) {
+            Some(_) => 2.0,
+            None if is_free(kernel, number) => 0.0,
+            None => instructions(&kernel.values[number]),
+        };
+        let (words, instructions) =
+            (numbers.clone().map(|number| words(kernel, number)).collect(), numbers.map(cost).collect());
+        Self { kernel, chip, shape, rows, loop_axis, phases, last_uses, words, instructions }
     }
 
     /// The ways to split the axes below `axes`, given those from there on.
@@ -125,13 +151,14 @@ impl<'a> RowSearch<'a> {
 
     fn registers(&self, tiling: &Tiling, loops: bool) -> i64 {
         let held = |phase: usize| {
-            let values = self.kernel.values.iter().zip(&self.phases).zip(&self.last_uses);
-            let held = values.map(|((value, &made), &(last, in_loop))| {
+            let held = self.kernel.values.iter().enumerate().map(|(number, value)| {
+                let (made, (last, in_loop), words) =
+                    (self.phases[number], self.last_uses[number], self.words[number]);
                 let (slots, is_early) = (tiling.slots(value.varies), made > phase);
                 match value.instruction {
                     Instruction::Scalar(_) => 0,
                     _ if loops && !value.varies.contains(self.loop_axis) => {
-                        slots * words(value) * i64::from(in_loop)
+                        slots * words * i64::from(in_loop)
                     }
                     Instruction::Load(from)
                         if (is_early || phase == 0 && last == 0)
@@ -142,14 +169,13 @@ impl<'a> RowSearch<'a> {
                                 .max(4 / tiling.packing(&from).map_or(1, |pack| pack.1))
                             / 4
                     }
-                    _ => slots * words(value) * i64::from(!is_early && last > phase),
+                    _ => slots * words * i64::from(!is_early && last > phase),
                 }
             });
             held.sum::<i64>()
         };
         let sums = self.kernel.outputs.iter().filter(|output| output.reduction.is_some());
-        let sums: i64 =
-            sums.map(|sum| tiling.slots(sum.to.varies()) * words(&self.kernel.values[sum.value])).sum();
+        let sums: i64 = sums.map(|sum| tiling.slots(sum.to.varies()) * self.words[sum.value].max(1)).sum();
         let most = (0..=self.phases.iter().copied().max().unwrap_or(0)).map(held).max().unwrap_or(0);
         most + sums + 20 + tiling.slots(tiling.all()) / 4 + if loops { 12 } else { 0 }
     }
@@ -209,8 +235,9 @@ impl<'a> RowSearch<'a> {
         let (kernel, threads) = (self.kernel, tiling.block_size() as f64);
         let is_each_tile = |varies: Axes| tiling.trips == 1 || varies.contains(self.loop_axis);
         let mut effort = Effort { instructions: 30.0, bytes: 0.0, waits_for_loads: false };
-        for value in kernel.values.iter().filter(|value| is_each_tile(value.varies)) {
-            effort.instructions += tiling.slots(value.varies) as f64 * instructions(value);
+        let values = kernel.values.iter().zip(&self.instructions);
+        for (value, instructions) in values.filter(|(value, _)| is_each_tile(value.varies)) {
+            effort.instructions += tiling.slots(value.varies) as f64 * instructions;
             if matches!(value.instruction, Instruction::Reduce { .. }) {
                 let parts = (tiling.threads(self.rows) / WARP).max(1) * tiling.cluster(&self.shape);
                 let shuffles = (tiling.row_bits() % WARP).count_ones() as i64;
@@ -276,8 +303,9 @@ impl<'a> RowSearch<'a> {
         let (threads, resident) = (tiling.block_size() as f64, tiling.resident as f64);
         let in_flight = threads * resident * tiling.slots(tiling.all()) as f64;
         let own = match tiling.stages {
-            // Blocks that come and go balance the multiprocessors, the better the more there are.
-            _ if tiling.trips == 1 => 0.82 + 0.1 / resident,
+            // Blocks that come and go balance the multiprocessors, the better the more there are. One alone
+            // leaves memory idle while it computes.
+            _ if tiling.trips == 1 => 0.82 + 0.1 / resident + if tiling.resident == 1 { 0.15 } else { 0.0 },
             0 => 1.1,
             2 => 1.02 + 500.0 / in_flight + 4.0 / threads,
             _ => 1.0 + 4.0 / threads,

@@ -62,9 +62,7 @@ template <unsigned ROW, int THREADS, int BLOCKS> struct Rows {
     } else {
       if (threadIdx.x == 0)
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(in_shared(barrier)), "r"(bytes) : "memory");
-      for (unsigned done = 0; !done;)
-        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                     : "=r"(done) : "r"(in_shared(barrier)), "r"(parity) : "memory");
+      await_barrier(barrier, parity);
     }
   }
 

@@ -6,6 +6,7 @@ use std::fmt::Write;
 
 use super::entry::{Argument, EntryPoint};
 use super::fold::Folds;
+use super::positions::InlinedTests;
 use super::tiling::Tiling;
 use super::{rows, staging};
 use crate::dtype::{ComputeType, DType};
@@ -50,6 +51,7 @@ pub struct Writer<'a> {
     /// Those on which it steps back instead.
     overlapping: Axes,
     steps: Vec<Steps>,
+    pub tests: InlinedTests,
     /// The shared memory that is spoken for.
     shared_end: i64,
 }
@@ -95,7 +97,8 @@ impl Writer<'_> {
     }
 
     pub fn value(&self, number: usize, slot: &ThreadSlot) -> String {
-        format!("v{number}_{}", self.slot_number(slot, self.kernel.values[number].varies))
+        let slot = self.slot_number(slot, self.kernel.values[number].varies);
+        self.tests.expression(number, slot).unwrap_or_else(|| format!("v{number}_{slot}"))
     }
 
     /// The test that `position` on a ragged axis is the tile's own.
@@ -151,6 +154,14 @@ impl Writer<'_> {
         self.distance_within(strides, slot, self.ragged - self.overlapping)
     }
 
+    /// The same for an `Index`. Where that gives no address, it may count on past the end.
+    pub fn index_distance(&mut self, strides: &Dims, slot: &ThreadSlot) -> String {
+        match self.kernel.gathers().next() {
+            Some(_) => self.distance(strides, slot),
+            None => self.distance_within(strides, slot, Axes::NONE),
+        }
+    }
+
     fn distance_within(&mut self, strides: &Dims, slot: &ThreadSlot, ragged: Axes) -> String {
         let (tiling, steps) = (self.tiling, self.steps(strides));
         let moved = (slot.axes_where(|at| at > 0) | ragged) & strides.axes_where(|stride| stride != 0);
@@ -182,10 +193,15 @@ impl Writer<'_> {
         if matches!(instruction, Instruction::Load(_) | Instruction::Gather { .. }) {
             return self.unpack(number);
         }
+        if self.inline_position_test(number) {
+            return;
+        }
         let given = match *instruction {
             Instruction::Scalar(scalar) => self.entry.parameter(kind, Argument::Scalar(scalar)),
             Instruction::Index { offset, strides } => {
-                format!("{} + ({})", self.number("i64", offset), self.origin(&strides))
+                let (offset, origin) = (self.number("i64", offset), self.origin(&strides));
+                line!(self, "const i64 origin{number} = {offset} + ({origin});");
+                format!("origin{number}")
             }
             _ => String::new(),
         };
@@ -198,12 +214,8 @@ impl Writer<'_> {
                 .collect::<Vec<_>>()
                 .join(", ");
             let expression = match instruction {
-                Instruction::Index { strides, .. } if self.kernel.gathers().next().is_some() => {
-                    format!("{given} + ({})", self.distance(strides, &slot))
-                }
-                // Where it gives no address, it may count on past the end.
                 Instruction::Index { strides, .. } => {
-                    format!("{given} + ({})", self.distance_within(strides, &slot, Axes::NONE))
+                    format!("{given} + ({})", self.index_distance(strides, &slot))
                 }
                 Instruction::Apply(primitive, operands) if self.compares_ints(*primitive, &operands[..2]) => {
                     format!(
@@ -250,6 +262,7 @@ impl Writer<'_> {
             let own = due.clone().filter(|&number| phases[number] == phase);
             if phase > 0 {
                 self.reduce_rows(own.clone().filter(is_reduction), phase);
+                self.forget_position_tests();
             }
             own.filter(|number| !is_reduction(number))
                 .for_each(|number| self.compute(number, &kernel.values[number]));
@@ -380,7 +393,16 @@ pub fn entry(kernel: &Kernel, tiling: &Tiling, folds: &mut Folds) -> EntryPoint 
     };
     let (ragged, overlapping) = (tiling.ragged(&kernel.shape), tiling.overlapping(&kernel.shape));
     let (axis, shared_end) = (tiling.loop_axis, 2 * tiling.shared_bytes(kernel).0);
-    let mut writer = Writer { kernel, tiling, entry, ragged, overlapping, steps: Vec::new(), shared_end };
+    let mut writer = Writer {
+        kernel,
+        tiling,
+        entry,
+        ragged,
+        overlapping,
+        steps: Vec::new(),
+        tests: InlinedTests::default(),
+        shared_end,
+    };
 
     line!(writer, "extern __shared__ __align__(16) char shared[];");
     if keeps_rows {

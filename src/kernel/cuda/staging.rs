@@ -113,7 +113,7 @@ impl Writer<'_> {
             let sizes = self.declare_run(&name, from, "const ", run, tiling.stages);
             let _ = write!(
                 fetches,
-                "start_fetch<{sizes}>({name}_room(stage), {name}_run(at), {name}_count(at)); "
+                "start_fetch<{sizes}>({name}_room(stage), {name}_run(at), {name}_count(at), arrivals + stage); "
             );
         }
         for (number, output) in kernel.outputs.iter().enumerate() {
@@ -124,10 +124,10 @@ impl Writer<'_> {
                 write!(writes, "write_run<{sizes}>({name}_room(turn), {name}_run(at), {name}_count(at)); ");
         }
         let stages = tiling.stages;
-        line!(
-            self,
-            "const auto fetch_tile = [=](I at, int stage) {{ if (at < end) {{ {fetches}}} end_of_tile_fetches(); }};"
-        );
+        line!(self, "__shared__ u64 arrivals[{stages}];");
+        line!(self, "open_stages<{stages}>(arrivals);");
+        let fetches = format!("if (at < end) {{ {fetches}}} end_of_tile_fetches(arrivals + stage);");
+        line!(self, "const auto fetch_tile = [=](I at, int stage) {{ if (is_fetcher()) {{ {fetches} }} }};");
         line!(self, "const auto write_tile = [=](I at, int turn) {{ {writes}}};");
         line!(self, "#pragma unroll 1");
         line!(
@@ -141,16 +141,18 @@ impl Writer<'_> {
     /// At the start of each tile. The room of the tile before is free for another, and its results can leave.
     pub fn advance_staging(&mut self) {
         let (axis, stages) = (self.tiling.loop_axis, self.tiling.stages);
-        line!(self, "await_tile<{}>();", stages - 2);
-        line!(self, "fetch_tile(first{axis} + {} * step, stage);", stages - 1);
+        line!(self, "const int spent = stage;");
         line!(self, "stage = stage == {} ? 0 : stage + 1;", stages - 1);
+        line!(self, "await_tile<{}>(arrivals + stage, unsigned(trip) / {stages});", stages - 2);
+        line!(self, "fetch_tile(first{axis} + {} * step, spent);", stages - 1);
         line!(self, "if (trip > 0) write_tile(first{axis} - step, turn ^ 1);");
     }
 
     /// After the loop over tiles.
     pub fn close_staging(&mut self) {
-        line!(self, "await_tile<0>();");
+        line!(self, "change_tiles();");
         line!(self, "write_tile(start + (trip - 1) * step, (trip - 1) & 1);");
+        line!(self, "await_writes();");
     }
 
     /// The address in shared memory of the first of `pack`, in the present tile of the run `name`.
