@@ -98,6 +98,11 @@ impl Visit {
         if lookups.elements < self.tape.shape.count() { Ok(()) } else { self.scatter_lookups(evaluator) }
     }
 
+    fn whole_contribution(&self) -> Option<usize> {
+        self.contributions.iter().position(|own| *own.shape() == self.tape.shape)
+    }
+
+    /// They go into what has been contributed so far, which spares a pass over the table.
     fn scatter_lookups(&mut self, evaluator: &dyn Evaluate) -> Result<()> {
         let Some(lookups) = self.lookups.as_deref_mut().map(std::mem::take) else { return Ok(()) };
         lookups.groups.into_iter().try_for_each(|((axis, _), group)| {
@@ -105,7 +110,10 @@ impl Visit {
                 [only] => only.clone(),
                 _ => Var::joined(&Vec::from_iter(parts.iter().rev()), axis),
             });
-            self.contribute(gradient.scatter(None, self.tape.shape, axis, &indices.node, true), evaluator)
+            let base = self.whole_contribution().map(|at| self.contributions.remove(at));
+            let gradient = gradient.into_dtype(self.tape.dtype.accumulator());
+            let total = gradient.scatter(base.as_ref(), self.tape.shape, axis, &indices.node, true);
+            self.contribute(settled(total, evaluator)?, evaluator)
         })
     }
 
@@ -334,7 +342,7 @@ impl BackwardPass<'_> {
             }
             if let (Rule::Gather(axis, indices), Some(table)) = (&step.rule, parents[0]) {
                 let table = &mut visits[table as usize];
-                if table.lookups.is_some() {
+                if table.lookups.is_some() || table.whole_contribution().is_some() {
                     table.add_lookup(*axis, indices, gradient, own_evaluator)?;
                     table.evaluator = inherited;
                     continue;
