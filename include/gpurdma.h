@@ -7698,13 +7698,14 @@ gpurdma_status gpurdma_optimizer_backward(struct gpurdma_scope *scope,
 
 /**
  * Enqueues the pending backward pass and the update of every weight that has a gradient, and clears the
- * gradients. It does not wait for the device, and changing the learning rate does not recompile anything.
+ * gradients. Changing the learning rate does not recompile anything. It waits only until the device has
+ * checked the indices that the gradients depend on.
  *
- * If the arguments are rejected or memory runs out, the weights and the state are unchanged, but the
- * gradients may have been cleared. With sharded state, the call blocks until every rank has all the new
- * weights. A failure then breaks the group, and may leave the weights partly updated.
+ * If the arguments are rejected, an index is out of range or memory runs out, the weights and the state are
+ * unchanged, but the gradients may have been cleared. With sharded state, the call blocks until every rank has
+ * all the new weights. A failure then breaks the group, and may leave the weights partly updated.
  *
- * Errors: as for gpurdma_tensor_eval(), gpurdma_tensor_assign() and gpurdma_group_all_gather().
+ * Errors: SHAPE for a bad index; as for gpurdma_tensor_eval(), gpurdma_tensor_assign() and gpurdma_group_all_gather().
  */
 gpurdma_status gpurdma_optimizer_step(struct gpurdma_scope *scope,
                                       struct gpurdma_optimizer *optimizer,

@@ -70,6 +70,20 @@ static void a_bad_index_in_any_launch_is_reported() {
   CHECK(rows.to_vector<float>() == (Floats{5, 6}));
 }
 
+static void a_launch_with_a_bad_index_takes_no_step() {
+  Context context;
+  const Tensor table = parameter(zeros(context, {3, 1})), indices = empty(context, Dims(2), GPURDMA_I64);
+  Optimizer optimizer = Optimizer::sgd(context, 0.5);
+  optimizer.add("table", table);
+  const Graph graph(context, [&] { optimizer.backward(embedding(table, indices).sum()), optimizer.step(1); });
+  auto launch = [&](std::vector<int64_t> picks) { indices.write(picks), graph.launch(); };
+  launch({2, 0}), launch({1, 9});
+  THROWS_WITH(optimizer.info(), SHAPE, "index 9");
+  CHECK(table.to_vector<float>() == (Floats{-1, 0, -1}));
+  launch({0, 1});
+  CHECK(table.to_vector<float>() == (Floats{-2.5, -1, -1.5}) && optimizer.info().steps == 2);
+}
+
 static void a_graph_gives_its_memory_back_and_refuses_reads() {
   Context context;
   auto in_use = [&] { return context.pool_info(GPURDMA_POOL_DEVICE).bytes_in_use; };
@@ -90,8 +104,8 @@ static void a_graph_gives_its_memory_back_and_refuses_reads() {
 }
 
 int main(int argc, char **argv) {
-  const test_case cases[] = {CASE(a_captured_training_step_gives_what_plain_steps_give),
-                             CASE(a_bad_index_in_any_launch_is_reported),
-                             CASE(a_graph_gives_its_memory_back_and_refuses_reads)};
+  const test_case cases[] = {
+      CASE(a_captured_training_step_gives_what_plain_steps_give), CASE(a_bad_index_in_any_launch_is_reported),
+      CASE(a_launch_with_a_bad_index_takes_no_step), CASE(a_graph_gives_its_memory_back_and_refuses_reads)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -191,6 +191,14 @@ static void lazy_values_keep_little_memory_alive() {
   stays_flat(context, [&](int at, const Tensor &batch) { table.slice(0, at, at + 1).assign(batch.min()); });
   CHECK(total.item() == 120 && first(average) == 2 && log[0].item() == 4 && table.sum().item() == 120);
 
+  const Tensor weights = ones(context, {128, 1});
+  takes_at_most(context, 8, "a total of small products", [&] {
+    Tensor sum = zeros(context, {});
+    for (int step = 0; step < 8000; step++)
+      sum = sum + matmul(from_host(context, {4, 128}, Floats(512, 1)), weights).mean();
+    CHECK(sum.item() == 128 * 8000);
+  });
+
   // The first op on each batch also reads what keeps the earlier ones alive.
   Tensor sum = zeros(context, 1 << 20);
   stays_flat(context, [&](int, const Tensor &batch) { sum = sum + batch; });

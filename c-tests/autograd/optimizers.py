@@ -249,7 +249,8 @@ def lack_of_memory_changes_nothing():
                 assert own.saved() == before, spared
         call("fault_inject", 0, 0, None)
         unharmed.step(0)
-        assert spared > 2 and own.saved() == unharmed.saved()
+        # Both the gradients and the update need memory.
+        assert spared >= 2 and own.saved() == unharmed.saved()
 
 
 SECTIONS = [

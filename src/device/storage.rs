@@ -33,7 +33,7 @@ pub trait Watcher: Any + Send + Sync {
 }
 
 /// Smaller storage is not counted, which spares small tensors two atomic operations.
-const COUNTED_FROM: usize = 4 << 10;
+const COUNTED_FROM: usize = 256;
 
 /// How many storages are [shared](Storage::share).
 static SHARED: AtomicUsize = AtomicUsize::new(0);
@@ -452,12 +452,23 @@ impl Span {
         self.bytes.len()
     }
 
+    /// A power of two up to 16 that divides its address.
+    pub fn alignment(&self) -> usize {
+        1 << self.address().trailing_zeros().min(4)
+    }
+
     /// Comes before every `access` by anyone but the owner: checks the gate, and tells lazy tensors.
     /// The access itself then goes through [`Stream::enqueue`] or follows [`Span::begin_on_host`].
     pub fn begin(&self, access: Access) -> Result<()> {
+        self.begin_unvouched(access)?;
+        self.storage.vouch(access)
+    }
+
+    /// [`Span::begin`] for a kernel of the tensor layer.
+    #[inline]
+    pub fn begin_unvouched(&self, access: Access) -> Result<()> {
         self.storage.check_gate_for(access, &self.bytes)?;
         self.storage.announce(access, &self.bytes)?;
-        self.storage.vouch(access)?;
         if access == Access::Write {
             self.log_write();
         }

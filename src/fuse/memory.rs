@@ -16,6 +16,8 @@ pub enum ValueLocation {
     /// Memory of its own, which outlives the evaluation.
     Own,
     Shared(SegmentOffset),
+    /// A brief root, which keeps its place in a segment to the end.
+    Lent(SegmentOffset),
     /// Among the results of this call, from this offset on.
     Within(usize, usize),
 }
@@ -108,12 +110,13 @@ impl MemoryPlan {
                     owners[node] = call;
                     is_shared[call] &= !plan.lasts[node];
                 } else {
-                    is_shared[node] = !plan.lasts[node];
+                    is_shared[node] = !plan.lasts[node] || plan.is_brief[node];
                 }
             }
             let used = step.reads.iter().chain(&step.writes).filter_map(PlanBuffer::node);
             used.for_each(|node| last_use[owners[node]] = number);
         }
+        (0..count).filter(|&node| plan.lasts[node]).for_each(|node| last_use[node] = usize::MAX);
         let placement = MemoryPlanner { key, plan, scratch_bytes, owners, last_use, is_shared };
         let shared = (0..count).filter(|&node| placement.is_shared[node]).map(|node| key.nodes[node].bytes());
         let largest = shared.chain(scratch_bytes.iter().copied()).max().unwrap_or(0);
@@ -172,9 +175,12 @@ impl MemoryPlanner<'_> {
                         let mut sources =
                             step.reads.iter().enumerate().filter_map(|(at, read)| Some((at, read.node()?)));
                         let spent = sources.find(is_spent).and_then(|(_, source)| taken[source].take());
-                        ValueLocation::Shared(
-                            taken[node].insert(spent.unwrap_or_else(|| (heap.take(bytes), bytes))).0,
-                        )
+                        let slot = taken[node].insert(spent.unwrap_or_else(|| (heap.take(bytes), bytes))).0;
+                        if self.plan.lasts[node] {
+                            ValueLocation::Lent(slot)
+                        } else {
+                            ValueLocation::Shared(slot)
+                        }
                     }
                 };
                 homes.push((node, home));

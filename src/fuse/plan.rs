@@ -47,6 +47,8 @@ pub struct Plan {
     pub steps: Vec<PlanStep>,
     /// For each node, whether anything can still reach it after the evaluation.
     pub lasts: Vec<bool>,
+    /// For each node, whether it lasts only as a brief root.
+    pub(super) is_brief: Vec<bool>,
 }
 
 struct Planner<'a> {
@@ -54,6 +56,7 @@ struct Planner<'a> {
     times: Vec<u64>,
     roles: Roles<'a>,
     lasts: Vec<bool>,
+    is_brief: Vec<bool>,
     /// The root number of each assignment that writes straight to its destination.
     in_place: Vec<Option<usize>>,
 }
@@ -103,11 +106,14 @@ impl<'a> Planner<'a> {
     /// A node lasts if it is held from outside, or by the recipe of a lasting node that gets no memory.
     fn find_lasting(&mut self) {
         self.lasts = (0..self.key.nodes.len()).map(|node| self.key.is_held(node)).collect();
-        self.key.roots.iter().for_each(|root| self.lasts[root.node] = true);
+        self.key.roots.iter().for_each(|root| self.lasts[root.node] |= !root.is_brief);
         for (number, node) in self.key.nodes.iter().enumerate().rev() {
             if self.lasts[number] && (self.roles.role[number] == Role::Inline || node.shape.count() == 0) {
                 node.inputs.iter().for_each(|&input| self.lasts[input] = true);
             }
+        }
+        for root in &self.key.roots {
+            self.is_brief[root.node] = !std::mem::replace(&mut self.lasts[root.node], true);
         }
     }
 
@@ -274,7 +280,14 @@ impl Plan {
         let times = capture.nodes.iter().map(|node| node.time).collect();
         let (nodes, count) = (rewritten(key, has_epilogues), key.nodes.len());
         let roles = Roles::new(&nodes, key.roots.iter().map(|root| root.node));
-        let mut planner = Planner { key, times, roles, lasts: Vec::new(), in_place: vec![None; count] };
+        let mut planner = Planner {
+            key,
+            times,
+            roles,
+            lasts: Vec::new(),
+            is_brief: vec![false; count],
+            in_place: vec![None; count],
+        };
         for (number, root) in key.roots.iter().enumerate() {
             planner.in_place[root.node] = root.destination.as_ref().map(|_| number);
         }
@@ -282,6 +295,7 @@ impl Plan {
         let mut steps =
             std::iter::repeat_with(|| planner.attempt()).flatten().next().expect("an endless iterator");
         steps.extend(planner.staged_copies());
-        Self { steps: if steps.len() > 1 { batched(key, steps) } else { steps }, lasts: planner.lasts }
+        let steps = if steps.len() > 1 { batched(key, steps) } else { steps };
+        Self { steps, lasts: planner.lasts, is_brief: planner.is_brief }
     }
 }

@@ -53,10 +53,6 @@ pub struct Capture {
     uses: Vec<u32>,
 }
 
-fn alignment(span: &Span) -> usize {
-    1 << span.address().trailing_zeros().min(4)
-}
-
 /// Gives `work` a node's op as a key has it.
 #[inline]
 fn with_key_op<T>(state: &NodeState, work: impl FnOnce(&Op) -> T) -> Result<T> {
@@ -64,7 +60,7 @@ fn with_key_op<T>(state: &NodeState, work: impl FnOnce(&Op) -> T) -> Result<T> {
     Ok(work(match state {
         NodeState::Lost(cause) => return Err(cause.clone()),
         NodeState::Stored { span, .. } => {
-            without_value = Op::Input { alignment: alignment(span) };
+            without_value = Op::Input { alignment: span.alignment() };
             &without_value
         }
         NodeState::Lazy { op: Op::Scalar(_), .. } => &Op::Scalar(0),
@@ -108,8 +104,18 @@ impl Capture {
         let number = self.visit(node)?;
         let repeated = known.is_some() && self.roots.iter().any(|root| root.node == number);
         if !repeated && self.spans[number].is_none() {
-            self.roots.push(Root { node: number, destination: None });
+            self.roots.push(Root { node: number, destination: None, is_brief: false });
         }
+        Ok(())
+    }
+
+    /// [`Self::want`] for a root that [is brief](Root::is_brief). The caller holds it once for each call.
+    pub fn want_briefly(&mut self, node: &Arc<Node>) -> Result<()> {
+        let earlier = self.roots.len();
+        self.want(node)?;
+        self.roots[earlier..].iter_mut().for_each(|root| root.is_brief = true);
+        let number = self.number(node).expect("it has been visited");
+        self.uses[number] += 1;
         Ok(())
     }
 
@@ -117,8 +123,8 @@ impl Capture {
     pub fn assign(&mut self, node: &Arc<Node>, place: &Place) -> Result<()> {
         let number = self.visit(node)?;
         let destination =
-            Destination { layout: place.layout, alignment: alignment(&place.span), aliases: SmallVec::new() };
-        self.roots.push(Root { node: number, destination: Some(Box::new(destination)) });
+            Destination { layout: place.layout, alignment: place.span.alignment(), aliases: SmallVec::new() };
+        self.roots.push(Root { node: number, destination: Some(Box::new(destination)), is_brief: false });
         Ok(())
     }
 
@@ -139,12 +145,18 @@ impl Capture {
     /// Comes after the last root, while the caller holds no node of the graph on its own account.
     pub fn find_held(&mut self) {
         let stored_roots = self.roots.iter().filter(|root| self.needs_memory[root.node]).count();
-        if self.roots.iter().any(|root| root.destination.is_some())
+        if self.roots.iter().any(|root| root.destination.is_some() || root.is_brief)
             || self.needs_memory.iter().filter(|&&needs| needs).count() > stored_roots
         {
             let is_held = |(node, &uses): (&Arc<Node>, &u32)| Arc::strong_count(node) > 1 + uses as usize;
             self.is_held.extend(self.nodes.iter().zip(&self.uses).map(is_held));
         }
+    }
+
+    /// In place of [`Self::find_held`], for a graph that is dropped before its plan runs.
+    pub fn hold_nothing(&mut self) {
+        self.is_held.resize(self.nodes.len(), false);
+        self.roots.iter_mut().for_each(|root| root.is_brief = true);
     }
 
     /// Comes last.

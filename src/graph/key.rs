@@ -35,6 +35,8 @@ pub struct Destination {
 pub struct Root {
     pub node: usize,
     pub destination: Option<Box<Destination>>,
+    /// It is let go right after the evaluation, unless something else holds it.
+    pub is_brief: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

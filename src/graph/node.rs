@@ -228,6 +228,15 @@ impl Node {
         })
     }
 
+    /// A stored node over the span of `place`, and the elements of `place` in it.
+    pub fn in_place(Place { span, dtype, layout }: &Place) -> (Arc<Self>, Arc<Self>) {
+        let is_dense = layout.is_dense();
+        let shape = if is_dense { layout.shape } else { [(span.len() / dtype.size()) as i64].into() };
+        let stored = Self::stored(span.clone(), shape, *dtype, false);
+        let elements = if is_dense { Arc::clone(&stored) } else { stored.window(*layout) };
+        (stored, elements)
+    }
+
     pub fn bytes(&self) -> usize {
         self.shape.count() as usize * self.dtype.size()
     }

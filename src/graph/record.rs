@@ -116,7 +116,7 @@ impl Node {
     }
 
     /// The same numbers in a half type, if this node only widens them.
-    pub(super) fn unwidened(&self) -> Option<Arc<Self>> {
+    pub fn unwidened(&self) -> Option<Arc<Self>> {
         let narrow = |wide: &Self| wide.as_cast().filter(|narrow| narrow.dtype.is_half());
         match (self.dtype == DType::F32).then(|| self.as_view())? {
             Some((viewed, layout)) => Some(narrow(&viewed)?.pick(&layout)),

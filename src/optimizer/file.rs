@@ -74,7 +74,7 @@ impl Optimizer {
             });
             archive.restore(&self.context, &parts.collect::<Vec<_>>())
         })?;
-        *slots = loaded;
+        (*slots, *self.compiled.lock()) = (loaded, None);
         let updates = self.read(&self.counters.updates)? as u64;
         self.has_stepped.store(updates > 0, Relaxed);
         let mut shared = FxHashMap::from_iter([(updates, Arc::clone(&self.counters.updates))]);

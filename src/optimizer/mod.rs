@@ -1,12 +1,13 @@
 //! Optimisers: their weights and state.
 //!
-//! All state lies in tensors, counters included. So a step is ordinary ops and assignments, which join the
-//! backward pass in one evaluation, and the host never waits for it.
+//! All state lies in tensors, counters included. So the update is ordinary ops and assignments, which are
+//! recorded once, and the host never waits for them.
 
 mod file;
 mod rule;
 mod shard;
 mod step;
+mod update;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -82,6 +83,8 @@ pub struct Optimizer {
     settings: Settings,
     counters: StepCounters,
     slots: Mutex<Vec<Weight>>,
+    /// The latest step's. Its lock comes after that on the slots.
+    compiled: Mutex<Option<step::CompiledUpdate>>,
     /// Whether `counters.updates` may be more than 0. The lock on the slots guards it.
     has_stepped: AtomicBool,
 }
@@ -137,6 +140,7 @@ impl Optimizer {
             settings,
             counters,
             slots: Mutex::default(),
+            compiled: Mutex::default(),
             has_stepped: false.into(),
         })
     }

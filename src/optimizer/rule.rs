@@ -55,7 +55,7 @@ impl UpdateRule {
     pub fn factors(
         self,
         number: &Var,
-        rate: f64,
+        rate: &Var,
         decay: f64,
         dtype: DType,
         mut stored: impl FnMut(Var) -> Var,
@@ -64,7 +64,7 @@ impl UpdateRule {
         let mut changing = |value: Var| stored(value.cast(dtype));
         match self {
             Self::Sgd { momentum, nesterov } => Factors::Sgd {
-                rate: changing(exact(rate)),
+                rate: changing(rate.clone()),
                 decay: (decay != 0.0).then(|| constant(decay)),
                 momentum: constant(momentum),
                 nesterov,
@@ -72,9 +72,9 @@ impl UpdateRule {
             Self::AdamW { betas, epsilon } => {
                 let [first, second] = betas.map(|beta| exact(1.0).with(Sub, &exact(beta).with(Pow, number)));
                 Factors::AdamW {
-                    step_size: changing(exact(rate).with(Div, &first)),
+                    step_size: changing(rate.with(Div, &first)),
                     correction: changing(exact(1.0).with(Div, &second.map(Sqrt))),
-                    kept: changing(exact(1.0 - rate * decay)),
+                    kept: changing(exact(1.0).with(Sub, &rate.with(Mul, &exact(decay)))),
                     betas: betas.map(|beta| [beta, 1.0 - beta].map(constant)),
                     epsilon: constant(epsilon),
                 }

@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, Range};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::os::descriptor::past_standard;
 use crate::os::pages;
@@ -152,15 +152,6 @@ pub unsafe fn preserve(address: usize, len: usize, source: CopySource) {
 
 pub fn forget(address: usize) {
     belongings().mappings.remove(&address);
-}
-
-/// Adds to a list of objects, such as those that a fork has to visit, and now and then drops those that have gone.
-pub fn enlist<T>(list: &mut Vec<Weak<T>>, object: &Arc<T>) {
-    if list.len() == list.capacity() {
-        list.retain(|known| known.strong_count() > 0);
-        list.reserve(list.len());
-    }
-    list.push(Arc::downgrade(object));
 }
 
 /// A socket that a child closes. Otherwise it would hide its parent's death from the peers.

@@ -1,5 +1,6 @@
-//! Locks, deadlines, threads and cache lines.
+//! Locks, deadlines, threads, cache lines and lists of weak references.
 
 pub mod cache;
+pub mod pruning;
 pub mod spin_lock;
 pub mod wait;

@@ -8,7 +8,7 @@ use super::context::{Assignment, thread_number};
 use super::watch::Watch;
 use super::{Context, Tensor};
 use crate::autograd::Var;
-use crate::device::{Access, Span, Watcher};
+use crate::device::{Access, Span, Storage, Watcher};
 use crate::error::{Result, ensure};
 use crate::graph::{Node, Place, View};
 use crate::shape;
@@ -54,7 +54,7 @@ impl Tensor {
         let Some(place) = self.destination(context)? else { return Ok(()) };
         context.check_backlog()?;
         Watch::note_history(&place, tape.is_some() && !self.requires_grad());
-        context.defer([(place, node)], None)
+        context.defer([(place, node)])
     }
 
     /// Its memory unless that is empty, once earlier assignments to it have started.
@@ -88,14 +88,7 @@ impl Tensor {
 
 impl Context {
     /// Assigns values without histories to separate tensors. If one is refused, none takes place.
-    ///
-    /// With `factors` they start now. The factors are stored in the same
-    /// evaluation, so that the assignments need not each compute them.
-    pub fn assign_together(
-        self: &Arc<Self>,
-        writes: Vec<(&Tensor, Arc<Node>)>,
-        factors: Option<Vec<Arc<Node>>>,
-    ) -> Result<()> {
+    pub fn assign_together(self: &Arc<Self>, writes: Vec<(&Tensor, Arc<Node>)>) -> Result<()> {
         let mut placed = Vec::with_capacity(writes.len());
         for (tensor, node) in writes {
             tensor.check_writable(self)?;
@@ -108,14 +101,10 @@ impl Context {
             InvalidArgument,
             "two of the tensors to be written are the same memory"
         );
-        self.defer(placed, factors)
+        self.defer(placed)
     }
 
-    fn defer(
-        self: &Arc<Self>,
-        writes: impl IntoIterator<Item = (Place, Arc<Node>)>,
-        factors: Option<Vec<Arc<Node>>>,
-    ) -> Result<()> {
+    fn defer(self: &Arc<Self>, writes: impl IntoIterator<Item = (Place, Arc<Node>)>) -> Result<()> {
         let (mut agenda, mut shared, mut is_due) = (self.agenda.lock(), SmallVec::<[_; 1]>::new(), false);
         for (place, value) in writes {
             place.span.log_write();
@@ -126,12 +115,15 @@ impl Context {
             agenda.assignments.push(Assignment { node, place, owner: thread_number() });
         }
         drop(agenda);
-        match factors {
-            Some(factors) => self.evaluate_nodes(factors.into(), true)?,
-            None if is_due || !shared.is_empty() => self.start_assignments()?,
-            None => {}
+        if is_due || !shared.is_empty() {
+            self.start_assignments()?;
         }
-        for storage in shared.iter().filter(|_| self.device().gpu().is_none()) {
+        self.await_shared(shared.iter())
+    }
+
+    /// Waits for the CPU's writes to those of the storages that others may read without asking.
+    pub(super) fn await_shared<'a>(&self, written: impl Iterator<Item = &'a Arc<Storage>>) -> Result<()> {
+        for storage in written.filter(|storage| storage.is_shared() && self.device().gpu().is_none()) {
             storage.wait_for_streams(Access::Read, &self.stream().deadline())?;
             storage.vouch(Access::Read)?;
         }

@@ -13,26 +13,18 @@ use super::handle::Base;
 use crate::device::Storage;
 use crate::error::Result;
 use crate::graph::{Capture, Node};
+use crate::sync::pruning::push_weak;
 use crate::sync::spin_lock::SpinLock;
 
 const MIN_MARGIN: usize = 2 << 20;
 /// A smaller source takes little more memory than the nodes that read it.
-const MIN_SOURCE_ELEMENTS: i64 = 1 << 10;
+const MIN_SOURCE_ELEMENTS: i64 = 64;
 
 #[derive(Default)]
 pub(super) struct Backlog {
     tensors: SpinLock<Vec<Weak<Base>>>,
     /// The fewest bytes in use since the last look.
     low_water: AtomicUsize,
-}
-
-/// Appends to a list from which dead entries go whenever it would have to grow.
-pub(super) fn push_pruning<T>(list: &mut Vec<T>, entry: T, is_alive: impl FnMut(&T) -> bool) {
-    if list.len() == list.capacity() {
-        list.retain(is_alive);
-        list.reserve(list.len());
-    }
-    list.push(entry);
 }
 
 /// For each of `roots`, its share of the memory that nothing but the roots keeps alive.
@@ -77,8 +69,7 @@ impl Context {
         let is_heavy = node.largest_input() >= MIN_SOURCE_ELEMENTS;
         let base = Base::value(node);
         if is_heavy {
-            let is_alive = |base: &Weak<Base>| base.strong_count() > 0;
-            push_pruning(&mut self.backlog.tensors.lock(), Arc::downgrade(&base), is_alive);
+            push_weak(&mut self.backlog.tensors.lock(), &base);
         }
         base
     }

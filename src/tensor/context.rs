@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashSet;
-use smallvec::SmallVec;
 
 use super::backlog::Backlog;
 use super::evaluator::Evaluator;
@@ -13,6 +12,7 @@ use super::indices::Doubts;
 use crate::device::{Device, Stream};
 use crate::error::{Error, Result};
 use crate::graph::{Node, Place};
+use crate::sync::pruning::push_weak;
 use crate::sync::spin_lock::SpinLock;
 use crate::sync::wait::Deadline;
 
@@ -29,7 +29,7 @@ pub(super) struct Assignment {
 pub(super) struct Agenda {
     pub assignments: Vec<Assignment>,
     /// What backward passes have made. It joins the next evaluation if it is still alive by then.
-    pub expected: SmallVec<[Weak<Base>; 8]>,
+    pub expected: Vec<Weak<Base>>,
     /// Assignments that failed in another thread's call, until their owner has heard of it.
     pub failed: Vec<(u64, Place, Error)>,
 }
@@ -107,12 +107,7 @@ impl Context {
     }
 
     pub(super) fn expect(&self, base: &Arc<Base>) {
-        let expected = &mut self.agenda.lock().expected;
-        if expected.len() == expected.capacity() {
-            expected.retain(|base| base.strong_count() > 0);
-            expected.reserve(expected.len());
-        }
-        expected.push(Arc::downgrade(base));
+        push_weak(&mut self.agenda.lock().expected, base);
     }
 
     pub fn synchronize(&self, deadline: &Deadline) -> Result<()> {

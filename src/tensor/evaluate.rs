@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::context::{Assignment, thread_number};
 use super::evaluator::EvaluatorState;
-use super::run::Evaluation;
+use super::run::{Evaluation, Segments};
 use super::watch::Watch;
 use super::{Context, Tensor};
 use crate::autograd::Evaluate;
@@ -21,7 +21,12 @@ type Nodes = SmallVec<[Arc<Node>; 8]>;
 impl Context {
     /// Enqueues what stores `nodes`, and with it the deferred assignments.
     pub(super) fn store(&self, nodes: &[Arc<Node>]) -> Result<()> {
-        for node in nodes.iter().filter(|node| node.shape.count() == 0) {
+        self.store_with_brief(nodes, &[]).map(drop)
+    }
+
+    /// [`Context::store`], where the `brief` nodes may lie in the segments that it gives.
+    fn store_with_brief(&self, nodes: &[Arc<Node>], brief: &[Arc<Node>]) -> Result<Segments> {
+        for node in nodes.iter().chain(brief).filter(|node| node.shape.count() == 0) {
             node.store(Span::whole(Storage::on_stream(self.stream(), 0)?), true);
         }
         let mut evaluator = self.evaluator.lock(self.stream().timeout())?;
@@ -34,18 +39,19 @@ impl Context {
         }
         let assignments = std::mem::take(&mut agenda.assignments);
         drop(agenda);
-        if assignments.is_empty() && nodes.is_empty() {
-            return Ok(());
+        if assignments.is_empty() && nodes.is_empty() && brief.is_empty() {
+            return Ok(Segments::default());
         }
         let _range = profile::range(c"gpurdma eval");
         let mut run = Evaluation::new(self, &assignments);
+        run.brief = brief;
         let outcome =
             run.attempt(&mut evaluator, nodes).map_err(|cause| self.recover(&mut evaluator, &mut run, cause));
         if outcome.is_ok() {
             assignments.iter().for_each(|assignment| Watch::settle(&assignment.place));
         }
         drop(evaluator);
-        outcome
+        outcome.map(|()| run.segments)
     }
 
     /// After `failed`. The calling thread's assignments are dropped, as the error says, so that it can
@@ -53,6 +59,7 @@ impl Context {
     #[cold]
     fn recover(&self, evaluator: &mut EvaluatorState, failed: &mut Evaluation, cause: Error) -> Error {
         let caller = thread_number();
+        failed.segments = Segments::default();
         let others: Vec<_> = failed.left_undone().filter(|left| left.owner != caller).cloned().collect();
         let mut lost = Vec::new();
         for own in others.chunk_by(|first, second| first.owner == second.owner) {
@@ -90,10 +97,30 @@ impl Context {
     /// Enqueues what makes `nodes` readable without a kernel, and what backward passes have made.
     pub(super) fn evaluate_nodes(&self, mut nodes: Nodes, with_expected: bool) -> Result<()> {
         if with_expected {
-            let expected = std::mem::take(&mut self.agenda.lock().expected);
-            expected.iter().filter_map(|base| base.upgrade()?.lazy_node()).for_each(|node| nodes.push(node));
+            self.take_expected(&mut nodes);
         }
         self.store(&Self::unreadable(nodes))
+    }
+
+    fn take_expected(&self, nodes: &mut Nodes) {
+        // The list keeps its memory, and no tensor is dropped under its lock.
+        let expected: SmallVec<[_; 8]> = self.agenda.lock().expected.drain(..).gather();
+        expected.iter().filter_map(|base| base.upgrade()?.lazy_node()).for_each(|node| nodes.push(node));
+    }
+
+    /// [`Context::flush`] that also stores `nodes` for `user`, who enqueues what reads them and keeps none.
+    /// They can then lie where the evaluation's intermediate values were.
+    pub fn with_stored<T>(
+        &self,
+        nodes: Vec<Arc<Node>>,
+        user: impl FnOnce(&[Arc<Node>]) -> Result<T>,
+    ) -> Result<T> {
+        let mut expected = Nodes::new();
+        self.take_expected(&mut expected);
+        let segments = self.store_with_brief(&Self::unreadable(expected), &nodes)?;
+        let outcome = user(&nodes);
+        drop((nodes, segments));
+        outcome
     }
 
     pub(super) fn unreadable(nodes: Nodes) -> Nodes {

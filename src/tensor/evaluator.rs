@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::run::Segments;
 use crate::device::Device;
 use crate::diagnostics::profile;
 use crate::error::{Result, error};
-use crate::fuse::{Cache, MemoryPlan, Plan};
+use crate::fuse::{Cache, MemoryPlan, Plan, PlanBuffer};
 use crate::graph::Capture;
 use crate::kernel::{Arguments, Sequence};
 
@@ -23,9 +24,37 @@ pub(super) struct Executable {
     key: crate::graph::GraphKey,
 }
 
+impl Executable {
+    /// Fills `arguments` from the nodes' `addresses` and `scalars`, and the address of each root's `destination`.
+    pub fn bind(
+        &self,
+        arguments: &mut Arguments,
+        segments: &Segments,
+        addresses: &[usize],
+        scalars: &[u64],
+        destination: impl Fn(usize) -> usize,
+    ) {
+        arguments.clear();
+        for (step, &scratch) in self.plan.steps.iter().zip(&self.memory.scratch) {
+            let buffers = step.reads.iter().chain(&step.writes).map(|&buffer| match buffer {
+                PlanBuffer::Node(node) => addresses[node],
+                PlanBuffer::Destination(root) => destination(root),
+            });
+            arguments.push(
+                buffers,
+                segments.address(scratch),
+                step.scalars.iter().map(|&node| scalars[node]),
+            );
+        }
+    }
+}
+
+/// By the words of their captures.
+pub(super) struct Plans(Cache<Box<[u64]>, Arc<Executable>>);
+
 /// All but the plans only keeps its memory from one evaluation to the next.
 pub(super) struct EvaluatorState {
-    plans: Cache<Box<[u64]>, Arc<Executable>>,
+    pub plans: Plans,
     pub capture: Capture,
     pub addresses: Vec<usize>,
     pub arguments: Arguments,
@@ -41,7 +70,7 @@ impl Evaluator {
         engines.iter().find(|(owner, _)| *owner == device).map(|&(_, evaluator)| evaluator).unwrap_or_else(
             || {
                 let state = EvaluatorState {
-                    plans: Cache::new(PLAN_CACHE_CAPACITY),
+                    plans: Plans(Cache::new(PLAN_CACHE_CAPACITY)),
                     capture: Capture::default(),
                     addresses: Vec::new(),
                     arguments: Arguments::default(),
@@ -64,18 +93,17 @@ impl Evaluator {
     }
 }
 
-impl EvaluatorState {
-    /// For the graph that has been captured.
-    pub fn executable(&mut self, device: &'static Device) -> Result<Arc<Executable>> {
-        let (words, weight) = (self.capture.words(), self.capture.nodes.len());
-        if let Some(known) = self.plans.get(words, weight) {
+impl Plans {
+    pub fn executable(&mut self, capture: &Capture, device: &'static Device) -> Result<Arc<Executable>> {
+        let (words, weight) = (capture.words(), capture.nodes.len());
+        if let Some(known) = self.0.get(words, weight) {
             #[cfg(test)]
-            assert_eq!(known.key, self.capture.key()?, "equal words mean equal keys");
+            assert_eq!(known.key, capture.key()?, "equal words mean equal keys");
             return Ok(known);
         }
         let _range = profile::range(c"gpurdma plan and compile");
-        let key = self.capture.key()?;
-        let plan = Plan::new(&key, &self.capture, device.gpu().is_some());
+        let key = capture.key()?;
+        let plan = Plan::new(&key, capture, device.gpu().is_some());
         device.counters.plans.add(1);
         let works: Vec<_> = plan.steps.iter().map(|step| &step.work).collect();
         works.iter().for_each(|work| log::debug!("planned {work}"));
@@ -88,7 +116,7 @@ impl EvaluatorState {
             #[cfg(test)]
             key,
         });
-        self.plans.insert(words.into(), Arc::clone(&made), weight);
+        self.0.insert(words.into(), Arc::clone(&made), weight);
         Ok(made)
     }
 }

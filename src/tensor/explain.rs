@@ -3,13 +3,13 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use super::backlog::push_pruning;
 use super::run::Evaluation;
 use super::{Context, Tensor};
 use crate::error::{Error, Result};
 use crate::fuse::{MemoryPlan, Plan};
 use crate::graph::{Capture, GraphKey, Node};
 use crate::kernel;
+use crate::sync::pruning::push_pruning;
 
 impl Context {
     /// `explain` tells of `note` while `node` is part of the graph.

@@ -12,7 +12,7 @@ static CPU_CONTEXTS: Mutex<Vec<Weak<Context>>> = Mutex::new(Vec::new());
 
 pub(super) fn enlist(context: &Arc<Context>) {
     if context.device().gpu().is_none() {
-        crate::os::fork::enlist(&mut CPU_CONTEXTS.lock(), context);
+        crate::sync::pruning::push_weak(&mut CPU_CONTEXTS.lock(), context);
     }
 }
 

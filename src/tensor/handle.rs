@@ -153,7 +153,6 @@ impl Tensor {
         if node.is_overdue() {
             context.evaluate_node(&node)?;
         }
-        context.check_backlog()?;
         let (shape, dtype) = (node.shape, node.dtype);
         Ok(Arc::new(Self::new(context, context.lazy_base(node), shape, dtype, tape)))
     }
@@ -234,7 +233,7 @@ impl Tensor {
         self.notes.lock().name = name.map(Box::from);
     }
 
-    pub(super) fn check_device(&self, context: &Context) -> Result<()> {
+    pub fn check_device(&self, context: &Context) -> Result<()> {
         let (own, other) = (self.device(), context.device());
         ensure!(
             own == other,

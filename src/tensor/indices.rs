@@ -41,6 +41,8 @@ pub(super) struct IndexCheck {
     is_reported: AtomicBool,
     /// It runs with each launch of the caller's CUDA graph, for as long as that holds the answer's memory.
     recurs: bool,
+    /// What the answer is copied from.
+    on_device: Span,
 }
 
 impl IndexCheck {
@@ -204,7 +206,36 @@ impl NodeDoubts {
     }
 }
 
+/// Checks that run with each launch of the graph that is being captured, so that the host cannot wait for them.
+pub struct CapturedChecks(Doubts);
+
+impl CapturedChecks {
+    /// For each, a stored i64 that is `i64::MIN` if it has passed.
+    pub fn outcomes(&self) -> impl Iterator<Item = Arc<Node>> {
+        self.0
+            .0
+            .iter()
+            .map(|doubt| Node::stored(doubt.check.on_device.clone(), Dims::SCALAR, DType::I64, false))
+    }
+
+    /// Whoever reads `tensor` hears of their failures.
+    pub fn attach_to(&self, tensor: &Tensor) {
+        tensor.place().into_iter().for_each(|place| Watch::add_doubts(&place.span, &self.0, false));
+    }
+}
+
 impl Context {
+    /// Fails if any of these stored nodes depends on a bad index. It waits for all checks but those that it gives.
+    pub fn await_checks(&self, nodes: &[Arc<Node>]) -> Result<CapturedChecks> {
+        let (mut all, spans) = (Doubts::default(), nodes.iter().filter_map(|node| node.span()));
+        if Doubts::exist() {
+            spans.for_each(|span| all.add(&Watch::doubts(&span), true));
+        }
+        let (captured, others) =
+            all.0.into_iter().partition(|doubt| doubt.check.recurs && self.stream().is_captured());
+        Doubts(others).report().map(|()| CapturedChecks(Doubts(captured)))
+    }
+
     /// Waits for the checks of indices so far, and fails for one whose error nobody has seen.
     pub(super) fn report_bad_indices(&self) -> Result<()> {
         let open = self.index_checks.lock().unsettled();
@@ -240,7 +271,7 @@ impl Context {
                 stream.enqueue_fenced(&[(&answer.storage, Access::Write)], |_| Ok(()))?;
             }
         }
-        let answer = pinned.unwrap_or(offender);
+        let answer = pinned.unwrap_or_else(|| offender.clone());
         OPEN.fetch_add(1, Relaxed);
         let check = IndexCheck {
             answer,
@@ -249,6 +280,7 @@ impl Context {
             verdict: OnceLock::new(),
             is_reported: false.into(),
             recurs,
+            on_device: offender,
         };
         let doubts = Doubts(smallvec::smallvec![Doubt { check: Arc::new(check), lasts: true }]);
         let earlier = self.index_checks.lock().unsettled();

@@ -133,7 +133,7 @@ impl Tensor {
         let result = bias.iter().fold(centred.with(Mul, &factor), |value, bias| value.with(Add, bias));
         let result = Self::from_var(context, result.cast(self.dtype()))?;
         drop(earlier);
-        context.assign_together(updates, None).map(|()| result)
+        context.assign_together(updates).map(|()| result)
     }
 
     /// Of these logits, whose classes lie along `axis`.

@@ -8,6 +8,7 @@ mod assign;
 mod attention;
 mod backlog;
 mod checkpoint;
+mod compiled;
 mod context;
 mod create;
 mod custom;
@@ -38,6 +39,7 @@ mod watch;
 
 pub use archive::Archive;
 pub use attention::AttentionOptions;
+pub use compiled::{ArgumentForm, AssignmentRecorder, Binding, CompiledAssignments};
 pub use context::Context;
 pub use create::Distribution;
 pub use custom::CustomOp;

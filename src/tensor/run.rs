@@ -9,7 +9,7 @@ use super::context::Assignment;
 use super::evaluator::{EvaluatorState, Executable};
 use super::indices::NodeDoubts;
 use super::watch::{Watch, preserve};
-use crate::device::{Access, Span, Storage};
+use crate::device::{Access, Span, Storage, Stream};
 use crate::error::{Result, error};
 use crate::fuse::{MemoryPlan, Plan, PlanBuffer, SegmentOffset, ValueLocation};
 use crate::graph::{Capture, Node};
@@ -18,10 +18,26 @@ use crate::graph::{Capture, Node};
 type Readers = SmallVec<[(usize, Arc<Node>); 8]>;
 
 /// The memory that a plan's short-lived values share.
-struct Segments(SmallVec<[Arc<Storage>; 2]>);
+#[derive(Default)]
+pub(super) struct Segments(SmallVec<[Arc<Storage>; 2]>);
 
 impl Segments {
-    fn address(&self, slot: SegmentOffset) -> usize {
+    pub fn new(stream: &Stream, memory: &MemoryPlan) -> Result<Self> {
+        let mut segments = Self::default();
+        for &bytes in &memory.segments {
+            segments.0.push(Storage::on_stream(stream, bytes).map_err(|cause| {
+                let all: usize = memory.segments.iter().sum();
+                cause.context(format_args!("the {all} bytes of an evaluation's intermediate values"))
+            })?);
+        }
+        Ok(segments)
+    }
+
+    pub fn uses(&self) -> impl Iterator<Item = (&Arc<Storage>, Access)> + Clone {
+        self.0.iter().map(|segment| (segment, Access::Write))
+    }
+
+    pub fn address(&self, slot: SegmentOffset) -> usize {
         self.0.get(slot.segment).map_or(0, |segment| segment.address() + slot.offset)
     }
 }
@@ -42,11 +58,22 @@ pub(super) struct Evaluation<'a> {
     done: SmallVec<[usize; 8]>,
     /// The caller's memory, whose release callbacks must not run under the evaluator's lock.
     pub borrowed: Vec<Span>,
+    /// More roots, which the caller lets go before it does `segments`.
+    pub brief: &'a [Arc<Node>],
+    pub segments: Segments,
 }
 
 impl<'a> Evaluation<'a> {
     pub fn new(context: &'a Context, assignments: &'a [Assignment]) -> Self {
-        Self { context, assignments, doomed: SmallVec::new(), done: SmallVec::new(), borrowed: Vec::new() }
+        Self {
+            context,
+            assignments,
+            doomed: SmallVec::new(),
+            done: SmallVec::new(),
+            borrowed: Vec::new(),
+            brief: &[],
+            segments: Segments::default(),
+        }
     }
 
     /// On failure, `done` says which assignments took place.
@@ -79,6 +106,7 @@ impl<'a> Evaluation<'a> {
             capture.assign(&if node.depth() == 0 { node.copy() } else { Arc::clone(node) }, place)?;
         }
         roots.iter().try_for_each(|root| capture.want(root))?;
+        self.brief.iter().try_for_each(|root| capture.want_briefly(root))?;
         capture.find_held();
         let mut readers = Readers::new();
         for (root, Assignment { place, .. }) in self.assignments.iter().enumerate() {
@@ -97,9 +125,9 @@ impl<'a> Evaluation<'a> {
         if evaluator.capture.roots.is_empty() {
             return Ok(());
         }
-        let (executable, stream) = (evaluator.executable(self.context.device())?, self.context.stream());
+        let EvaluatorState { plans, capture, addresses, arguments } = evaluator;
+        let (executable, stream) = (plans.executable(capture, self.context.device())?, self.context.stream());
         let Executable { plan, memory, sequence, .. } = &*executable;
-        let EvaluatorState { capture, addresses, arguments, .. } = evaluator;
         for (root, reader) in readers {
             match capture.number(&reader) {
                 Some(number) if !plan.lasts[number] => self.doomed.push((root, reader)),
@@ -107,19 +135,9 @@ impl<'a> Evaluation<'a> {
             }
         }
         let doubts = NodeDoubts::of(capture);
-        let segments = self.allocate(memory, capture, addresses)?;
-        arguments.clear();
-        for (step, &scratch) in plan.steps.iter().zip(&memory.scratch) {
-            let buffers = step.reads.iter().chain(&step.writes).map(|&buffer| match buffer {
-                PlanBuffer::Node(node) => addresses[node],
-                PlanBuffer::Destination(root) => self.assignments[root].place.span.address(),
-            });
-            arguments.push(
-                buffers,
-                segments.address(scratch),
-                step.scalars.iter().map(|&node| capture.scalars[node]),
-            );
-        }
+        self.allocate(memory, capture, addresses)?;
+        let destination = |root: usize| self.assignments[root].place.span.address();
+        executable.bind(arguments, &self.segments, addresses, &capture.scalars, destination);
 
         let inputs = capture.spans.iter().enumerate().filter_map(|(node, span)| {
             span.as_ref()
@@ -129,8 +147,7 @@ impl<'a> Evaluation<'a> {
         let results = memory.homes.iter().filter(|(_, home)| *home == ValueLocation::Own);
         let results = results.filter_map(|&(node, _)| capture.spans[node].as_ref());
         let written = results.chain(self.assignments.iter().map(|assignment| &assignment.place.span));
-        let written =
-            written.map(|span| &span.storage).chain(&segments.0).map(|storage| (storage, Access::Write));
+        let written = written.map(|span| (&span.storage, Access::Write)).chain(self.segments.uses());
         let mut started = 0;
         // SAFETY: the plan was made for this device and for a key with these sizes and alignments.
         let outcome = unsafe { sequence.launch(stream, inputs.chain(written), arguments, &mut started) };
@@ -140,24 +157,27 @@ impl<'a> Evaluation<'a> {
 
     /// Gives each node that the plan writes its address, and each that lasts its span.
     fn allocate(
-        &self,
+        &mut self,
         memory: &MemoryPlan,
         capture: &mut Capture,
         addresses: &mut Vec<usize>,
-    ) -> Result<Segments> {
-        let (stream, mut segments) = (self.context.stream(), Segments(SmallVec::new()));
-        for &bytes in &memory.segments {
-            segments.0.push(Storage::on_stream(stream, bytes).map_err(|cause| {
-                let all: usize = memory.segments.iter().sum();
-                cause.context(format_args!("the {all} bytes of an evaluation's intermediate values"))
-            })?);
-        }
+    ) -> Result<()> {
+        let stream = self.context.stream();
+        self.segments = Segments::new(stream, memory)?;
+        let segments = &self.segments;
         addresses.clear();
         addresses.extend(capture.spans.iter().map(|span| span.as_ref().map_or(0, Span::address)));
         for &(number, home) in &memory.homes {
             let node = &capture.nodes[number];
             (addresses[number], capture.spans[number]) = match home {
                 ValueLocation::Shared(slot) => (segments.address(slot), None),
+                ValueLocation::Lent(slot) => {
+                    let storage = Arc::clone(&segments.0[slot.segment]);
+                    (
+                        segments.address(slot),
+                        Some(Span { storage, bytes: slot.offset..slot.offset + node.bytes() }),
+                    )
+                }
                 ValueLocation::Within(call, offset) => (
                     addresses[call] + offset,
                     capture.spans[call].as_ref().map(|all| all.part(offset..offset + node.bytes())),
@@ -170,7 +190,7 @@ impl<'a> Evaluation<'a> {
                 }
             };
         }
-        Ok(segments)
+        Ok(())
     }
 
     /// Lets nodes and assignments know what the first `started` steps have done for them.

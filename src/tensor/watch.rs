@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::Context;
-use super::backlog::push_pruning;
+
 use super::evaluator::Evaluator;
 use super::indices::Doubts;
 use crate::device::{Access, Ranges, Span, Storage, Stream, Watcher};
@@ -20,6 +20,7 @@ use crate::error::Result;
 use crate::graph::small_list::CollectSmall;
 use crate::graph::{Node, Place};
 use crate::shape::Layout;
+use crate::sync::pruning::push_pruning;
 
 /// An assignment that its context has not started.
 struct Deferred {
@@ -182,11 +183,9 @@ impl Watch {
             return Ok(node);
         }
         span.storage.announce(Access::Read, &span.bytes)?;
-        let shape =
-            if layout.is_dense() { layout.shape } else { [(span.len() / dtype.size()) as i64].into() };
-        let node = Node::stored(span.clone(), shape, *dtype, false);
-        Self::protect(&node, span, stream);
-        Ok(if layout.is_dense() { node } else { node.window(*layout) })
+        let (stored, value) = Node::in_place(place);
+        Self::protect(&stored, span, stream);
+        Ok(value)
     }
 }
 

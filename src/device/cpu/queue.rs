@@ -104,7 +104,7 @@ impl JobQueue {
 
     pub fn for_stream() -> Arc<Self> {
         let queue = Arc::default();
-        crate::os::fork::enlist(&mut ALL.lock(), &queue);
+        crate::sync::pruning::push_weak(&mut ALL.lock(), &queue);
         queue
     }
 

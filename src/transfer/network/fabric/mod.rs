@@ -21,7 +21,7 @@ use super::card::*;
 use crate::device::Span;
 use crate::device::cpu::Anchor;
 use crate::error::{Error, Result, ensure, error};
-use crate::os::fork::enlist;
+use crate::sync::pruning::push_weak;
 use crate::transfer::control::{CardInfo, RemoteKey};
 use crate::transfer::copy::gpu_of;
 use crate::transfer::poller::{Poller, Urgency, WAKE_UP};
@@ -460,7 +460,7 @@ impl Card for FabricCard {
         let local = if self.has_fragile_reads { 0 } else { descriptor };
         let keys = MemoryKeys { local, remote: RemoteKey { key: granted, base } };
         let _registered = Arc::new(Registered { raw: raw.into(), access, key, _anchor, span: span.clone() });
-        enlist(&mut self.regions, &_registered);
+        push_weak(&mut self.regions, &_registered);
         Ok(Box::new(FabricRegion { _registered, keys }))
     }
 
