@@ -10,9 +10,8 @@ use crate::graph::{Node, Recomputed};
 impl Step {
     fn nodes(&mut self) -> impl Iterator<Item = &mut Arc<Node>> {
         let own = match &mut self.rule {
-            Rule::LogSumExp(_, node) | Rule::Gather(_, node) | Rule::Scatter { indices: node, .. } => {
-                std::slice::from_mut(node)
-            }
+            Rule::Gather(_, node) | Rule::Scatter { indices: node, .. } => std::slice::from_mut(node),
+            Rule::LogSumExp(_, nodes) => &mut nodes[..],
             Rule::CrossEntropy(_, nodes) => &mut nodes[..],
             _ => &mut [],
         };

@@ -4,14 +4,13 @@ use std::borrow::Cow;
 use std::cell::RefCell;
 use std::f64::consts::FRAC_2_SQRT_PI;
 use std::ops::{Add, Div, Mul, Neg, Sub};
-use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::Var;
 use super::layers::cross_entropy_gradient;
 use super::rearrange::SliceUpdate;
-use super::softmax::{log_softmax_gradient, softmax_gradient};
+use super::softmax::{log_softmax_gradient, logsumexp_gradient, softmax_gradient};
 use super::tape::{Rule, Step};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -277,10 +276,9 @@ impl Step {
             }),
             &Rule::Softmax(axes) => each(&mut |_| softmax_gradient(output(), upstream, axes)),
             &Rule::LogSoftmax(axes) => each(&mut |_| log_softmax_gradient(output(), upstream, axes)),
-            Rule::LogSumExp(axes, softmax) => each(&mut |_| {
-                let softmax = Var::made(Arc::clone(softmax), Rule::Softmax(*axes), &[first()]);
-                upstream.reshape(first().shape().replaced(*axes, 1)).with(Primitive::Mul, &softmax)
-            }),
+            Rule::LogSumExp(axes, factors) => {
+                each(&mut |_| logsumexp_gradient(first(), factors, upstream, *axes))
+            }
             Rule::CrossEntropy(axes, kept) => {
                 each(&mut |_| cross_entropy_gradient(first(), kept, upstream, *axes))
             }

@@ -3,11 +3,13 @@
 //! Where one element dominates a row, its probability is 1 less the others'. The plain formulas lose the
 //! others in that 1, so these sum them apart. Half types are widened first and rounded once, at the end.
 
+use std::sync::Arc;
+
 use super::Var;
 use super::tape::Rule;
 use crate::dtype::DType;
 use crate::graph::Primitive::{Add, Clamp, Div, Equal, Exp, Expm1, Less, Log1p, Mul, Neg, Sub};
-use crate::graph::Reduction;
+use crate::graph::{Node, Reduction};
 use crate::shape::{Axes, Dims};
 
 impl Var {
@@ -34,9 +36,9 @@ impl Var {
         let [low, high] = [-largest, largest].map(|bound| wide.constant(bound));
         let shift = Self::apply(Clamp, &[&values.row_peaks(axes), &low, &high], wide.dtype());
         let (weights, excess) = values.with(Sub, &shift).exponentials(axes);
-        let softmax = weights.with(Mul, &one.with(Div, &excess.with(Add, &one)));
+        let factors = [weights.node, one.with(Div, &excess.with(Add, &one)).node];
         let result = excess.map(Log1p).with(Add, &shift).reshape(shape);
-        Self::made(result.node, Rule::LogSumExp(axes, softmax.node), &[&wide]).cast(self.dtype())
+        Self::made(result.node, Rule::LogSumExp(axes, factors), &[&wide]).cast(self.dtype())
     }
 
     fn below_peak(&self, axes: Axes) -> Self {
@@ -57,6 +59,15 @@ impl Var {
         let result = shifted.with(Sub, &shifted.exponentials(axes).1.map(Log1p));
         Self::made(result.node, Rule::LogSoftmax(axes), &[&wide]).cast(self.dtype())
     }
+}
+
+/// `g * softmax(x)`, from the `factors` that [`Var::logsumexp`] has kept.
+pub(super) fn logsumexp_gradient(x: &Var, factors: &[Arc<Node>; 2], g: &Var, axes: Axes) -> Var {
+    let ([weights, reciprocal], g) = (factors.clone().map(Var::from), g.reshape(x.shape().replaced(axes, 1)));
+    if x.tape.is_none() {
+        return g.with(Mul, &reciprocal).with(Mul, &weights);
+    }
+    g.with(Mul, &Var::made(weights.with(Mul, &reciprocal).node, Rule::Softmax(axes), &[x]))
 }
 
 /// `y * (g - sum(g * y))`.

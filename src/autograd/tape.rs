@@ -53,8 +53,8 @@ pub(super) enum Rule {
     Reduce(Reduction, Axes),
     Softmax(Axes),
     LogSoftmax(Axes),
-    /// With the softmax of the input, which is the derivative.
-    LogSumExp(Axes, Arc<Node>),
+    /// With the exponentials and the reciprocal of their sum, whose product is the derivative.
+    LogSumExp(Axes, [Arc<Node>; 2]),
     /// With the nodes that `layers::cross_entropy_gradient` takes.
     CrossEntropy(Axes, Box<[Arc<Node>; 3]>),
     View(View),
