@@ -105,7 +105,15 @@ pub fn work(nodes: &[KeyNode], node: &KeyNode, call: &Call) -> Work {
         Call::Scatter { adds } => {
             let (values, count) = (&nodes[node.inputs[2]], first.shape.count());
             let (width, has_base) = (values.shape.count() / count, node.inputs.len() > 3);
-            Work::Scatter(Scatter { from: values.dtype, to: *dtype, count, width, adds, has_base })
+            Work::Scatter(Scatter {
+                from: values.dtype,
+                to: *dtype,
+                count,
+                width,
+                adds,
+                has_base,
+                alignment: values.dtype.size(),
+            })
         }
         Call::Output { offset } => Work::Output { offset },
     }

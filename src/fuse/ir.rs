@@ -267,4 +267,6 @@ pub struct Scatter {
     pub adds: bool,
     /// Otherwise the result is zeros, which need not be read.
     pub has_base: bool,
+    /// Of the values' address.
+    pub alignment: usize,
 }

@@ -183,6 +183,9 @@ impl<'a> Planner<'a> {
                     if let Work::Convolution(convolution) = &mut work {
                         convolution.allows_tf32 = self.key.allows_tf32;
                     }
+                    if let Work::Scatter(scatter) = &mut work {
+                        scatter.alignment = self.alignment(operands[2]);
+                    }
                     return Ok(PlanStep::new(work, buffers(operands), buffers(&[node]), Vec::new()));
                 }
                 TaskKind::Clear => {

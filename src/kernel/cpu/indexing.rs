@@ -189,7 +189,7 @@ unsafe fn add_rows<S: Sum>(scatter: &Scatter, to: usize, sources: impl Iterator<
 /// # Safety
 /// The buffers hold what `scatter` describes, and nothing else uses the result meanwhile.
 pub unsafe fn scatter(scatter: &Scatter, [keys, order, values, result]: [usize; 4]) -> Result<()> {
-    let &Scatter { from, to, count, width, adds, has_base } = scatter;
+    let &Scatter { from, to, count, width, adds, has_base, .. } = scatter;
     // SAFETY: both have `count` numbers.
     let [keys, order] =
         [keys, order].map(|list| unsafe { std::slice::from_raw_parts(list as *const i64, count as usize) });

@@ -98,6 +98,8 @@ struct BlockCost {
     statements: f64,
     barriers: f64,
     trips: f64,
+    /// Tiles that wait for an index before they can ask for their elements.
+    lookups: f64,
     fold_steps: f64,
 }
 
@@ -133,6 +135,7 @@ impl BlockCost {
         let trips = 150.0 * tiling.trips as f64 + 1100.0 * f64::from(tiling.trips > 1);
         170.0
             + trips
+            + 1500.0 * self.lookups
             + 230.0 * self.barriers
             + 1.9 * self.all_instructions(tiling)
             + 0.41 * self.wavefronts * warps
@@ -258,7 +261,8 @@ impl<'a> Model<'a> {
         let trips = divide_up(self.shape[axis], tiling.splits[axis].extent()) as f64
             / tiling.blocks(&self.shape, Axes::one(axis)) as f64;
         let times = |varies: Axes| if varies.contains(axis) { trips } else { 1.0 };
-        let mut demand = BlockCost { trips, ..BlockCost::default() };
+        let lookups = if self.kernel.gathers().next().is_some() { trips } else { 0.0 };
+        let mut demand = BlockCost { trips, lookups, ..BlockCost::default() };
         for &(varies, instructions, statements) in &self.arithmetic {
             demand.instructions += times(varies) * instructions * tiling.slots(varies) as f64;
             demand.statements += statements * tiling.slots(varies) as f64;

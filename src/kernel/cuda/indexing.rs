@@ -8,10 +8,12 @@ use crate::fuse::{Scan, Scatter, Sort};
 
 const THREADS: i64 = 256;
 /// The elements that one block sorts by itself.
-const SORTED_IN_BLOCK: i64 = 2048;
-const SORT_THREADS: i64 = 1024;
+const SORTED_IN_BLOCK: i64 = 2 * THREADS;
+/// The sorted parts that one launch merges into one.
+const WAYS: i64 = 8;
 /// The rows that one thread of a scatter walks.
 const CHUNK: i64 = 32;
+const MANY_THREADS: i64 = 1 << 16;
 
 pub fn scan(&Scan { dtype, outer, length, inner }: &Scan) -> Generated {
     let lines = outer * inner;
@@ -28,11 +30,13 @@ pub fn scan(&Scan { dtype, outer, length, inner }: &Scan) -> Generated {
     }
 }
 
-/// Blocks sort pieces of each row, and each later launch merges pairs of those.
+/// Blocks sort pieces of each row, and each later launch merges several of those.
 pub fn sort(sort @ &Sort { dtype, rows, length, descending }: &Sort) -> Generated {
     let (mut generated, count) = (Generated::default(), rows * length);
     let source = |merges: bool| {
-        let constants = format!("constexpr bool MERGES = {merges};\nconstexpr int ROOM = {SORTED_IN_BLOCK};");
+        let constants = format!(
+            "constexpr bool MERGES = {merges};\nconstexpr int ROOM = {SORTED_IN_BLOCK}, WAYS = {WAYS};"
+        );
         format!("typedef {} S;\n{constants}\n{}", stored_type(dtype), include_str!("sort.cuh"))
     };
     let mut piece = ((length as u64).next_power_of_two() as i64).clamp(2, SORTED_IN_BLOCK);
@@ -44,29 +48,31 @@ pub fn sort(sort @ &Sort { dtype, rows, length, descending }: &Sort) -> Generate
         let numbers = [rows, length, piece, descending.into()].map(Number);
         let merges = !generated.entries.is_empty();
         let arguments = [&buffers[..], &lists, &numbers].concat();
-        generated.entries.push(EntryPoint::written(
-            &source(merges),
-            blocks,
-            if merges { THREADS } else { SORT_THREADS },
-            arguments,
-        ));
+        generated.entries.push(EntryPoint::written(&source(merges), blocks, THREADS, arguments));
         if piece >= length {
             return generated;
         }
-        (piece, blocks) = (piece * 2, divide_up(count, THREADS));
+        (piece, blocks) = (piece * WAYS, divide_up(count, THREADS));
         lists.reverse();
     }
 }
 
 /// Each launch finishes the keys that lie within a chunk. The first and last of each chunk go to the next,
 /// so a key that many rows have takes no longer than others.
-pub fn scatter(&Scatter { from, to, mut count, width, adds, has_base }: &Scatter) -> Generated {
+pub fn scatter(&Scatter { from, to, mut count, width, adds, has_base, alignment }: &Scatter) -> Generated {
     let (mut generated, compute_type) = (Generated::default(), to.compute_type());
     let mut inputs = [Buffer(0, 0), Buffer(1, 0), Buffer(2, 0)];
     loop {
         let (chunks, is_first) = (divide_up(count, CHUNK), generated.entries.is_empty());
+        // Wider threads are fewer, so they pay only while there are many.
+        let widest = if is_first && chunks * width >= MANY_THREADS {
+            alignment / from.size().max(compute_type.dtype().size())
+        } else {
+            1
+        };
+        let columns = 1 << (width | widest.clamp(1, 4) as i64).trailing_zeros();
         let source = format!(
-            "typedef {} S; typedef {} D; typedef {} T;\nconstexpr int CHUNK = {CHUNK};\n\
+            "typedef {} S; typedef {} D; typedef {} T;\nconstexpr int CHUNK = {CHUNK}, COLUMNS = {columns};\n\
              constexpr bool ADDS = {adds}, HAS_BASE = {has_base};\n{}",
             if is_first { stored_type(from) } else { computed_type(compute_type) },
             stored_type(to),
@@ -78,7 +84,7 @@ pub fn scatter(&Scatter { from, to, mut count, width, adds, has_base }: &Scatter
         let arguments = [&inputs[..], &[Buffer(3, 0), keys, values, Number(count), Number(width)]].concat();
         generated.entries.push(EntryPoint::written(
             &source,
-            divide_up(chunks * width, THREADS),
+            divide_up(chunks * width / columns, THREADS),
             THREADS,
             arguments,
         ));

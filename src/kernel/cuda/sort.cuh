@@ -11,7 +11,7 @@ INLINE u64 key_of(double a) {
 INLINE u64 key_of(float a) { return key_of((double)a); }
 
 // Afterwards each `piece` elements of a row are in order: in `next`, or in the results if that is all of it.
-extern "C" __global__ __launch_bounds__(1024) void gpurdma_kernel(
+extern "C" __global__ __launch_bounds__(256) void gpurdma_kernel(
     const S *from, i64 *positions, S *sorted, const Entry *earlier, Entry *next, i64 rows, i64 length, i64 piece, i64 descending) {
   const auto put = [&](i64 row, i64 place, Entry entry) {
     const i64 at = row * length + place;
@@ -20,18 +20,24 @@ extern "C" __global__ __launch_bounds__(1024) void gpurdma_kernel(
   };
   follow_previous_launch();
   if constexpr (MERGES) {
-    // An entry's place is its own in its half, plus the number of the other half's that precede it.
-    const i64 at = (i64)blockIdx.x * blockDim.x + threadIdx.x, row = at / length, place = at - row * length, half = piece / 2;
+    // An entry's place is the number of those in all parts of its piece that precede it. The searches overlap.
+    const i64 at = (i64)blockIdx.x * blockDim.x + threadIdx.x, row = at / length, part = piece / WAYS;
     if (row >= rows) return;
-    const Entry own = earlier[at];
-    const i64 other = min(place & -half ^ half, length);
-    i64 low = other, high = min(other + half, length);
-    while (low < high) {
-      const i64 middle = (low + high) / 2;
-      if (precedes(earlier[row * length + middle], own)) low = middle + 1;
-      else high = middle;
+    const i64 start = (at - row * length) & -piece;
+    const Entry own = earlier[at], *parts = earlier + row * length + start;
+    i64 counts[WAYS] = {}, place = start;
+    for (i64 step = part; step > 0; step /= 2) {
+      Entry probes[WAYS];
+#pragma unroll
+      for (int way = 0; way < WAYS; way++) {
+        const i64 count = counts[way] + step, probe = way * part + count - 1;
+        probes[way] = *(count <= part && start + probe < length ? parts + probe : earlier + at);
+      }
+#pragma unroll
+      for (int way = 0; way < WAYS; way++)
+        if (precedes(probes[way], own)) counts[way] += step, place += step;
     }
-    put(row, (place & -piece) + (place & half - 1) + low - other, own);
+    put(row, place, own);
   } else {
     // A bitonic network. Pieces are filled up with entries that stay last.
     __shared__ Entry entries[ROOM];

@@ -154,10 +154,11 @@ fn nvrtc_compiles_every_primitive_and_cast_in_every_type() {
             Work::Scatter(Scatter {
                 from: dtype,
                 to: dtype,
-                count: 40,
-                width: 5,
+                count: 4000,
+                width: 1000,
                 adds: true,
                 has_base: true,
+                alignment: 16,
             }),
         ];
         let works = kernels.into_iter().map(Work::Kernel).chain(calls);

@@ -75,9 +75,15 @@ fn check_cumsum(context: &Arc<Context>, rng: &mut Rng) {
 }
 
 fn check_gather_and_scatter(context: &Arc<Context>, rng: &mut Rng) {
-    let ((picked, axis), size) = (random_shape(rng), rng.choice([1, 2, 40, 500]).unwrap());
+    let (picked, axis) = random_shape(rng);
+    let shared = (0..picked.len()).filter(|&other| other != axis && rng.bool()).collect();
+    check_picks(context, rng, picked, axis, shared);
+}
+
+/// The indices are the same along the `shared` axes.
+fn check_picks(context: &Arc<Context>, rng: &mut Rng, picked: Dims, axis: usize, shared: Axes) {
+    let size = rng.choice([1, 2, 40, 500]).unwrap();
     let (shape, dtype) = (picked.replaced(Axes::one(axis), size), rng.choice([F32, F64, I32, BF16]).unwrap());
-    let shared: Axes = (0..shape.len()).filter(|&other| other != axis && rng.bool()).collect();
     let (indices, numbers) = random(context, rng, I64, picked.replaced(shared, 1), size);
     let numbers: Vec<_> = Layout::dense(*indices.shape())
         .broadcast_to(&picked)
@@ -150,5 +156,11 @@ fn indexing_matches_plain_loops() {
 #[test]
 #[ignore = "needs a GPU"]
 fn indexing_matches_plain_loops_on_cuda() {
-    check_all(Device::cuda(0).unwrap(), 40);
+    let device = Device::cuda(0).unwrap();
+    check_all(device, 40);
+    // Enough rows for threads that take several columns.
+    for seed in 0..8 {
+        let picked = [2100, 1024 + seed as i64 % 2 * 2].into();
+        check_picks(&context_on(device), &mut Rng::with_seed(seed), picked, 0, Axes::one(1));
+    }
 }
