@@ -36,7 +36,7 @@ gpurdma_test(group-subgroups test-group-subgroups ON cpu)
 gpurdma_test(group-subgroups test-group-subgroups ARGS four_ranks ON cuda)
 gpurdma_test(group-stalls test-group-stalls ON cpu)
 gpurdma_test(group-ordering test-group-ordering ON cpu cuda)
-set(direct tensors_are_not_staged_and_registered_once freed_memory_is_not_sent_again)
+set(direct tensors_are_not_staged_and_registered_once freed_memory_is_not_sent_again gradients_are_registered_once)
 gpurdma_test(group-paths test-group-paths ARGS ${direct} a_window_needs_no_thread_of_its_owner ON cpu cuda verbs)
 gpurdma_test(group-stopped test-group-paths ARGS a_rank_that_wakes_lands_no_late_byte_and_goes_on ON cpu)
 
@@ -66,6 +66,9 @@ gpurdma_test(group-200-kills test-group-failures ARGS killed_200_times ON cpu LA
 # Ranks 0 and 1 share a host and rxe0, and rank 2 is on rxe1.
 gpurdma_test(group-two-hosts test-group-collectives ARGS three_ranks ON verbs
   ENVIRONMENT GPURDMA_PROVIDER=auto TEST_RANKS_PER_HOST=2 TEST_SOFT_ROCE=1 TEST_PROVIDERS=shm+verbs)
+
+gpurdma_test(group-rails test-group-paths ARGS cards_that_do_not_reach_each_other_are_left_out ON verbs
+  NEEDS library:libfabric.so.1 ENVIRONMENT GPURDMA_PROVIDER=auto TEST_RANKS_PER_HOST=2)
 
 # over_tcp(NAME SUITE RANKS_PER_HOST CASE...): on make-believe hosts that libfabric connects.
 function(over_tcp name suite per_host)

@@ -35,6 +35,62 @@ static void move_tensors(void) {
 
 static void tensors_are_not_staged_and_registered_once(void) { run_group(2, move_tensors); }
 
+static double least_of(gpurdma_tensor *tensor) {
+  double least;
+  OK(gpurdma_tensor_item(scope, gpurdma_op_min(scope, tensor, NULL, 0, false), &least));
+  return least;
+}
+
+static void reduce_gradients_in_steps(void) {
+  gpurdma_tensor *w = gpurdma_op_parameter(scope, gpurdma_op_ones(scope, GPURDMA_F32, GPURDMA_DIMS(500009)));
+  gpurdma_tensor *first = NULL;
+  OK(gpurdma_scope_keep(scope, w));
+  uint64_t registrations = 0;
+  for (int step = 1; step <= 5; step++) {
+    OK(gpurdma_tensor_backward(scope, gpurdma_op_mul(scope, w, gpurdma_op_scalar(scope, step + rank)), NULL,
+                               0));
+    OK(gpurdma_group_reduce_gradients(scope, group, &w, 1, GPURDMA_REDUCE_SUM, 1));
+    CHECK(least_of(gpurdma_op_grad(scope, w)) == 2 * step + 1);
+    /* A gradient that the program keeps is not written again. */
+    if (step == 1) OK(gpurdma_scope_keep(scope, first = gpurdma_op_grad(scope, w)));
+    CHECK(least_of(first) == 3);
+    CHECK(step <= 2 || traffic().registrations == registrations);
+    registrations = traffic().registrations;
+    OK(gpurdma_tensor_zero_grad(scope, w));
+    OK(gpurdma_scope_reset(scope));
+    usleep(20000);
+  }
+  OK(gpurdma_tensor_destroy(first));
+  OK(gpurdma_tensor_destroy(w));
+}
+
+static void gradients_are_registered_once(void) { run_group(2, reduce_gradients_in_steps); }
+
+/* Each host has a rank on either card, and no packet passes between the cards. */
+static void sum_across_rails(void) {
+  setenv("GPURDMA_NIC", rank % 2 ? "rxe1" : "rxe0", 1);
+  join(20000);
+  CHECK(!strcmp(describe(group).provider_name, "shm+libfabric"));
+  array a = array_of(GPURDMA_F32, 100003, true, digit);
+  OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_SUM, &a.payload, NULL, NULL));
+  array_fetch(&a);
+  for (size_t i = 0; i < a.count; i++)
+    CHECK(array_get(&a, i) == digit(0, i) + digit(1, i) + digit(2, i) + digit(3, i));
+  array_free(&a);
+  leave();
+}
+
+static void cards_that_do_not_reach_each_other_are_left_out(void) {
+  if (!getenv("SOFTROCE_GUEST")) skip("guest", "it runs only under scripts/softroce-vm");
+  CHECK(!system("PATH=/usr/sbin:/sbin:$PATH; tc qdisc add dev veth0 root netem loss 100%"));
+  pid_t child = fork();
+  if (!child) run_processes(4, 0, sum_across_rails), exit(0);
+  int status;
+  CHECK(waitpid(child, &status, 0) == child);
+  CHECK(!system("PATH=/usr/sbin:/sbin:$PATH; tc qdisc del dev veth0 root"));
+  CHECK(status == 0);
+}
+
 /* malloc gives the same address again, with other pages behind it. */
 static void move_fresh_memory(void) {
   for (uint32_t round = 0; round < 4; round++) {
@@ -146,9 +202,12 @@ static void sum_among_many(void) {
 static void sixty_four_ranks_have_few_connections(void) { run_group(64, sum_among_many); }
 
 int main(int argc, char **argv) {
-  const test_case cases[] = {
-      CASE(tensors_are_not_staged_and_registered_once), CASE(freed_memory_is_not_sent_again),
-      CASE(a_window_needs_no_thread_of_its_owner), CASE(a_rank_that_wakes_lands_no_late_byte_and_goes_on),
-      CASE(sixty_four_ranks_have_few_connections)};
+  const test_case cases[] = {CASE(tensors_are_not_staged_and_registered_once),
+                             CASE(freed_memory_is_not_sent_again),
+                             CASE(a_window_needs_no_thread_of_its_owner),
+                             CASE(a_rank_that_wakes_lands_no_late_byte_and_goes_on),
+                             CASE(gradients_are_registered_once),
+                             CASE(cards_that_do_not_reach_each_other_are_left_out),
+                             CASE(sixty_four_ranks_have_few_connections)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

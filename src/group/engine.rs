@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use cudarc::driver::sys;
 use serde::{Deserialize, Serialize};
@@ -13,10 +14,12 @@ use super::local::{MAX_RANKS_FOR_GPU_RING, Mailboxes};
 use super::mesh::Mesh;
 use super::nccl::{self, Nccl};
 use super::network::{Connections, EndpointTransport, HubTransport, Messenger, MpiTransport, OneSided};
+use super::team;
 use crate::device::{Device, cuda};
 use crate::error::{Result, Status, bail, ensure};
 use crate::rdma::Provider;
 use crate::settings;
+use crate::sync::wait::Deadline;
 use crate::transfer::{Config, Endpoint, Transport};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,12 +154,14 @@ impl<'a> Survey<'a> {
         Ok(address::of_nccl_interface()?.or(reaches_all.then_some(own)))
     }
 
-    fn open_endpoint(&self, device: &'static Device) -> Result<Arc<Endpoint>> {
+    /// `cards` are in place of the environment's.
+    fn open_endpoint(&self, device: &'static Device, cards: Option<&str>) -> Result<Arc<Endpoint>> {
         let is_local = self.is_on_one_host() && self.uses_mailboxes();
         Endpoint::new(Config {
             name: self.control.rank.to_string(),
             transport: if is_local { Some(Transport::Shm) } else { self.transport },
             listen: self.listen_address()?.map(|ip| ip.to_string()),
+            cards: cards.map(String::from),
             near: Some(device),
             timeout: Some(self.control.timeout),
             // The group finds lost ranks by itself.
@@ -165,11 +170,54 @@ impl<'a> Survey<'a> {
         })
     }
 
+    /// Connections that can use `transport`, or why some rank has none. Cards that turn out useless are dropped from
+    /// `endpoint`.
+    fn try_transport(
+        &self,
+        transport: Transport,
+        endpoint: &mut Result<Arc<Endpoint>>,
+        device: &'static Device,
+    ) -> Result<std::result::Result<Arc<Connections>, String>> {
+        /// Longer than the outages that a group is meant to outlast.
+        const PROBE_TIME: Duration = Duration::from_secs(15);
+        let usable =
+            endpoint.clone().and_then(|endpoint| endpoint.check_transport(transport).map(|()| endpoint));
+        if let Some(reason) = obstacle(self.control, &usable)? {
+            return Ok(Err(reason));
+        }
+        let connections = Connections::introduce(self.control, usable?)?;
+        if transport != Transport::Verbs || self.transport.is_some() {
+            return Ok(Ok(connections));
+        }
+        // On a rail-only network, a rank that may use only one card reaches no rank on another rail.
+        let hosts = team::hosts(self.control.members.iter().map(|member| member.host_id));
+        let deadline = Deadline::after(PROBE_TIME.min(self.control.timeout / 2));
+        let reason =
+            obstacle(self.control, &connections.probe(&witnesses(&hosts, self.control.rank), &deadline))?;
+        if let Some(reason) = &reason {
+            log::warn!("the group does not use its RDMA cards: {reason}");
+            *endpoint = self.open_endpoint(device, Some("none"));
+        }
+        Ok(reason.map_or(Ok(connections), Err))
+    }
+
     /// With `has_mpi` it does not turn to libfabric.
-    fn find_network(&self, endpoint: &Result<Arc<Endpoint>>, has_mpi: bool) -> Result<NetworkChoice> {
+    fn find_network(
+        &self,
+        device: &'static Device,
+        has_mpi: bool,
+    ) -> Result<(NetworkChoice, Option<Arc<Connections>>)> {
+        let mut endpoint = match self.open_endpoint(device, None) {
+            Err(cause)
+                if cause.status() != Status::Unavailable && self.transport != Some(Transport::Verbs) =>
+            {
+                return Err(cause);
+            }
+            opened => opened,
+        };
         let candidates: &[_] = match self.transport {
             Some(Transport::Shm) if !self.is_on_one_host() => {
-                return Ok(Err("shm was asked for, but the ranks are on several hosts".into()));
+                return Ok((Err("shm was asked for, but the ranks are on several hosts".into()), None));
             }
             None | Some(Transport::Shm) if self.is_on_one_host() => &[Transport::Shm],
             Some(named) => &[named],
@@ -178,16 +226,14 @@ impl<'a> Survey<'a> {
         };
         let mut reasons = Vec::new();
         for &transport in candidates {
-            let usable = endpoint
-                .as_ref()
-                .map_err(Clone::clone)
-                .and_then(|endpoint| endpoint.check_transport(transport));
-            match obstacle(self.control, &usable)? {
-                None => return Ok(Ok(Some(transport).filter(|&transport| transport != Transport::Shm))),
-                Some(reason) => reasons.push(format!("no {} {reason}", transport.name())),
+            match self.try_transport(transport, &mut endpoint, device)? {
+                Ok(connections) => {
+                    return Ok((Ok(Some(transport).filter(|&it| it != Transport::Shm)), Some(connections)));
+                }
+                Err(reason) => reasons.push(format!("no {} {reason}", transport.name())),
             }
         }
-        Ok(Err(reasons.join("; ")))
+        Ok((Err(reasons.join("; ")), None))
     }
 
     /// The engine, and the reason for it.
@@ -222,6 +268,16 @@ impl<'a> Survey<'a> {
     }
 }
 
+/// The ranks on the next host that `rank` tries to reach. If every rank reaches its own, all are on one network.
+fn witnesses(hosts: &[Vec<usize>], rank: usize) -> Vec<usize> {
+    let find = |(host, ranks): (usize, &Vec<usize>)| Some((host, ranks.iter().position(|&it| it == rank)?));
+    let (host, place) = hosts.iter().enumerate().find_map(find).expect("each rank has a host");
+    let next = &hosts[(host + 1) % hosts.len()];
+    let mut ranks = vec![next[place % next.len()], next[(place + 1) % next.len()]];
+    ranks.dedup();
+    ranks
+}
+
 const BY_NAME: &str = "asked for by name";
 const NO_MPI: &str = "make the group from a communicator, with gpurdma_mpi.h";
 
@@ -233,23 +289,13 @@ pub fn connect(
     messenger: Option<Arc<dyn Messenger>>,
 ) -> Result<(Mesh, Choice)> {
     let (size, survey) = (control.size(), Survey::take(control, device, asked)?);
-    let (mut endpoint, mut reach) = (None, Ok(None));
+    let (mut connections, mut reach) = (None, Ok(None));
     let (engine, reason) = if survey.asked == Some(Engine::Mpi) {
         ensure!(messenger.is_some(), Unavailable, "the engine mpi was asked for; {NO_MPI}");
         (Engine::Mpi, BY_NAME.into())
     } else {
         if size > 1 || !matches!(survey.transport, None | Some(Transport::Shm)) {
-            let opened = match survey.open_endpoint(device) {
-                Err(cause)
-                    if cause.status() != Status::Unavailable
-                        && survey.transport != Some(Transport::Verbs) =>
-                {
-                    return Err(cause);
-                }
-                opened => opened,
-            };
-            reach = survey.find_network(&opened, messenger.is_some())?;
-            endpoint = opened.ok().filter(|_| size > 1 && reach.is_ok());
+            (reach, connections) = survey.find_network(device, messenger.is_some())?;
         }
         survey.decide(&reach, messenger.is_some())?
     };
@@ -282,8 +328,7 @@ pub fn connect(
     let allows_threads = messenger.as_ref().is_none_or(|messenger| messenger.allows_threads());
     if let Some(messenger) = messenger {
         channels.network = Some(Box::new(MpiTransport::new(messenger, control)));
-    } else if let Some(endpoint) = endpoint {
-        let connections = Connections::introduce(control, endpoint)?;
+    } else if let Some(connections) = connections.filter(|_| size > 1) {
         channels.one_sided = Some(OneSided::new(&connections, device));
         channels.network = network.map(|_| Box::new(EndpointTransport::new(&connections)) as _);
     } else if let Err(reason) = reach {
@@ -291,4 +336,23 @@ pub fn connect(
         channels.network = Some(Box::new(HubTransport::new(control)));
     }
     Ok((Mesh::new(Arc::clone(control), channels, nccl), Choice { engine, providers, reason, allows_threads }))
+}
+
+#[cfg(test)]
+#[test]
+fn witnesses_link_all_ranks() {
+    let mut random = fastrand::Rng::with_seed(2);
+    for _ in 0..200 {
+        let size = random.usize(2..40);
+        let hosts = team::hosts((0..size).map(|rank| if rank < 2 { rank } else { random.usize(..5) }));
+        let mut networks: Vec<_> = (0..size).collect();
+        for rank in 0..size {
+            for peer in witnesses(&hosts, rank) {
+                assert!(!hosts.iter().any(|host| host.contains(&rank) && host.contains(&peer)));
+                let (old, new) = (networks[peer], networks[rank]);
+                networks.iter_mut().filter(|network| **network == old).for_each(|network| *network = new);
+            }
+        }
+        assert!(networks.iter().all(|&network| network == networks[0]), "{hosts:?}");
+    }
 }

@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use super::network::OneSided;
 use super::tensors::widely;
 use super::{Buffer, Collective, CollectiveOp, Group, Label, ReduceOp};
 use crate::device::{Access, Span, Storage};
@@ -194,9 +195,10 @@ impl Group {
         reduction: ReduceOp,
         contribution: impl Fn(&Tensor) -> Result<Arc<Tensor>>,
     ) -> Result<Vec<(&'a Tensor, Arc<Tensor>)>> {
-        let (mut requests, mut gradients) = (Vec::new(), Vec::new());
+        let (mut requests, mut gradients, mut storages) = (Vec::new(), Vec::new(), Vec::new());
         for (number, &Bucket { ref members, len, dtype }) in buckets.iter().enumerate() {
-            let span = Span::whole(Storage::on_stream(context.stream(), len)?);
+            let span = Span::whole(self.bucket_storage(context, len)?);
+            storages.push(Arc::clone(&span.storage));
             for &(parameter, start) in members {
                 let place = span.part(start..start + bytes_as(parameter, dtype));
                 let gradient = Tensor::over(context, &place, dtype, Layout::dense(*parameter.shape()))?;
@@ -213,6 +215,18 @@ impl Group {
                 requests.push(self.start(&collective)?);
             }
         }
-        requests.iter().try_for_each(|request| request.finish()).map(|()| gradients)
+        requests.iter().try_for_each(|request| request.finish())?;
+        if let Some(one_sided) = &mut self.mesh().plane.lock().channels.one_sided {
+            storages.iter().for_each(|storage| one_sided.recycle(storage));
+        }
+        Ok(gradients)
+    }
+
+    /// An earlier step's if its gradients are gone, since a network card takes long to register memory.
+    fn bucket_storage(&self, context: &Context, len: usize) -> Result<Arc<Storage>> {
+        let take = |one_sided: &mut OneSided| one_sided.take_spare(context.device(), len);
+        let spare = self.mesh().plane.lock().channels.one_sided.as_mut().and_then(take);
+        let is_clean = |spare: &Arc<Storage>| !spare.is_shared() && spare.vouch(Access::Read).is_ok();
+        spare.filter(is_clean).map_or_else(|| Storage::on_stream(context.stream(), len), Ok)
     }
 }

@@ -1,5 +1,6 @@
 //! The ranks of one group: all that have joined, or those of a subgroup.
 
+use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -48,6 +49,17 @@ fn split_evenly(total: usize, max: usize) -> impl Iterator<Item = usize> {
     (0..count).map(move |index| total * (index + 1) / count - total * index / count)
 }
 
+/// The ranks of each host, given each rank's host.
+pub fn hosts<H: Hash + Eq>(by_rank: impl Iterator<Item = H>) -> Vec<Vec<usize>> {
+    let (mut hosts, mut places) = (Vec::<Vec<_>>::new(), FxHashMap::default());
+    for (rank, host) in by_rank.enumerate() {
+        let place = *places.entry(host).or_insert(hosts.len());
+        hosts.resize(places.len(), Vec::new());
+        hosts[place].push(rank);
+    }
+    hosts
+}
+
 /// The sets around `rank` in a tree over the ranks, whose lowest sets are the hosts.
 pub fn levels(hosts: &[Vec<usize>], rank: usize) -> Vec<TeamLevel> {
     let mut sets: Vec<Vec<usize>> = hosts.iter().flatten().map(|&rank| vec![rank]).collect();
@@ -77,13 +89,8 @@ impl Team {
     pub fn new(id: u32, joined_ranks: Vec<usize>, control: &Control, has_mailboxes: bool) -> Self {
         let ranks_by_joined: FxHashMap<_, _> =
             joined_ranks.iter().zip(0..).map(|(&joined, rank)| (joined, rank)).collect();
-        let (rank, mut hosts, mut places) =
-            (ranks_by_joined[&control.rank], Vec::<Vec<_>>::new(), FxHashMap::default());
-        for (rank, &joined) in joined_ranks.iter().enumerate() {
-            let place = *places.entry(control.members[joined].host_id).or_insert(hosts.len());
-            hosts.resize(places.len(), Vec::new());
-            hosts[place].push(rank);
-        }
+        let rank = ranks_by_joined[&control.rank];
+        let hosts = hosts(joined_ranks.iter().map(|&joined| control.members[joined].host_id));
         Self {
             id,
             rank,

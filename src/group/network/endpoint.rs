@@ -34,6 +34,14 @@ impl Connections {
         self.peers.iter().filter_map(|(_, peer)| peer.get()?.as_ref().ok())
     }
 
+    /// Fails unless all of `ranks` can be reached by the deadline.
+    pub fn probe(&self, ranks: &[usize], deadline: &Deadline) -> Result<()> {
+        let reach =
+            |rank| self.peer(rank).and_then(|peer| peer.notify(&[]).and_then(|()| peer.flush(deadline)));
+        let explain = |rank, cause: Error| cause.context(format_args!("its cards do not reach rank {rank}"));
+        ranks.iter().try_for_each(|&rank| reach(rank).map_err(|cause| explain(rank, cause)))
+    }
+
     pub fn peer(&self, rank: usize) -> Result<&Peer> {
         let (address, peer) = &self.peers[rank];
         peer.get_or_init(|| self.endpoint.add_peer(address.clone())).as_ref().map_err(Error::clone)
@@ -119,7 +127,7 @@ impl FrameTransport for EndpointTransport {
             let peer =
                 notification.peer.name.parse().ok().filter(|&peer: &usize| peer < self.is_unconfirmed.len());
             match (peer, notification.event) {
-                // An empty one follows a put.
+                // An empty one follows a put, or is a probe.
                 (Some(peer), PeerEvent::Message(piece)) if !piece.is_empty() => {
                     arrived.extend(self.reassemble(peer, &piece)?.map(|packet| (peer, packet)))
                 }

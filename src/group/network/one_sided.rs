@@ -49,6 +49,18 @@ struct Cached {
     /// Held once more by the view that is registered, however many hold that.
     storage: Arc<Storage>,
     used: Instant,
+    /// Whether it waits for [`OneSided::take_spare`] once it has no owner.
+    is_recycled: bool,
+}
+
+impl Cached {
+    fn is_in_use(&self) -> bool {
+        self.published.as_ref().is_some_and(|published| Arc::strong_count(published) > 1)
+    }
+
+    fn has_owner(&self) -> bool {
+        Arc::strong_count(&self.storage) > 2
+    }
 }
 
 /// Memory that peers can reach. Dropping it ends their access, unless they are known to have finished.
@@ -152,11 +164,24 @@ impl OneSided {
     pub fn trim(&mut self) {
         let now = Instant::now();
         self.cache.retain(|_, cached| {
-            let is_in_use =
-                cached.published.as_ref().is_some_and(|published| Arc::strong_count(published) > 1);
-            let has_owner = Arc::strong_count(&cached.storage) > 2;
-            is_in_use || (has_owner && now - cached.used < CACHE_TIME)
+            cached.is_in_use()
+                || ((cached.has_owner() || cached.is_recycled) && now - cached.used < CACHE_TIME)
         });
+    }
+
+    /// Keeps `storage`, if it is registered, for [`OneSided::take_spare`].
+    pub fn recycle(&mut self, storage: &Arc<Storage>) {
+        self.cache.entry(Arc::as_ptr(storage) as usize).and_modify(|cached| cached.is_recycled = true);
+    }
+
+    /// Registered storage that its owners have let go of.
+    pub fn take_spare(&mut self, device: &Device, len: usize) -> Option<Arc<Storage>> {
+        let cached = self.cache.values_mut().find(|cached| {
+            let fits = cached.storage.len() == len && std::ptr::eq(cached.storage.device(), device);
+            cached.is_recycled && fits && !cached.has_owner() && !cached.is_in_use()
+        })?;
+        cached.is_recycled = false;
+        Some(Arc::clone(&cached.storage))
     }
 
     /// Starts to end the peers' cached mappings of `buffer`, under which no pages can be taken back.
@@ -196,8 +221,16 @@ impl OneSided {
             let oldest = self.cache.iter().min_by_key(|(_, cached)| cached.used).map(|(&key, _)| key);
             oldest.filter(|_| self.cache.len() >= MAX_CACHED).map(|oldest| self.cache.remove(&oldest));
             let memory = self.register(Span::whole(span.storage.view()), true)?;
-            self.cache
-                .insert(key, Cached { memory, published: None, storage: Arc::clone(&span.storage), used });
+            self.cache.insert(
+                key,
+                Cached {
+                    memory,
+                    published: None,
+                    storage: Arc::clone(&span.storage),
+                    used,
+                    is_recycled: false,
+                },
+            );
         }
         let cached = self.cache.get_mut(&key).expect("it is there now");
         cached.used = used;
