@@ -71,13 +71,24 @@ def figure(us: float) -> str:
 
 def ours(options: argparse.Namespace, case: str, *flags: object) -> Command:
     cases = f"{case},{case}_pointer"
-    return [options.perf, CASES[case], "--json", "--device", "cpu", "--case", cases, *flags]
+    return [
+        options.perf,
+        CASES[case],
+        "--json",
+        "--device",
+        "cpu",
+        "--case",
+        cases,
+        "--busy",
+        options.busy,
+        *flags,
+    ]
 
 
 def compare(options: argparse.Namespace, mpi_program: Path) -> Iterator[list[str]]:
     for case in options.case:
         own = ours(options, case, "--ranks", options.ranks, "--time", options.time)
-        peer = ["mpirun", "-n", options.ranks, mpi_program, case, options.time, *SIZES]
+        peer = ["mpirun", "-n", options.ranks, mpi_program, case, options.time, options.busy, *SIZES]
         us = medians([own, peer], options.repeat)
         for size, tensor, pointer, mpi in zip(
             SIZES.values(), us[case], us[f"{case}_pointer"], us["Open MPI"], strict=True
@@ -117,7 +128,7 @@ def compare_over_tcp(options: argparse.Namespace, mpi_program: Path) -> Iterator
     ]
     commands = (
         ours(options, "allreduce", "--time", options.time),
-        [mpi_program, "allreduce", options.time, *SIZES],
+        [mpi_program, "allreduce", options.time, options.busy, *SIZES],
         gloo,
     )
     us = medians([[*launch, *command] for command in commands], options.repeat)
@@ -142,6 +153,9 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--time", type=int, default=100, metavar="MS", help="how long to time each size")
     parser.add_argument("--repeat", type=int, default=5, help="runs of each side, whose median counts")
+    parser.add_argument(
+        "--busy", type=int, default=0, help="threads that compute beside each rank, but not Gloo's"
+    )
     parser.add_argument("--tcp", action="store_true", help="between two network namespaces")
     parser.add_argument("--counters", action="store_true", help="show steps and traffic, not times")
     options = parser.parse_args()
@@ -152,7 +166,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder) / "group_mpi"
         sources = ROOT / "bench/group_mpi.c", ROOT / "tools/perf/group_workload.c"
-        results(["mpicc", "-O2", "-o", program, *sources, "-lm"])
+        results(["mpicc", "-O2", "-pthread", "-o", program, *sources, "-lm"])
         if options.tcp:
             heading = ["Size", "Tensor", "malloc", "Open MPI", "Gloo", "Tensor / MPI", "Tensor / Gloo"]
             print_table(heading, compare_over_tcp(options, program))

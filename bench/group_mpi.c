@@ -1,4 +1,4 @@
-/* usage: group_mpi PATTERN MILLISECONDS BYTES...
+/* usage: group_mpi PATTERN MILLISECONDS BUSY_THREADS BYTES...
  * MPI's side of group.py, with the data, timing and check of gpurdma-perf. PATTERN is a case's name there. */
 #include <mpi.h>
 #include <stdio.h>
@@ -50,16 +50,17 @@ int main(int argc, char **argv) {
                                       [SWAP] = "swap"};
   group_pattern pattern = 0;
   while (argc > 1 && pattern <= SWAP && strcmp(argv[1], names[pattern])) pattern++;
-  if (argc < 4 || pattern > SWAP) return fputs("usage: group_mpi PATTERN MILLISECONDS BYTES...\n", stderr), 2;
+  if (argc < 5 || pattern > SWAP)
+    return fputs("usage: group_mpi PATTERN MILLISECONDS BUSY_THREADS BYTES...\n", stderr), 2;
   int rank, size;
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
-  for (int arg = 3; arg < argc; arg++) {
+  for (int arg = 4; arg < argc; arg++) {
     size_t count = atol(argv[arg]) / sizeof(float);
     if (pattern == ALL_TO_ALL) count += (size - count % size) % size;
-    work = (group_workload){pattern,      count,       rank,      size,   write_input,
-                            write_output, read_output, run_calls, largest};
+    work = (group_workload){pattern,      count,       rank,      size,    write_input,
+                            write_output, read_output, run_calls, largest, atol(argv[3])};
     input = malloc(count * sizeof(float));
     output = pattern == SUM_IN_PLACE ? input : malloc(count * sizeof(float));
     if (!input || !output) MPI_Abort(MPI_COMM_WORLD, 1);

@@ -14,7 +14,7 @@ typedef struct {
   bool is_pointer;
 } group_case;
 
-static uint64_t ranks = 2, only_bytes;
+static uint64_t ranks = 2, only_bytes, busy_threads;
 static gpurdma_group *group;
 static gpurdma_context *context;
 static gpurdma_scope *scope;
@@ -130,7 +130,7 @@ static void report(const char *name, double us, double wrong, double steps, doub
 static void measure(const group_case *test, size_t count) {
   if (test->pattern == ALL_TO_ALL) count += (place.size - count % place.size) % place.size;
   work = (group_workload){test->pattern, count,       place.rank, place.size, write_input,
-                          write_output,  read_output, run_calls,  largest};
+                          write_output,  read_output, run_calls,  largest,    busy_threads};
   input = allocate(test->is_pointer);
   output = test->pattern == SUM_IN_PLACE ? input : allocate(test->is_pointer);
   double wrong, us = group_time_us(&work, perf.milliseconds, &wrong);
@@ -204,6 +204,7 @@ static void run_sendrecv(void) {
 static const cli_flag flags[] = {
     {"ranks", "N", "Processes to start, unless a launcher did (2)", .number = &ranks},
     {"bytes", "N", "One size of a rank's buffer, in place of 8, 4K, 64K, 4M and 64M", .number = &only_bytes},
+    {"busy", "N", "Threads that compute beside each rank; times are then means (0)", .number = &busy_threads},
     {0}};
 
 PERF_COMMAND("allreduce", "Sums in place and into another buffer, of tensors and plain pointers", flags,

@@ -1,6 +1,9 @@
 #include "group_workload.h"
 
 #include <math.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -78,6 +81,28 @@ static int ascending(const void *left, const void *right) {
   return (a > b) - (a < b);
 }
 
+static atomic_bool is_timing;
+
+static void *keep_busy(void *unused) {
+  while (is_timing) continue;
+  return unused;
+}
+
+static pthread_t *start_busy_threads(size_t count) {
+  pthread_t *threads = calloc(count + 1, sizeof *threads);
+  is_timing = true;
+  for (size_t i = 0; i < count; i++)
+    if (!threads || pthread_create(&threads[i], NULL, keep_busy, NULL))
+      fputs("cannot start a thread\n", stderr), exit(1);
+  return threads;
+}
+
+static void end_busy_threads(pthread_t *threads, size_t count) {
+  is_timing = false;
+  for (size_t i = 0; i < count; i++) pthread_join(threads[i], NULL);
+  free(threads);
+}
+
 double group_time_us(const group_workload *work, double milliseconds, double *wrong) {
   static double samples[MAX_SAMPLES];
   trial t = {.work = work, .values = malloc(work->count * sizeof(float) + 1), .max_calls = SIZE_MAX / 2};
@@ -90,13 +115,17 @@ double group_time_us(const group_workload *work, double milliseconds, double *wr
   /* The ranks agree on the counts, so that all make the same calls. */
   size_t batch = 1, taken = 0;
   while (-work->largest(-time_calls(&t, batch)) < MIN_SAMPLE_US && 2 * batch <= t.max_calls) batch *= 2;
+  pthread_t *busy = start_busy_threads(work->busy_threads);
   for (double end = now_us() + 1e3 * milliseconds; taken + MIN_SAMPLES <= MAX_SAMPLES;) {
     for (int i = 0; i < MIN_SAMPLES; i++) samples[taken++] = time_calls(&t, batch) / batch;
     if (work->largest(now_us() > end)) break;
   }
+  end_busy_threads(busy, work->busy_threads);
   check(&t);
   free(t.values);
   *wrong = work->largest(t.wrong);
   qsort(samples, taken, sizeof *samples, ascending);
-  return work->largest(samples[taken / 2]) / (work->pattern == PING_PONG ? 2 : 1);
+  double mean = 0;
+  for (size_t i = 0; i < taken; i++) mean += samples[i] / taken;
+  return work->largest(work->busy_threads ? mean : samples[taken / 2]) / (work->pattern == PING_PONG ? 2 : 1);
 }

@@ -27,9 +27,12 @@ typedef struct {
   void (*run)(size_t calls);
   /* Over all ranks. */
   double (*largest)(double own);
+  /* How many threads compute beside each rank. */
+  size_t busy_threads;
 } group_workload;
 
-/* The slowest rank's median time of a call. `wrong` counts the elements that timed calls got wrong, on the
+/* The slowest rank's median time of a call, or with busy threads its mean, since those delay few calls but by
+ * much. `wrong` counts the elements that timed calls got wrong, on the
  * rank that has most. */
 double group_time_us(const group_workload *work, double milliseconds, double *wrong);
 
