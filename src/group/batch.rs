@@ -6,8 +6,8 @@ use smallvec::SmallVec;
 
 use super::buffer::Buffer;
 use super::control::Need;
-use super::mesh::Mesh;
-use super::p2p::{self, Envelope, Outcome, TransferKind};
+use super::mesh::{Mesh, Plane};
+use super::p2p::{self, Envelope, HeadStart, Outcome, TransferKind};
 use crate::error::{Error, Result};
 use crate::sync::wait::Deadline;
 
@@ -68,6 +68,31 @@ impl Batch {
             Ok(())
         });
         started.inspect_err(|_| batch.close(mesh)).map(|()| batch)
+    }
+
+    /// Starts operations and waits for them, as [`Batch::finish`] does.
+    #[inline]
+    pub fn run(mesh: &Mesh, transfers: &[(TransferKind, Buffer)]) -> Result<Envelope> {
+        let (mut batch, mut fault) = (ScopedBatch(mesh, Self::default()), None);
+        let ended: Result<_> = mesh.with_plane(|Plane { p2p, channels, .. }| {
+            let mut head = HeadStart::default();
+            fault = p2p.take_head_start(channels, transfers, mesh.quick_looks(), &mut head).err();
+            if transfers.iter().all(|(transfer, _)| head.result_of(transfer).is_some()) {
+                return Ok(transfers.first().and_then(|(first, _)| head.result_of(first)));
+            }
+            p2p.check_room(transfers.len())?;
+            for operation in transfers {
+                let outcome = Outcome::default();
+                let id = p2p.resume(channels, operation, &head, Arc::clone(&outcome))?;
+                batch.1.0.push(Started { id, need: operation.0.need(), outcome });
+            }
+            if let Some((peer, arrival)) = head.stray {
+                fault = p2p.accept(channels, peer, arrival).err();
+            }
+            Ok(None)
+        });
+        fault.map_or(Ok(()), |fault| Err(mesh.control.fail_engine(Need::Anyone, fault)))?;
+        ended?.map_or_else(|| batch.finish(), Ok)
     }
 
     /// Waits for all, and gives the first failure, or else what the first has got.

@@ -4,7 +4,6 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +17,7 @@ use crate::device::{Device, DeviceKind, Stream, cuda};
 use crate::error::{Result, Status, bail, ensure};
 use crate::os::fork::Uninherited;
 use crate::settings;
+use crate::sync::spin_lock::SpinLock;
 use crate::sync::wait::{self, Deadline};
 use crate::tensor::Context;
 
@@ -254,7 +254,7 @@ impl Group {
                 .context
                 .clone()
                 .map_or_else(|| make_context(&options, gpu_rank.unwrap_or(local_rank)), Ok)?;
-            let workspace = Arc::new(Mutex::new(Workspace::new(context.device())?));
+            let workspace = Arc::new(SpinLock::new(Workspace::new(context.device())?));
             let (mesh, choice) = engine::connect(control, context.device(), options.engine, messenger)?;
             let mut team = Team::new(0, (0..control.size()).collect(), control, mesh.has_mailboxes());
             team.communicator = mesh.nccl.as_ref().map(|nccl| Arc::clone(&nccl.world));

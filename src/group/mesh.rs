@@ -6,8 +6,6 @@ use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
-
 use super::buffer::BlockingCopier;
 use super::channels::{Channels, NextFrame};
 use super::collective::{Signature, abandon};
@@ -16,6 +14,7 @@ use super::local::{Doorbell, MailboxLayout};
 use super::nccl::Nccl;
 use super::p2p::PointToPoint;
 use crate::error::{Result, catch_panic};
+use crate::sync::spin_lock::{SpinGuard, SpinLock};
 use crate::sync::wait::{self, Deadline};
 
 /// All that moves data. Whoever waits advances it, for everyone.
@@ -76,7 +75,7 @@ pub struct Mesh {
     pub copier: BlockingCopier,
     pub layout: MailboxLayout,
     pub nccl: Option<Nccl>,
-    pub plane: Mutex<Plane>,
+    pub plane: SpinLock<Plane>,
     /// By rank: the nanoseconds that calls have waited for it.
     pub waited: Vec<AtomicU64>,
     /// Rounds of communication in collectives.
@@ -106,7 +105,7 @@ impl Mesh {
             waited: ranks.clone().map(|_| AtomicU64::new(0)).collect(),
             steps: AtomicU64::new(0),
             doorbells: (mailboxes.doorbell.clone(), ranks.map(|rank| mailboxes.doorbell_of(rank)).collect()),
-            plane: Mutex::new(Plane {
+            plane: SpinLock::new(Plane {
                 channels,
                 p2p: PointToPoint::default(),
                 collective: None,
@@ -127,7 +126,7 @@ impl Mesh {
 
     /// Unlocks the plane, and leaves to the progress thread what no caller may poll for.
     #[inline]
-    fn release(&self, plane: MutexGuard<Plane>) {
+    fn release(&self, plane: SpinGuard<Plane>) {
         let has_cache = || plane.channels.one_sided.as_ref().is_some_and(|one_sided| one_sided.has_cached());
         let is_needed = self.is_parked.load(Relaxed) && (plane.needs_thread() || has_cache());
         drop(plane);
@@ -136,19 +135,27 @@ impl Mesh {
         }
     }
 
-    /// What `look` finds now, or else once the plane has advanced.
+    /// How often to look at the mailbox before letting go of the plane: for about two microseconds.
+    #[inline]
+    pub fn quick_looks(&self) -> usize {
+        if self.is_crowded { 1 } else { 256 }
+    }
+
+    /// What `look` finds now, or else once the plane has advanced. If that is cheap, it tries up to `looks` times.
     #[inline]
     fn poll_once<T>(
         &self,
         need: Need,
+        looks: usize,
         pulse: &mut Pulse,
         look: &mut impl FnMut(&mut Plane) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let mut plane = self.plane.lock();
-        let found = match look(&mut plane) {
-            Ok(None) => plane.advance(look),
-            found => found,
-        };
+        let mut plane = self.plane.lock_politely();
+        let mut found = look(&mut plane);
+        for _ in 0..if plane.channels.network.is_none() && !plane.p2p.has_accesses() { looks } else { 1 } {
+            let Ok(None) = found else { break };
+            found = plane.advance(look);
+        }
         let fault = match found {
             Ok(Some(found)) => {
                 self.release(plane);
@@ -201,7 +208,7 @@ impl Mesh {
         let (mut pulse, mut events, mut noticed, mut is_armed) = (Pulse::default(), 0, None, false);
         let awaited = need.peer().and_then(|peer| self.doorbells.1[peer].as_ref());
         loop {
-            if let found @ Some(_) = self.poll_once(need, &mut pulse, look)? {
+            if let found @ Some(_) = self.poll_once(need, 1, &mut pulse, look)? {
                 return Ok(found);
             }
             self.control.check_pending(need, &mut noticed)?;
@@ -234,10 +241,8 @@ impl Mesh {
     #[inline]
     pub fn wait<T>(&self, need: Need, mut look: impl FnMut(&mut Plane) -> Result<Option<T>>) -> Result<T> {
         // Most waits end before a look at the clock would pay.
-        for _ in 0..if self.is_crowded { 1 } else { 64 } {
-            if let Some(found) = self.poll_once(need, &mut Pulse::default(), &mut look)? {
-                return Ok(found);
-            }
+        if let Some(found) = self.poll_once(need, self.quick_looks(), &mut Pulse::default(), &mut look)? {
+            return Ok(found);
         }
         let deadline = Deadline::after(self.control.timeout);
         let found = self.poll(need, &deadline, look);
@@ -272,7 +277,7 @@ impl Mesh {
                 nccl.abort();
             }
             // A caller that has it may be on this very core, and would then have to wake us.
-            let Some(mut plane) = self.plane.try_lock() else {
+            let Some(mut plane) = self.plane.try_lock_politely() else {
                 std::thread::park_timeout(LONGEST_NAP);
                 continue;
             };

@@ -4,18 +4,13 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::batch::{Batch, ScopedBatch};
+use super::batch::Batch;
 use super::buffer::Buffer;
 use super::control::Need;
 use super::p2p::{Envelope, Filter, TransferKind};
 use super::request::{Request, RequestState};
 use super::{Group, check_rank};
 use crate::error::Result;
-
-#[inline]
-fn need_of(transfer: &TransferKind) -> Need {
-    transfer.peer().map_or(Need::Message, Need::Peer)
-}
 
 impl Group {
     #[inline]
@@ -47,9 +42,9 @@ impl Group {
         })
     }
 
-    /// Starts operations, once the stream's earlier work has ended.
+    /// Checks operations, and waits for the stream's earlier work.
     #[inline]
-    fn start_batch(&self, transfers: &[(TransferKind, Buffer)], in_background: bool) -> Result<Batch> {
+    fn make_ready(&self, transfers: &[(TransferKind, Buffer)]) -> Result<()> {
         for (transfer, buffer) in transfers {
             // A receive from any rank may still find a message of one that has left, or of this one.
             self.mesh().control.check(transfer.peer().map_or(Need::Anyone, Need::Peer))?;
@@ -59,14 +54,13 @@ impl Group {
         for (transfer, buffer) in transfers {
             buffer.wait_for_streams(transfer.access(), self.timeout())?;
         }
-        let operations = transfers.iter().map(|(transfer, buffer)| (*transfer, buffer, need_of(transfer)));
-        Batch::start(self.mesh(), operations, in_background)
+        Ok(())
     }
 
     /// Runs operations side by side, and waits for them. It gives what the first has got.
     #[inline]
     pub fn run_transfers(&self, transfers: &[(TransferKind, Buffer)]) -> Result<Envelope> {
-        ScopedBatch(self.mesh(), self.start_batch(transfers, false)?).finish()
+        self.make_ready(transfers).and_then(|()| Batch::run(self.mesh(), transfers))
     }
 
     #[inline]
@@ -76,7 +70,9 @@ impl Group {
     ) -> Result<Request> {
         /// Less can wait for the progress thread's next look, or more likely for the caller's.
         const WAKES_FROM: usize = 256 << 10;
-        let batch = self.start_batch(&transfers, true)?;
+        self.make_ready(&transfers)?;
+        let operations = transfers.iter().map(|(transfer, buffer)| (*transfer, buffer, transfer.need()));
+        let batch = Batch::start(self.mesh(), operations, true)?;
         if transfers.iter().any(|(_, buffer)| buffer.bytes.len() >= WAKES_FROM) {
             self.mesh().wake();
         }

@@ -40,8 +40,6 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 pub use buffer::{Buffer, Bytes};
 use channels::Traffic;
 pub use collective::{Collective, CollectiveOp, Label};
@@ -57,6 +55,7 @@ pub use window::GroupWindow;
 use crate::device::{Access, Fence, Queue, Storage, Stream};
 use crate::dtype::DType;
 use crate::error::{Error, Result, catch_panic, ensure};
+use crate::sync::spin_lock::SpinLock;
 use crate::sync::wait::Deadline;
 use crate::tensor::Context;
 use announce::OpenWindows;
@@ -78,7 +77,7 @@ struct GroupCore {
     launcher: &'static str,
     options: GroupOptions,
     mesh: Arc<Mesh>,
-    workspace: Arc<Mutex<Workspace>>,
+    workspace: Arc<SpinLock<Workspace>>,
     /// A CPU stream, for collectives in the background. None if the engine allows no threads.
     jobs: Option<Arc<Stream>>,
     windows: OpenWindows,

@@ -60,6 +60,18 @@ impl<T> SpinLock<T> {
         if self.wanted.load(Ordering::Relaxed) { None } else { self.try_lock() }
     }
 
+    /// [`SpinLock::lock`] that gives up.
+    pub fn try_lock_for(&self, patience: Duration) -> Option<SpinGuard<'_, T>> {
+        let mut guard = None;
+        let _ = crate::sync::wait::Deadline::after(patience).poll(|| {
+            guard = self.try_lock();
+            self.wanted.store(guard.is_none(), Ordering::Relaxed);
+            Ok(guard.is_some())
+        });
+        self.wanted.store(false, Ordering::Relaxed);
+        guard
+    }
+
     #[cold]
     fn wait_for_turn(&self) {
         let mut attempts = 0_u32;

@@ -6,10 +6,11 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::call::Parts;
 use super::{Collective, CollectiveRun};
-use crate::device::Device;
+use crate::device::{Device, Span, Storage};
 use crate::dtype::DType;
 use crate::error::{Result, Status};
 use crate::group::buffer::{Buffer, Bytes};
@@ -20,6 +21,8 @@ use crate::group::team::TeamLevel;
 const SEGMENT_BYTES: usize = 64 << 20;
 /// What a rank receives for one round of a reduction, in host memory. The next round travels meanwhile.
 const ROUND_BYTES: usize = 4 << 20;
+/// Copying this much costs less than registering it.
+const STAGING_BYTES: usize = 256 << 10;
 
 /// How the elements are cut into slices.
 #[derive(Clone, Copy)]
@@ -201,7 +204,48 @@ impl CollectiveRun<'_> {
 
     pub(super) fn all_reduce_by_levels(&mut self, reduction: ReduceOp) -> Result<()> {
         let Collective { input, output, .. } = self.collective;
-        self.back_up(output.bytes);
+        let is_pair = self.size == 2 && input.bytes.len() <= 2 * ROUND_BYTES;
+        let staged = self.stage(input)?;
+        match &staged {
+            _ if is_pair => self.all_reduce_pair(reduction, staged.as_ref().unwrap_or(input), output),
+            Some(staged) => {
+                self.reduce_and_gather(reduction, staged, staged)?;
+                self.mesh.copier.copy(staged.bytes, output.bytes)
+            }
+            None => {
+                self.back_up(output.bytes);
+                self.reduce_and_gather(reduction, input, output)
+            }
+        }
+    }
+
+    /// A copy of small host data in memory that stays registered. It spares a backup too.
+    fn stage(&mut self, input: &Buffer) -> Result<Option<Buffer>> {
+        if input.bytes.on_gpu() || input.bytes.len() > STAGING_BYTES {
+            return Ok(None);
+        }
+        let kept = &mut self.workspace.staging;
+        let storage = kept.take().map_or_else(|| Storage::idle(Device::cpu(), STAGING_BYTES), Ok)?;
+        let staged = Buffer::over(
+            Span::whole(Arc::clone(kept.insert(storage))).part(0..input.bytes.len()),
+            input.dtype,
+        );
+        self.mesh.with_plane(|plane| {
+            plane.channels.one_sided.iter_mut().for_each(|it| it.register_ahead(&staged))
+        });
+        self.mesh.copier.copy(input.bytes, staged.bytes).map(|()| Some(staged))
+    }
+
+    /// Two ranks send no more by swapping all their data. That takes one step, after which nothing can fail.
+    fn all_reduce_pair(&mut self, reduction: ReduceOp, input: &Buffer, output: &Buffer) -> Result<()> {
+        let (peer, theirs) = (1 - self.rank, self.workspace.landing(input, input.count())?);
+        let mut sources = [input.bytes, theirs.bytes];
+        sources.rotate_left(self.rank);
+        self.exchange(&vec![(peer, input.clone())], &vec![(peer, theirs)])?;
+        self.fold(Fold::new(reduction, input.dtype, 2), &sources, output)
+    }
+
+    fn reduce_and_gather(&mut self, reduction: ReduceOp, input: &Buffer, output: &Buffer) -> Result<()> {
         let segment = SEGMENT_BYTES / input.dtype.size();
         for start in (0..input.count()).step_by(segment) {
             let [input, output] =

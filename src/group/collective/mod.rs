@@ -40,6 +40,8 @@ pub struct Workspace {
     scratch: Arc<Storage>,
     /// Where peers' data lands to be reduced, on the host and on the GPU. It is kept, so it stays registered.
     landing: [Option<Arc<Storage>>; 2],
+    /// Where a small all-reduce between hosts works, for the same reason.
+    staging: Option<Arc<Storage>>,
     reducer: GpuReducer,
     mappings: Mappings,
 }
@@ -51,6 +53,7 @@ impl Workspace {
             device,
             scratch,
             landing: [None, None],
+            staging: None,
             reducer: GpuReducer::default(),
             mappings: Mappings::default(),
         })

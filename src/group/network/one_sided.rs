@@ -156,6 +156,15 @@ impl OneSided {
         self.connections.used().map(|peer| peer.counters().bytes_staged).sum()
     }
 
+    pub fn is_registered(&self, buffer: &Buffer) -> bool {
+        cacheable(buffer).is_some_and(|span| self.cache.contains_key(&(Arc::as_ptr(&span.storage) as usize)))
+    }
+
+    /// For memory that will be sent many times.
+    pub fn register_ahead(&mut self, buffer: &Buffer) {
+        cacheable(buffer).and_then(|span| or_log(self.cached(span)));
+    }
+
     pub fn has_cached(&self) -> bool {
         !self.cache.is_empty()
     }

@@ -70,6 +70,11 @@ pub struct Matching {
 
 impl Matching {
     #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.lines.is_empty() && self.wildcards.is_empty()
+    }
+
+    #[inline]
     fn line(&mut self, key: MatchKey) -> &mut MatchQueue {
         self.lines.entry(key).or_insert_with(|| self.spare.take().unwrap_or_default())
     }

@@ -17,6 +17,8 @@ use crate::group::local::Neighbour;
 use crate::transfer::Direction;
 
 const MAX_EAGER: usize = 64 << 10;
+/// A network takes a frame in small pieces, so beyond this a read is quicker.
+const MAX_EAGER_IF_REGISTERED: usize = 12 << 10;
 /// What a peer may have to keep of our messages before it has their receives.
 const MAX_EAGER_BYTES: usize = 4 * MAX_EAGER;
 
@@ -24,8 +26,14 @@ const MAX_EAGER_BYTES: usize = 4 * MAX_EAGER;
 type SizeAndType = (u64, u32);
 
 #[inline]
-fn extent(buffer: &Buffer) -> SizeAndType {
+pub(super) fn extent(buffer: &Buffer) -> SizeAndType {
     (buffer.bytes.len() as u64, buffer.dtype as u32)
+}
+
+#[inline]
+pub(super) fn offer_header(kind: FrameKind, id: u32, key: MatchKey, buffer: &Buffer) -> Header {
+    let (amount, other) = extent(buffer);
+    Header { other, position: key.tag, amount, context: key.context, ..Header::new(kind, id) }
 }
 
 #[cold]
@@ -41,10 +49,24 @@ fn misfit(
     error!(Mismatch, "rank {sender} sends {sent} with tag {tag}, but rank {receiver} receives {expected}")
 }
 
+#[inline]
+fn max_eager(channels: &Channels, peer: usize, buffer: &Buffer) -> usize {
+    let is_registered =
+        || channels.one_sided.as_ref().is_some_and(|one_sided| one_sided.is_registered(buffer));
+    if !channels.mailboxes.has(peer) && peer != channels.rank() && is_registered() {
+        MAX_EAGER_IF_REGISTERED
+    } else {
+        MAX_EAGER.min(channels.max_payload(peer))
+    }
+}
+
 /// The key and the offset by which `peer` can read `buffer`, if that beats frames.
 fn expose(channels: &mut Channels, peer: usize, open: &mut super::ActiveTransfer) -> Option<[u64; 2]> {
     let is_neighbour = channels.mailboxes.has(peer);
-    if open.send.exposure.is_none() && open.buffer.bytes.len() > MAX_EAGER && peer != channels.rank() {
+    if open.send.exposure.is_none()
+        && open.buffer.bytes.len() > max_eager(channels, peer, &open.buffer)
+        && peer != channels.rank()
+    {
         let one_sided =
             channels.one_sided.as_mut().filter(|one_sided| one_sided.pays(&open.buffer, is_neighbour))?;
         open.send.exposure = one_sided.expose(&open.buffer, Access::Read);
@@ -55,17 +77,13 @@ fn expose(channels: &mut Channels, peer: usize, open: &mut super::ActiveTransfer
 /// The sender's side.
 impl PointToPoint {
     #[inline]
-    pub(super) fn offer(
-        &mut self,
-        channels: &mut Channels,
-        id: u32,
-        MatchKey { context, peer, tag }: MatchKey,
-    ) -> Result<()> {
+    pub(super) fn offer(&mut self, channels: &mut Channels, id: u32, key: MatchKey) -> Result<()> {
         let open = self.open.get_mut(&id).expect("it has just been opened");
-        let ((amount, other), bytes) = (extent(&open.buffer), open.buffer.bytes);
-        let header = |kind| Header { other, position: tag, amount, context, ..Header::new(kind, id) };
+        let (peer, bytes, offer) =
+            (key.peer, open.buffer.bytes, offer_header(FrameKind::Offer, id, key, &open.buffer));
+        let header = |kind| Header { kind: kind as u8, ..offer };
         // Only a claim lets a send be taken back once its receiver is free to decide.
-        if bytes.len() <= MAX_EAGER.min(channels.max_payload(peer)) {
+        if bytes.len() <= max_eager(channels, peer, &open.buffer) {
             let in_use = self.eager_bytes.entry(peer).or_default();
             if open.is_background {
                 open.send.claim =
@@ -89,7 +107,7 @@ impl PointToPoint {
             open.send.is_ready = true;
             return channels.tell_words(peer, header(FrameKind::Exposed), place);
         }
-        channels.tell(peer, header(FrameKind::Offer))
+        channels.tell(peer, offer)
     }
 
     /// Keeps the receiver from taking an eager send, and says whether that was in time.

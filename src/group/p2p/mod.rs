@@ -4,6 +4,7 @@
 
 mod matching;
 mod messages;
+mod quick;
 mod windows;
 
 use std::collections::VecDeque;
@@ -14,11 +15,13 @@ use rustc_hash::FxHashMap;
 
 pub use matching::Filter;
 use matching::{MatchKey, Matching};
+pub use quick::HeadStart;
 pub use windows::WindowTarget;
 use windows::{LocalWindow, WindowQueue};
 
 use super::buffer::{Buffer, Bytes};
 use super::channels::Channels;
+use super::control::Need;
 use super::frame::{Arrival, FrameKind, Header, Ring};
 use super::network::{Exposure, RemoteAccess};
 use crate::device::{Access, Hold};
@@ -63,6 +66,11 @@ impl TransferKind {
         }
     }
 
+    #[inline]
+    pub fn need(&self) -> Need {
+        self.peer().map_or(Need::Message, Need::Peer)
+    }
+
     pub fn context(&self) -> u32 {
         match *self {
             Self::Send { context, .. } => context,
@@ -78,6 +86,13 @@ pub struct TransferSummary {
     pub transfer: TransferKind,
     count: usize,
     dtype: DType,
+}
+
+impl TransferSummary {
+    #[inline]
+    fn of(transfer: TransferKind, buffer: &Buffer) -> Self {
+        Self { transfer, count: buffer.count(), dtype: buffer.dtype }
+    }
 }
 
 impl fmt::Display for TransferSummary {
@@ -135,7 +150,7 @@ struct ActiveTransfer {
 
 impl ActiveTransfer {
     fn summary(&self) -> TransferSummary {
-        TransferSummary { transfer: self.transfer, count: self.buffer.count(), dtype: self.buffer.dtype }
+        TransferSummary::of(self.transfer, &self.buffer)
     }
 }
 
@@ -217,12 +232,8 @@ impl PointToPoint {
     ) -> Result<u32> {
         let mut ids = (1..).map(|step| self.last_id.wrapping_add(step));
         let id = ids.find(|id| !self.open.contains_key(id)).expect("fewer transfers than ids");
-        let _hold = buffer.span.as_ref().map(|span| span.storage.hold(transfer.access()));
-        let (send, receive) = Default::default();
-        self.open
-            .insert(id, ActiveTransfer { transfer, buffer, is_background, send, receive, outcome, _hold });
         self.last_id = id;
-        self.background += usize::from(is_background);
+        self.insert(id, transfer, buffer, is_background, outcome);
         let started = match transfer {
             TransferKind::Send { context, peer, tag } => {
                 self.offer(channels, id, MatchKey { context, peer, tag })
@@ -237,6 +248,29 @@ impl PointToPoint {
             }
         };
         started.map(|()| id).inspect_err(|_| drop(self.forget(channels, id, cancelled())))
+    }
+
+    #[inline]
+    fn insert(
+        &mut self,
+        id: u32,
+        transfer: TransferKind,
+        buffer: Buffer,
+        is_background: bool,
+        outcome: Outcome<Envelope>,
+    ) -> &mut ActiveTransfer {
+        let _hold = buffer.span.as_ref().map(|span| span.storage.hold(transfer.access()));
+        let (send, receive) = Default::default();
+        self.background += usize::from(is_background);
+        self.open.entry(id).or_insert(ActiveTransfer {
+            transfer,
+            buffer,
+            is_background,
+            send,
+            receive,
+            outcome,
+            _hold,
+        })
     }
 
     fn queue(&mut self, peer: usize, outgoing: OutgoingPayload) {

@@ -14,18 +14,28 @@ pub enum Stores {
 /// Both hold `len` bytes and lie apart. `to` and `len` are multiples of [`LINE`].
 #[inline(always)]
 pub unsafe fn stream_lines(from: *const u8, to: *mut u8, len: usize) {
-    #[cfg(target_arch = "x86_64")]
-    for at in (0..len).step_by(16) {
-        use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
-        // SAFETY: both vectors lie within `len`, and the target's is aligned.
-        unsafe { _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast())) };
-    }
-    // Arm cores notice by themselves when whole lines are overwritten.
-    #[cfg(not(target_arch = "x86_64"))]
-    // SAFETY: both hold `len` bytes, and lie apart.
+    // SAFETY: the caller's promise is passed on, and the processor has the instructions.
     unsafe {
-        to.copy_from_nonoverlapping(from, len)
-    };
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx") {
+            return stream_lines_with_avx(from, to, len);
+        }
+        // Arm cores notice by themselves when whole lines are overwritten.
+        to.copy_from_nonoverlapping(from, len);
+    }
+}
+
+/// # Safety
+/// As for [`stream_lines`], on a processor with AVX.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+#[inline]
+unsafe fn stream_lines_with_avx(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_stream_si256};
+    for at in (0..len).step_by(32) {
+        // SAFETY: both vectors lie within `len`, and the target's is aligned.
+        unsafe { _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast())) };
+    }
 }
 
 impl Stores {
