@@ -1,6 +1,6 @@
-# A user's project, which takes gpurdma in the way that WAY names and builds the main job.
+# A user's project, which takes gpurdma in the way that WAY names and builds the training and KV cache examples.
 cmake_minimum_required(VERSION 3.22)
-project(consumer C)
+project(consumer C CXX)
 
 if(WAY STREQUAL "find_package")
   find_package(gpurdma 99 QUIET)
@@ -28,3 +28,6 @@ endif()
 
 add_executable(train examples-c/train.c)
 target_link_libraries(train PRIVATE gpurdma::gpurdma)
+add_executable(kv_cache examples-c/kv_cache.cpp)
+target_compile_features(kv_cache PRIVATE cxx_std_17)
+target_link_libraries(kv_cache PRIVATE gpurdma::gpurdma)
