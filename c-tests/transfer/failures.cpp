@@ -12,8 +12,7 @@ struct Near : Side {
   Memory &memory = buffer.memory;
 };
 
-// Posts a write of all the memory, and then writes that repeat it for seconds. They are few, because a post
-// waits while the endpoint's thread is in the driver, and Soft-RoCE moves the data there.
+// Posts a write of all the memory, and then writes that repeat it for seconds.
 static void keep_busy(Side &side) {
   int count = side.buffer.memory.info().is_on_gpu && uses("shm") ? 10000 : 100;
   Pieces repeated = Pieces::strided(BYTES, 100, 0, 0);

@@ -191,7 +191,7 @@ impl QueuePair {
     unsafe fn post_one(&self, request: SendRequest, buffers: &[Buffer]) -> Result<()> {
         let (buffer_count, header) = (buffers.len() as u32, std::ptr::null());
         let request = SendRequest { buffers: buffers.as_ptr(), buffer_count, header, ..request };
-        // SAFETY: the list is a slice, and the caller vouches for the rest.
+        // SAFETY: the list is a slice, and the caller keeps inline data valid for the call.
         unsafe {
             self.post_send(&[request], &mut 0, |_| Err(error!(Internal, "a request has an address handle")))
         }

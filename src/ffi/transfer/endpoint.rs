@@ -78,7 +78,7 @@ pub struct gpurdma_endpoint_options {
 growable!(gpurdma_endpoint_options);
 
 /// # Safety
-/// The pointers are as the header asks.
+/// `name` is a C string. `options` is null or a valid struct, and so is all that it points at.
 unsafe fn parse_config(name: *const c_char, options: *const gpurdma_endpoint_options) -> Result<Config> {
     // SAFETY: the options are null or a valid struct, and so is all that they point at.
     unsafe {

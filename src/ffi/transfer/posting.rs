@@ -40,7 +40,7 @@ pub struct gpurdma_transfer_options {
 growable!(gpurdma_transfer_options);
 
 /// # Safety
-/// The pointers are as the header asks.
+/// `options` is null or a valid struct, whose notification has that many readable bytes.
 unsafe fn post(
     direction: Direction,
     (memory, remote, pieces): (*mut gpurdma_memory, *mut gpurdma_remote, *mut gpurdma_pieces),

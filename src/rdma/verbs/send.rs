@@ -225,7 +225,7 @@ impl SendQueue {
         }
         let (ring, first_special, head) =
             (self.feed.work_queue.ring(), self.first_special, chain.as_mut_ptr());
-        // SAFETY: the chain has a link for each request, and the caller vouches for the rest.
+        // SAFETY: the chain has a link for each request, whose lists and inline data are valid for the call.
         let code = unsafe {
             let (mut link, mut count) = (head, first);
             for request in requests {

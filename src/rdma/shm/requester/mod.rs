@@ -24,7 +24,7 @@ use crate::rdma::work::{completion_opcode, total_length};
 use crate::rdma::{Buffer, Completion, QpType, SendRequest};
 
 /// A request that could not be issued during its post.
-struct Waiting {
+struct DeferredRequest {
     request: SendRequest,
     buffers: Buffers,
     destination: QpLocation,
@@ -34,9 +34,9 @@ struct Waiting {
 }
 
 // SAFETY: the pointers in `request` are never followed.
-unsafe impl Send for Waiting {}
+unsafe impl Send for DeferredRequest {}
 
-impl Waiting {
+impl DeferredRequest {
     fn new(work: &PostedRequest) -> Self {
         let (mut buffers, mut inline) = (keep(work.buffers), Vec::new());
         if work.way() == Way::Inline {
@@ -101,7 +101,7 @@ pub struct Requester {
     /// The connection, or the way to the latest datagram's destination.
     pub outbound: Option<Outbound>,
     other_destinations: FxHashMap<QpLocation, Outbound>,
-    backlog: VecDeque<Waiting>,
+    backlog: VecDeque<DeferredRequest>,
     /// How far the first of the backlog has come.
     cursor: IssueProgress,
     in_flight: VecDeque<Ticket>,
@@ -174,7 +174,7 @@ impl Requester {
         if outcome == Ok(true) {
             return self.retire(context);
         }
-        self.backlog.push_back(Waiting::new(work));
+        self.backlog.push_back(DeferredRequest::new(work));
         self.cursor.failure = self.cursor.failure.or(outcome.err());
         if self.cursor.failure.is_some() || context.flushes_sends() {
             self.advance(context);

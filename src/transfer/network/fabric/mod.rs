@@ -176,7 +176,7 @@ struct FabricCard {
     /// The lanes that were closed for that, until a poll has reported them.
     abandoned: Vec<LaneId>,
     /// What a new domain has to register.
-    regions: Vec<Weak<Registered>>,
+    regions: Vec<Weak<FabricRegistration>>,
 }
 
 /// What a provider offers. TCP is asked for the interface that has `source`.
@@ -312,7 +312,8 @@ impl FabricCard {
         // SAFETY: the description is ours, and is not null.
         let mut fresh = Self::open(self.library, unsafe { &*self.info.0 }, true, &self.poller)?;
         let regions: Vec<_> = self.regions.iter().filter_map(Weak::upgrade).collect();
-        let again = |region: &Arc<Registered>| fresh.register_span(&region.span, region.access, region.key);
+        let again =
+            |region: &Arc<FabricRegistration>| fresh.register_span(&region.span, region.access, region.key);
         let raws = regions.iter().map(again).collect::<Result<Vec<_>>>()?;
         regions.iter().zip(raws).for_each(|(region, raw)| *region.raw.lock() = raw);
         (fresh.regions, fresh.abandoned) =
@@ -349,7 +350,7 @@ fn connection_closed() -> Error {
 }
 
 /// The fields drop in this order.
-struct Registered {
+struct FabricRegistration {
     raw: Mutex<FabricObject<sys::Mr>>,
     access: u64,
     key: u64,
@@ -358,7 +359,7 @@ struct Registered {
 }
 
 struct FabricRegion {
-    _registered: Arc<Registered>,
+    _registered: Arc<FabricRegistration>,
     keys: MemoryKeys,
 }
 
@@ -459,7 +460,8 @@ impl Card for FabricCard {
         // TCP needs no descriptor, and this one may not outlast its domain.
         let local = if self.has_fragile_reads { 0 } else { descriptor };
         let keys = MemoryKeys { local, remote: RemoteKey { key: granted, base } };
-        let _registered = Arc::new(Registered { raw: raw.into(), access, key, _anchor, span: span.clone() });
+        let _registered =
+            Arc::new(FabricRegistration { raw: raw.into(), access, key, _anchor, span: span.clone() });
         push_weak(&mut self.regions, &_registered);
         Ok(Box::new(FabricRegion { _registered, keys }))
     }
