@@ -1,4 +1,4 @@
-//! Posting while another thread has the engine's lock, which only a test inside the library can arrange.
+//! That a post does not block. Only a test inside the library can hold the engine's lock or stop its thread.
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -136,4 +136,23 @@ fn a_queued_post_fails_if_its_memory_or_peer_has_gone_meanwhile() {
         assert_eq!(status(transfer.wait(&Deadline::after(PATIENCE))), Some(expected));
         assert_eq!(pair.target_byte(0), 0);
     }
+}
+
+#[test]
+fn a_post_does_no_work_for_other_peers_but_notices_that_its_own_has_gone() {
+    let (pair, other) = (Pair::new(), Pair::new());
+    let endpoint = pair.source.endpoint();
+    endpoint.driver.stop();
+    let caller = other.target.endpoint().add_peer(endpoint.address().clone()).unwrap();
+    let unpublished = caller.open("none").unwrap();
+    let post_later = || {
+        std::thread::sleep(Duration::from_millis(2));
+        pair.write_byte(7, 0, None).unwrap()
+    };
+    (0..50).for_each(|_| drop(post_later()));
+    assert!(unpublished.result().is_none());
+    assert_eq!(pair.target_byte(0), 7);
+
+    pair.target.endpoint().find_peer("near").unwrap().remove().unwrap();
+    assert_eq!(post_later().result().and_then(status), Some(Status::PeerLost));
 }

@@ -158,7 +158,7 @@ impl ProgressDriver {
     pub fn post(&self, job: TransferJob, peer: &Arc<PeerRecord>, remote: &Arc<RemoteRecord>) {
         if let Some(mut engine) = self.engine.try_lock() {
             return self.call_locked(&mut engine, |engine| {
-                engine.refresh();
+                engine.refresh_peer(peer.id);
                 engine.post(job, peer, remote, true);
             });
         }

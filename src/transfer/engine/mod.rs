@@ -219,6 +219,23 @@ impl ProgressEngine {
         }
     }
 
+    /// The same before a post, which must not stop to greet a caller or to pin memory for a peer. Only a peer on
+    /// this host needs it, as its mapped memory still takes a copy after its death.
+    #[inline]
+    fn refresh_peer(&mut self, id: u64) {
+        let now = Instant::now();
+        self.resources.now = now;
+        if now < self.sockets_due {
+            return;
+        }
+        if let Some(peer) =
+            self.peers.get_mut(&id).filter(|peer| peer.is_on_this_host() && now >= peer.socket_due)
+        {
+            peer.socket_due = now + SOCKET_INTERVAL;
+            self.attend(id, PeerState::read_socket);
+        }
+    }
+
     /// Returns whether anything happened.
     #[inline]
     fn pass(&mut self, now: Instant) -> bool {

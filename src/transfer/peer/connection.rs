@@ -33,6 +33,10 @@ impl PeerState {
         self.link.is_some()
     }
 
+    pub fn is_on_this_host(&self) -> bool {
+        matches!(self.carrier, Carrier::Shm(_))
+    }
+
     /// Whether frames and data can flow, and over every lane that works.
     pub fn is_settled(&self) -> bool {
         match &self.carrier {

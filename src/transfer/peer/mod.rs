@@ -96,6 +96,8 @@ pub struct PeerState {
     pub counters: TransferCounters,
     /// Whether the engine visits it in every pass.
     pub is_active: bool,
+    /// When a post next looks at its socket.
+    pub socket_due: Instant,
     /// Until it is connected.
     dialer: Option<Dialer>,
     wants_connection: bool,
@@ -120,6 +122,7 @@ impl PeerState {
             incarnation,
             counters: TransferCounters::default(),
             is_active: false,
+            socket_due: Instant::now(),
             dialer,
             wants_connection: false,
             link: None,
