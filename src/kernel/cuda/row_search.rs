@@ -302,15 +302,18 @@ impl<'a> RowSearch<'a> {
     fn correction(&self, tiling: &Tiling) -> f64 {
         let (threads, resident) = (tiling.block_size() as f64, tiling.resident as f64);
         let in_flight = threads * resident * tiling.slots(tiling.all()) as f64;
+        let cluster = tiling.cluster(&self.shape);
         let own = match tiling.stages {
-            // Blocks that come and go balance the multiprocessors, the better the more there are. One alone
-            // leaves memory idle while it computes.
-            _ if tiling.trips == 1 => 0.82 + 0.1 / resident + if tiling.resident == 1 { 0.15 } else { 0.0 },
+            // Blocks that come and go balance the multiprocessors, the better the more there are. One alone, or
+            // a cluster, leaves memory idle while it computes.
+            _ if tiling.trips == 1 => {
+                0.82 + 0.1 / resident + if tiling.resident == 1 || cluster > 1 { 0.15 } else { 0.0 }
+            }
             0 => 1.1,
             2 => 1.02 + 500.0 / in_flight + 4.0 / threads,
             _ => 1.0 + 4.0 / threads,
         };
-        own * if tiling.cluster(&self.shape) > 2 { 1.15 } else { 1.0 }
+        own * if cluster > 2 { 1.15 } else { 1.0 }
     }
 
     /// In nanoseconds.
@@ -323,7 +326,7 @@ impl<'a> RowSearch<'a> {
         let block_reduction = 18.0 * f64::from((tiling.row_bits() % WARP).count_ones())
             + if tiling.row_parts(&self.shape) > 0 { 60.0 + 4.0 * warps } else { 0.0 }
             + if cluster > 1 { 400.0 } else { 0.0 };
-        let busy = instructions * 1.1 + phases * block_reduction;
+        let busy = instructions * if tiling.stages > 0 { 0.85 } else { 1.1 } + phases * block_reduction;
         let loading =
             if waits_for_loads { 900.0 } else { (900.0 / (tiling.stages - 1).max(1) as f64 - busy).max(0.0) };
         let starting = if tiling.trips == 1 { 300.0 + if cluster > 1 { 900.0 } else { 0.0 } } else { 0.0 };
