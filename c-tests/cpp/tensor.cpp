@@ -369,6 +369,15 @@ static void positions_compare_with_any_number() {
   }
 }
 
+static void halves_change_places() {
+  Context context;
+  const Tensor positions = arange(context, 0, 8).reshape({2, 2, 2}), x = parameter(positions * 10).detach();
+  const Tensor swapped = x.slice(1, -1, INT64_MIN, -1);
+  HOLDS(swapped * 2 - x + positions, 40, 51, -18, -7, 84, 95, 26, 37);
+  x.assign(x + swapped * x.slice(1, 0, 1));
+  HOLDS(x, 0, 310, 20, 130, 2440, 3550, 1660, 2570);
+}
+
 static void extreme_values() {
   Context context;
   auto halves = full(context, 70000, 0.5, GPURDMA_F16);
@@ -421,6 +430,7 @@ int main(int argc, char **argv) {
                              CASE(a_stream_waits_for_another_past_the_time_out),
                              CASE(large_integers_arrive_unrounded),
                              CASE(positions_compare_with_any_number),
+                             CASE(halves_change_places),
                              CASE(extreme_values),
                              CASE(beside_the_c_api)};
   return run_cases(cases, COUNT(cases), argc, argv);

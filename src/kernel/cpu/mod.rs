@@ -13,6 +13,7 @@ mod pattern;
 mod pool;
 mod scratch;
 mod step;
+mod unroll;
 
 mod elementwise;
 mod jit;
