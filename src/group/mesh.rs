@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,7 @@ use super::p2p::PointToPoint;
 use crate::error::{Result, catch_panic};
 use crate::sync::spin_lock::{SpinGuard, SpinLock};
 use crate::sync::wait::{self, Deadline};
+use crate::transfer::Endpoint;
 
 /// All that moves data. Whoever waits advances it, for everyone.
 pub struct Plane {
@@ -66,8 +67,11 @@ impl Plane {
 #[derive(Default)]
 struct Pulse {
     events: u64,
-    /// Whether only a neighbour's frame can change anything.
-    can_sleep: bool,
+    /// Whether only a frame, or an access's end, can change anything.
+    is_waiting: bool,
+    /// Whether it has to be a neighbour's frame.
+    is_local: bool,
+    has_accesses: bool,
 }
 
 pub struct Mesh {
@@ -89,6 +93,10 @@ pub struct Mesh {
     is_parked: AtomicBool,
     /// Whether the host has more ranks than cores.
     is_crowded: bool,
+    /// That of the network, while the plane has it.
+    endpoint: Weak<Endpoint>,
+    /// When a yield last cost a whole time slice, which shows that other threads keep the cores busy.
+    slice_lost: SpinLock<Option<Instant>>,
 }
 
 impl Mesh {
@@ -105,6 +113,12 @@ impl Mesh {
             waited: ranks.clone().map(|_| AtomicU64::new(0)).collect(),
             steps: AtomicU64::new(0),
             doorbells: (mailboxes.doorbell.clone(), ranks.map(|rank| mailboxes.doorbell_of(rank)).collect()),
+            endpoint: channels
+                .network
+                .as_ref()
+                .and_then(|it| it.endpoint())
+                .map_or_else(Weak::new, Arc::downgrade),
+            slice_lost: SpinLock::default(),
             plane: SpinLock::new(Plane {
                 channels,
                 p2p: PointToPoint::default(),
@@ -165,9 +179,9 @@ impl Mesh {
                 Some(fault) => fault.clone(),
                 None => {
                     let Plane { channels, p2p, .. } = &*plane;
-                    let can_sleep =
-                        channels.network.is_none() && !channels.is_busy(None) && !p2p.has_accesses();
-                    *pulse = Pulse { events: channels.events, can_sleep };
+                    let (is_waiting, has_accesses) = (!channels.is_busy(None), p2p.has_accesses());
+                    let is_local = is_waiting && channels.network.is_none() && !has_accesses;
+                    *pulse = Pulse { events: channels.events, is_waiting, is_local, has_accesses };
                     return Ok(None);
                 }
             },
@@ -206,7 +220,7 @@ impl Mesh {
         /// They bound the time until a failure is noticed.
         const NAPS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(10)];
         let (mut pulse, mut events, mut noticed, mut is_armed) = (Pulse::default(), 0, None, false);
-        let awaited = need.peer().and_then(|peer| self.doorbells.1[peer].as_ref());
+        let (awaited, mut news) = (need.peer().and_then(|peer| self.doorbells.1[peer].as_ref()), 0);
         loop {
             if let found @ Some(_) = self.poll_once(need, 1, &mut pulse, look)? {
                 return Ok(found);
@@ -221,10 +235,13 @@ impl Mesh {
                 continue;
             }
             let idle = now - last_event;
-            match self.doorbells.0.as_ref().filter(|_| pulse.can_sleep) {
-                Some(doorbell) if std::mem::take(&mut is_armed) => {
-                    doorbell.sleep((idle / 16).clamp(NAPS[0], NAPS[1]).min(deadline.instant() - now))
-                }
+            // No sleep ends both at a neighbour's frame and at the network's, so it is only the lesser evil.
+            let must_sleep = !pulse.is_local && pulse.is_waiting && self.are_cores_busy(now);
+            let nap = if pulse.is_local { (idle / 16).clamp(NAPS[0], NAPS[1]) } else { NAPS[0] };
+            let nap = nap.min(deadline.instant() - now);
+            let can_ring = pulse.is_local || (must_sleep && awaited.is_some() && !pulse.has_accesses);
+            match self.doorbells.0.as_ref().filter(|_| can_ring) {
+                Some(doorbell) if std::mem::take(&mut is_armed) => doorbell.sleep(nap),
                 Some(doorbell)
                     if self.is_crowded || idle > SPIN || doorbell.shares_processor_with(awaited) =>
                 {
@@ -232,9 +249,26 @@ impl Mesh {
                     is_armed = true;
                 }
                 Some(_) => std::hint::spin_loop(),
-                None => wait::pause(if self.is_crowded { idle.max(wait::SPIN) } else { idle }),
+                None => match must_sleep.then(|| self.endpoint.upgrade()).flatten() {
+                    Some(endpoint) => news = endpoint.await_news(news, &Deadline::after(nap)),
+                    None => self.pause(idle, now),
+                },
             }
         }
+    }
+
+    fn pause(&self, idle: Duration, now: Instant) {
+        const TIME_SLICE: Duration = Duration::from_micros(700);
+        wait::pause(if self.is_crowded { idle.max(wait::SPIN) } else { idle });
+        // After a longer wait the pause is itself a nap.
+        if idle < wait::YIELD && now.elapsed() > TIME_SLICE {
+            *self.slice_lost.lock() = Some(now);
+        }
+    }
+
+    fn are_cores_busy(&self, now: Instant) -> bool {
+        const MEMORY: Duration = Duration::from_millis(100);
+        self.slice_lost.lock().is_some_and(|lost| now.saturating_duration_since(lost) < MEMORY)
     }
 
     /// [`Mesh::poll`] under the group's time-out, which breaks the group if it passes.

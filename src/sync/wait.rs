@@ -53,12 +53,13 @@ impl Deadline {
 
 /// How long a wait keeps its core.
 pub const SPIN: Duration = Duration::from_micros(20);
+/// How long it yields, before it starts to nap.
+pub const YIELD: Duration = Duration::from_millis(8);
 
 /// Between two polls. It spins, then yields, then naps for a small share of the time already `waited`, so the
 /// delay that it adds stays near one percent of the wait.
 #[inline]
 pub fn pause(waited: Duration) {
-    const YIELD: Duration = Duration::from_millis(8);
     const LONGEST_NAP: Duration = Duration::from_millis(2);
     match waited {
         _ if waited < SPIN => std::hint::spin_loop(),

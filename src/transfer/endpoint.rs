@@ -115,6 +115,16 @@ impl Endpoint {
         found.flatten()
     }
 
+    /// Works or sleeps until there is news that came after the call that gave `seen`, such as a notification or the
+    /// end of a transfer. It takes none, and may return early.
+    pub fn await_news(&self, seen: u64, deadline: &Deadline) -> u64 {
+        let found = self.driver.wait(deadline, |engine| {
+            let resources = &engine.resources;
+            (resources.has_news || resources.news_count != seen).then_some(resources.news_count)
+        });
+        found.unwrap_or(seen)
+    }
+
     /// A descriptor that a notification, room for one or the end of a transfer makes readable, until a receive
     /// finds nothing.
     pub fn fd(&self) -> Result<RawFd> {

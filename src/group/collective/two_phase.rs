@@ -81,8 +81,10 @@ impl CollectiveRun<'_> {
 
         let confirmed = self.confirm_reads();
         if confirmed.is_ok() {
-            // All in one order, so that a share comes from memory once and from the shared cache after that.
-            for (rank, share) in shares.iter().enumerate() {
+            // Its own share is still in this core's cache. Large ones go in one order on all ranks, so that each
+            // comes from memory once and from the shared cache after that.
+            let first = if stores == Stores::Cached { self.rank } else { 0 };
+            for (rank, share) in shares.iter().enumerate().cycle().skip(first).take(self.size) {
                 let target = whole.clipped(rank * len, len);
                 stores.copy(share.clipped(0, target.len()), target);
             }

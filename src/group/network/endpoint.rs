@@ -151,6 +151,10 @@ impl FrameTransport for EndpointTransport {
         !self.is_unconfirmed[peer]
     }
 
+    fn endpoint(&self) -> Option<&Arc<Endpoint>> {
+        Some(&self.connections.endpoint)
+    }
+
     fn fault(&self, peer: usize) -> Option<&Error> {
         self.faults.get(&peer)
     }

@@ -6,6 +6,7 @@ mod mpi;
 mod one_sided;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 pub use endpoint::{Connections, EndpointTransport};
 pub use hub::HubTransport;
@@ -14,6 +15,7 @@ pub use one_sided::{Exposure, OneSided, RemoteAccess};
 
 use super::frame::OwnedFrame;
 use crate::error::{Error, Result};
+use crate::transfer::Endpoint;
 
 /// Of a frame.
 pub const MAX_PAYLOAD: usize = 64 << 10;
@@ -33,6 +35,11 @@ pub trait FrameTransport: Send {
     /// Whether all that was sent to `peer` would arrive if the transport were dropped now. It may wait briefly.
     fn flush(&mut self, peer: usize) -> bool {
         !self.is_busy(Some(peer))
+    }
+
+    /// The endpoint on which a rank can sleep until a frame comes.
+    fn endpoint(&self) -> Option<&Arc<Endpoint>> {
+        None
     }
 
     /// Why nothing more will come from `peer`.

@@ -80,6 +80,7 @@ impl ProgressEngine {
             publications: Default::default(),
             inbox: VecDeque::new(),
             has_news: false,
+            news_count: 0,
             poller,
             next_id: poller::FIRST_ID,
             now,
@@ -277,6 +278,7 @@ impl ProgressEngine {
     #[inline]
     fn announce_news(&mut self) -> bool {
         let has_news = std::mem::take(&mut self.resources.has_news);
+        self.resources.news_count += u64::from(has_news);
         self.news.iter().filter(|_| has_news).for_each(Bell::ring);
         has_news
     }

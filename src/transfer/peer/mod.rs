@@ -42,6 +42,8 @@ pub struct Resources {
     pub inbox: VecDeque<Notification>,
     /// A notification has arrived or a transfer has ended, and the program's descriptor does not show it yet.
     pub has_news: bool,
+    /// How often that has been announced.
+    pub news_count: u64,
     pub poller: Arc<Poller>,
     pub next_id: u64,
     /// When the work under way began.
