@@ -92,6 +92,47 @@ static void compute_behind_a_late_rank(void) {
 
 static void new_kernels_load_while_a_stream_waits(void) { run_group(2, compute_behind_a_late_rank); }
 
+/* The group's first large message arrives while the stream waits for another. */
+static void receive_behind_a_waiting_stream(void) {
+  array large = array_of(GPURDMA_F32, 300007, true, digit), small = array_of(GPURDMA_F32, 1, false, digit);
+  const gpurdma_payload *both[] = {&large.payload, &small.payload};
+  gpurdma_request *requests[2] = {0};
+  await_rank_0();
+  for (int i = 0; i < 2; i++)
+    OK(rank ? gpurdma_group_send(group, 0, i, both[i], NULL)
+            : gpurdma_group_receive(group, 1, i, both[i], &requests[i]));
+  if (rank == 0) {
+    OK(gpurdma_request_precede_stream(requests[1]));
+    ++*returns;
+    for (int i = 0; i < 2; i++) OK(gpurdma_request_wait(requests[i], PATIENCE_MS));
+  }
+  for (int i = 0; i < 2; i++) OK(gpurdma_request_destroy(requests[i]));
+  expect_digits(&large, 1), expect_digits(&small, 1);
+}
+
+/* Rank 0 makes the same call each time, but needs a kernel only once rank 1 has its data on the GPU too. */
+static void change_the_peers_memory(void) {
+  array in = array_of(GPURDMA_F32, 300007, true, digit), out = array_of(GPURDMA_F32, 300007, true, NULL);
+  array host_in = array_of(GPURDMA_F32, 300007, false, digit),
+        host_out = array_of(GPURDMA_F32, 300007, false, NULL);
+  for (int round = 0; round < ROUNDS; round++) {
+    if (rank) usleep(200000);
+    gpurdma_request *request = rank && !round ? start_max(&host_in, &host_out) : start_max(&in, &out);
+    OK(gpurdma_request_precede_stream(request));
+    OK(gpurdma_request_wait(request, PATIENCE_MS));
+    OK(gpurdma_request_destroy(request));
+    array_fetch(&out);
+    for (size_t i = 0; round && i < out.count; i++)
+      CHECK(array_get(&out, i) == fmax(digit(0, i), digit(1, i)));
+  }
+  array_free(&in), array_free(&out), array_free(&host_in), array_free(&host_out);
+}
+
+static void late_first_uses_do_not_wait_for_the_stream(void) {
+  run_ordered(2, receive_behind_a_waiting_stream);
+  run_group(2, change_the_peers_memory);
+}
+
 static void give_up_a_receive(void) {
   float value;
   gpurdma_request *request;
@@ -144,8 +185,8 @@ static void a_refusal_leaves_the_output_and_the_group(void) { run_group(3, refus
 
 int main(int argc, char **argv) {
   const test_case cases[] = {
-      CASE(a_stream_waits_and_the_host_does_not), CASE(new_kernels_load_while_a_stream_waits),
-      CASE(a_stream_goes_on_when_its_request_is_destroyed), CASE(a_mismatch_leaves_the_output_as_it_was),
-      CASE(a_refusal_leaves_the_output_and_the_group)};
+      CASE(a_stream_waits_and_the_host_does_not),       CASE(new_kernels_load_while_a_stream_waits),
+      CASE(late_first_uses_do_not_wait_for_the_stream), CASE(a_stream_goes_on_when_its_request_is_destroyed),
+      CASE(a_mismatch_leaves_the_output_as_it_was),     CASE(a_refusal_leaves_the_output_and_the_group)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -294,6 +294,10 @@ impl Pool {
         } else {
             self.trim_to(device, 0)
         }
+        if let Some(gpu) = device.gpu() {
+            // If the frees cannot be made yet, the allocation says what is lacking.
+            let _ = gpu.host_waits.catch_up(&wait::Deadline::after(crate::settings::default_timeout()?));
+        }
         self.allocate(device, capacity, sharing).map_err(|cause| {
             let in_use = self.usage().in_use - capacity;
             cause.context(format_args!(

@@ -52,6 +52,7 @@ pub use request::Request;
 pub use tensors::RowCounts;
 pub use window::GroupWindow;
 
+use crate::device::cuda::while_awaited;
 use crate::device::{Access, Fence, Queue, Storage, Stream};
 use crate::dtype::DType;
 use crate::error::{Error, Result, catch_panic, ensure};
@@ -323,7 +324,11 @@ impl Group {
             self.push_job(jobs, (collective, call), &collective.uses(), start, |run| run.execute())?;
         if uses_cuda {
             let forms = [&collective.input, &collective.output].map(form_of);
-            self.shared.warm_up.note_collective((self.team.id, collective.operation, forms), &fence);
+            self.shared.warm_up.note_collective(
+                self.context.device(),
+                (self.team.id, collective.operation, forms),
+                &fence,
+            );
         }
         Ok(Request::new(self, RequestState::Job(fence, outcome)))
     }
@@ -350,7 +355,10 @@ impl Group {
                     health.check_health()?;
                     start.map_or(Ok(()), |start| start.wait(&Deadline::after(patience)))?;
                     mesh.control.check(team.need(call, None))?;
-                    Ok(work(CollectiveRun::new(&mesh, &team, &mut workspace.lock(), &job_collective, call)))
+                    let workspace = &mut workspace.lock();
+                    Ok(while_awaited(|| {
+                        work(CollectiveRun::new(&mesh, &team, workspace, &job_collective, call))
+                    }))
                 });
                 let _ = job_outcome
                     .set(result.unwrap_or_else(|cause| Err(team.fail_call(&mesh.control, call, cause))));

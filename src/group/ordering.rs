@@ -2,7 +2,7 @@
 //!
 //! CUDA waits for all streams when it loads a kernel, and may hold up other threads' calls meanwhile. So no GPU
 //! stream may wait for an operation whose kernels, or those that follow it, have yet to be loaded. That is the case
-//! the first time, which the caller therefore waits for.
+//! the first time, which the caller therefore waits for. A later one that still lacks a kernel reduces on the host.
 
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::buffer::Buffer;
-use crate::device::{Fence, Stream};
+use crate::device::{Device, Fence, Stream};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::sync::wait::Deadline;
@@ -34,7 +34,9 @@ pub fn form_of(buffer: &Buffer) -> (usize, DType, bool, usize) {
 impl WarmUp {
     const MAX_KINDS: usize = 1 << 16;
 
-    pub fn is_first(&self, kind: impl Hash) -> bool {
+    pub fn is_first(&self, device: &Device, kind: impl Hash) -> bool {
+        // A load that was refused after all makes every kind new again.
+        let kind = (kind, device.gpu().map(|gpu| gpu.host_waits.refusals()));
         let mut seen = self.seen.lock();
         if seen.len() == Self::MAX_KINDS {
             seen.clear();
@@ -42,8 +44,8 @@ impl WarmUp {
         seen.insert(FxBuildHasher.hash_one(kind))
     }
 
-    pub fn note_collective(&self, kind: impl Hash, end: &Fence) {
-        if self.is_first(kind) {
+    pub fn note_collective(&self, device: &Device, kind: impl Hash, end: &Fence) {
+        if self.is_first(device, kind) {
             *self.latest_first.lock() = Some(end.clone());
         }
     }

@@ -10,6 +10,7 @@ use super::Group;
 use super::batch::Batch;
 use super::buffer::Buffer;
 use super::control::{Control, Need};
+use super::network::OneSided;
 use super::ordering::{form_of, hold_stream};
 use super::p2p::{Envelope, Outcome, TransferKind};
 use crate::device::Fence;
@@ -109,7 +110,7 @@ impl Request {
             RequestState::Job(fence, _) if !is_gpu => stream.wait_for(fence),
             RequestState::Job(fence, outcome) => {
                 if outcome.get().is_none() {
-                    shared.warm_up.wait()?;
+                    self.prepare_to_hold()?;
                 }
                 let fence = fence.clone();
                 let wait = move || drop(fence.wait(&Deadline::after(Duration::MAX)));
@@ -119,16 +120,22 @@ impl Request {
                 let on_gpu = transfers.iter().filter(|(_, buffer)| buffer.bytes.on_gpu());
                 let kinds: Vec<_> =
                     on_gpu.map(|(kind, buffer)| (discriminant(kind), kind.peer(), form_of(buffer))).collect();
-                let is_first = !kinds.is_empty() && shared.warm_up.is_first(kinds);
+                let is_first = !kinds.is_empty() && shared.warm_up.is_first(stream.device(), kinds);
                 if is_first || all.iter().all(|started| started.outcome.get().is_some()) {
                     return self.finish();
                 }
-                shared.warm_up.wait()?;
+                self.prepare_to_hold()?;
                 let (batch, mesh) = (Batch(all.clone()), Arc::clone(&shared.mesh));
                 hold_stream(stream, move || drop(batch.finish(&mesh)))
             }
             _ => self.finish(),
         }
+    }
+
+    /// Does now what CUDA may be unable to do while a stream waits.
+    fn prepare_to_hold(&self) -> Result<()> {
+        self.group.mesh().plane.lock().channels.one_sided.iter_mut().for_each(OneSided::prepare_for_gpu);
+        self.group.shared.warm_up.wait()
     }
 
     /// Takes back a single send or receive that has not been matched, and says whether it did.

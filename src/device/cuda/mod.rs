@@ -19,3 +19,4 @@ pub(crate) use library::entry_points;
 pub use library::{open_library, usable_versions};
 pub(super) use stream::{Attached, download_async, launch_host, upload_async, zero_async};
 pub use stream::{Event, Stream, copy_async};
+pub use waits::while_awaited;

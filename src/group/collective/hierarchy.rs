@@ -87,7 +87,7 @@ impl CollectiveRun<'_> {
         }
         let copier = &self.mesh.copier;
         match self.workspace.reducer.reduce(copier, fold, sources, target.bytes) {
-            // Without NVRTC there are no kernels.
+            // Without NVRTC there are no kernels, and none can be loaded while a stream waits for this call.
             Err(cause) if cause.status() == Status::Unavailable => {}
             reduced => return reduced,
         }

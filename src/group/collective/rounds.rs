@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::{Collective, CollectiveRun, traits};
 use crate::error::Result;
-use crate::group::buffer::Bytes;
+use crate::group::buffer::{Buffer, Bytes};
 use crate::group::frame::{Arrival, Ring};
 use crate::group::reduce::{Fold, ReduceOp, Stores, reduce_on_host_with};
 
@@ -107,7 +107,7 @@ impl CollectiveRun<'_> {
             arrivals.iter_mut().map(|(_, arrival)| arrival.payload()).collect();
         sources.insert(self.rank, own);
         if rounds.ring.on_gpu() {
-            self.workspace.reducer.reduce(copier, fold, &sources, result)?;
+            self.fold(fold, &sources, &Buffer::plain(result, input.dtype))?;
         } else {
             reduce_on_host_with(fold, &sources, result, stores);
         }

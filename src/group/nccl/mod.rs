@@ -32,6 +32,24 @@ pub fn probe() -> Result<()> {
 struct Undo {
     collective: Collective,
     backup: Option<Backup>,
+    /// That of the output's storage at the start.
+    version: Option<u64>,
+}
+
+impl Undo {
+    fn new(collective: &Collective, backup: Option<Backup>) -> Self {
+        let collective = collective.for_job();
+        Self { version: Self::version_of(&collective), collective, backup }
+    }
+
+    fn version_of(collective: &Collective) -> Option<u64> {
+        collective.output.span.as_ref().map(|span| span.storage.version())
+    }
+
+    /// Whether it is certain that nothing else has written the output since the start.
+    fn is_output_untouched(&self) -> bool {
+        self.version.is_some() && self.version == Self::version_of(&self.collective)
+    }
 }
 
 pub struct NcclCall {
@@ -157,7 +175,7 @@ impl Nccl {
         start.map_or(Ok(()), |start| stream.wait_for(&start))?;
         let backup = (needs_backup && communicator.size > 1)
             .then(|| Backup::on_gpu(stream, collective.output.bytes, &collective.uses()));
-        let undo = Undo { collective: collective.for_job(), backup: backup.and_then(Backup::or_warn) };
+        let undo = Undo::new(collective, backup.and_then(Backup::or_warn));
         let enqueued = match &mut staged {
             Some(staged) => staged.enqueue(communicator, &collective.uses(), call.need),
             None => communicator.run(collective, call.need),
@@ -189,7 +207,7 @@ impl Nccl {
     }
 
     /// Waits until the GPU has let go of the buffers, and puts the input back.
-    fn undo(&self, Undo { collective, backup }: &Undo, failure: &Error) -> Error {
+    fn undo(&self, Undo { collective, backup, .. }: &Undo, failure: &Error) -> Error {
         let stream = self.stream();
         let drain = || stream.synchronize(&stream.deadline());
         let restore = |backup: &Backup| backup.restore_on(stream, &collective.uses()).and_then(|()| drain());
@@ -215,13 +233,15 @@ impl Nccl {
     fn retire(&self, pending: &mut VecDeque<PendingCollective>) {
         let mut result = pending[0].call.verdict().expect("it has ended");
         if let (Err(refusal), Some(_)) = (&result, &pending[0].undo.backup) {
-            let Some(_no_other) = self.reducer.try_lock().filter(|_| pending.len() == 1) else {
-                // Later collectives may have used its output.
+            let (undo, no_other) = (&pending[0].undo, self.reducer.try_lock().filter(|_| pending.len() == 1));
+            let undone = no_other.map(|_held| self.undo(undo, refusal));
+            // Later collectives may have used its output, and later writes to that are now lost.
+            if undone.is_none() || !undo.is_output_untouched() {
                 let failure = self.control.fail_here(refusal.clone());
                 self.abort();
                 return self.fail_all(pending, &failure);
-            };
-            result = Err(self.undo(&pending[0].undo, refusal));
+            }
+            result = undone.map_or(Ok(()), Err);
         }
         let outcome = pending.pop_front().map(|ended| Arc::clone(&ended.call.outcome));
         outcome.into_iter().for_each(|outcome| drop(outcome.set(result.clone())));
