@@ -186,6 +186,14 @@ static void a_rank_that_wakes_lands_no_late_byte_and_goes_on(void) {
 static void sum_among_many(void) {
   array a = array_of(GPURDMA_BF16, 40009, true, digit);
   OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_MEAN, &a.payload, NULL, NULL));
+  int64_t most[] = {traffic().connections, traffic().mailbox_bytes};
+  gpurdma_payload counters = {.data = most, .count = COUNT(most), .dtype = GPURDMA_I64};
+  OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_MAX, &counters, NULL, NULL));
+  if (rank == 0)
+    printf("%u ranks: at most %ld connections, and a mailbox of %ld bytes\n", size, (long)most[0],
+           (long)most[1]);
+  /* As the model in hierarchy.rs has it, for eight ranks on each host. */
+  CHECK(most[0] == 24);
   OK(gpurdma_group_broadcast(group, size - 1, &a.payload, NULL));
   array_fetch(&a);
   for (size_t i = rank; i < a.count; i += 7) {
@@ -194,7 +202,6 @@ static void sum_among_many(void) {
     NEAR(array_get(&a, i), sum / size, 1.0 / 64);
   }
   array_free(&a);
-  if (rank == 0) printf("%u ranks: rank 0 has %lu connections\n", size, (unsigned long)traffic().connections);
   CHECK(traffic().connections <= size / 2 && traffic().mailbox_bytes < 16 << 20);
   OK(gpurdma_group_barrier(group, NULL));
 }

@@ -335,27 +335,44 @@ impl CollectiveRun<'_> {
 }
 
 #[cfg(test)]
-#[test]
-fn a_rank_among_1024_has_few_peers_and_sends_little() {
-    let (slicing, size) = (Slicing { count: 1 << 24, bounds: None }, 1024);
-    for per_host in [1, 3, 8] {
+mod tests {
+    use super::*;
+
+    /// A rank's connections after a large all-reduce, and what it sends over the least possible.
+    fn model(size: usize, per_host: usize, rank: usize) -> (usize, f64) {
+        let slicing = Slicing { count: 1 << 24, bounds: None };
         let hosts: Vec<_> = (0..size).collect::<Vec<_>>().chunks(per_host).map(Vec::from).collect();
-        for rank in (0..size).step_by(31) {
-            let (mut peers, mut sent) = (std::collections::BTreeSet::new(), 0);
-            for level in crate::group::team::levels(&hosts, rank) {
-                let (before, after) =
-                    (slicing.of(rank, own_part(&level, rank)), slicing.of(rank, &level.members));
-                let receivers = slicing.sharing(&level.members, &before);
-                sent += receivers
-                    .iter()
-                    .filter(|(peer, _)| *peer != rank)
-                    .map(|(_, part)| part.len())
-                    .sum::<usize>();
-                let senders = level.parts.iter().flat_map(|part| slicing.sharing(part, &after));
-                peers.extend(senders.chain(receivers).map(|(peer, _)| peer));
+        let agreement = (0..size.ilog2()).map(|level| rank ^ (1 << level));
+        let mut peers: std::collections::BTreeSet<_> =
+            agreement.chain(hosts[rank / per_host].clone()).collect();
+        let mut sent = 0;
+        for level in crate::group::team::levels(&hosts, rank) {
+            let (before, after) =
+                (slicing.of(rank, own_part(&level, rank)), slicing.of(rank, &level.members));
+            let receivers = slicing.sharing(&level.members, &before);
+            let senders: Vec<_> = level.parts.iter().flat_map(|part| slicing.sharing(part, &after)).collect();
+            // Gathering sends back what reducing has received.
+            for (peer, part) in receivers.into_iter().chain(senders).filter(|(peer, _)| *peer != rank) {
+                peers.insert(peer);
+                sent += part.len();
             }
-            assert!(peers.len() <= 64, "rank {rank} has {} peers", peers.len());
-            assert!(per_host == 3 || sent <= slicing.count * 5 / 4, "rank {rank} sends {sent} elements");
+        }
+        (peers.len() - 1, sent as f64 / (2 * (size - 1) * slicing.count / size) as f64)
+    }
+
+    fn worst(size: usize, per_host: usize) -> (usize, f64) {
+        let all = (0..size).step_by(size.div_ceil(150)).map(|rank| model(size, per_host, rank));
+        all.fold((0, 0.0), |most, own| (most.0.max(own.0), own.1.max(most.1)))
+    }
+
+    #[test]
+    fn a_rank_among_1024_has_few_peers_and_sends_little() {
+        // The test of 64 real ranks finds this on their counters.
+        assert_eq!(worst(64, 8).0, 24);
+        for (per_host, most) in [(1, 47), (3, 64), (8, 47)] {
+            let (connections, over_least) = worst(1024, per_host);
+            assert!(connections <= most, "a rank has {connections} connections");
+            assert!(over_least < 1.1, "a rank sends {over_least} times the least");
         }
     }
 }
