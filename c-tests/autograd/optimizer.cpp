@@ -77,9 +77,26 @@ static void what_is_held_keeps_its_value_through_a_step() {
           values(doubled[step]) == Floats(4096, 2 - step * (step + 1)));
 }
 
+static void a_gradient_keeps_its_value_if_its_memory_is_assigned() {
+  Context context;
+  const Tensor weights = parameter(zeros(context, {2, 2})),
+               upstream = from_host(context, {2, 2}, Floats(4, 1));
+  Optimizer optimizer = Optimizer::sgd(context);
+  optimizer.add("weights", weights);
+  for (int step = 0; step < 4; step++) {
+    weights.backward(step < 2 ? upstream : upstream.permute({1, 0}));
+    upstream.assign(upstream * 10);
+    // The next gradient is then stored, or is the value of an assignment that has not started.
+    optimizer.step(1);
+    if (step % 2 == 0) upstream.assign(upstream * 10);
+  }
+  CHECK(values(weights) == Floats(4, -(1 + 100 + 1000 + 100000)));
+}
+
 int main(int argc, char **argv) {
   const test_case cases[] = {CASE(a_bad_index_leaves_the_weights_and_the_state_as_they_were),
                              CASE(gradients_may_lie_anywhere_and_change_from_step_to_step),
-                             CASE(what_is_held_keeps_its_value_through_a_step)};
+                             CASE(what_is_held_keeps_its_value_through_a_step),
+                             CASE(a_gradient_keeps_its_value_if_its_memory_is_assigned)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

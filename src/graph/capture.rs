@@ -115,7 +115,8 @@ impl Capture {
         self.want(node)?;
         self.roots[earlier..].iter_mut().for_each(|root| root.is_brief = true);
         let number = self.number(node).expect("it has been visited");
-        self.uses[number] += 1;
+        // A stored node must look held, so that it gets a copy if an assignment overwrites it.
+        self.uses[number] += u32::from(self.spans[number].is_none());
         Ok(())
     }
 
