@@ -4,6 +4,13 @@
 // Whether one thread can have a whole run moved. Otherwise each thread moves its pieces.
 #define HAS_BULK_COPIES (__CUDA_ARCH__ >= 900)
 
+// Some GPUs emulate copies to a cluster's memory, but older compilers know no others.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define OWN_SHARED "shared::cta"
+#else
+#define OWN_SHARED "shared::cluster"
+#endif
+
 template <bool ALIGNED> INLINE int lead(const void *run) { return ALIGNED ? 0 : (unsigned)(u64)run % 16; }
 
 INLINE bool is_fetcher() { return !HAS_BULK_COPIES || threadIdx.x == 0; }
@@ -27,7 +34,7 @@ INLINE void start_fetch(char *room, const S *run, int count, u64 *arrival) {
 #if HAS_BULK_COPIES
   if (whole > 0)
     asm volatile("mbarrier.expect_tx.shared.b64 [%3], %2;"
-                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 "cp.async.bulk." OWN_SHARED ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  :: "r"(to), "l"(from), "r"(whole), "r"(in_shared(arrival)) : "memory");
 #else
   const int own = threadIdx.x * 16;
