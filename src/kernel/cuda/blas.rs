@@ -21,6 +21,8 @@ use crate::shape::{Dims, Layout};
 
 /// What NVIDIA recommends for Hopper.
 const MAX_WORKSPACE_BYTES: u64 = 32 << 20;
+/// A workspace this small only counts tiles.
+const COUNTER_BYTES: usize = 4 << 10;
 
 type RawOperation = sys::cublasLtMatmulDesc_t;
 type RawMatrix = sys::cublasLtMatrixLayout_t;
@@ -261,7 +263,6 @@ impl Product {
             library.set_wishes,
             library.destroy_wishes,
         )?;
-        wishes.set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MAX_WORKSPACE_BYTES)?;
         // Partial sums stay in f32, and are added in a fixed order.
         wishes.set(
             CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
@@ -271,16 +272,33 @@ impl Product {
         wishes.set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, left.alignment)?;
         wishes.set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, result.alignment)?;
         wishes.set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, result.alignment)?;
-        let ([a, b, c], mut count) = ([right, left, result].map(|side| side.matrix.raw), 0);
-        // SAFETY: zeros are a valid result. The descriptors and the outputs are live.
-        unsafe {
-            let mut choice = std::mem::zeroed();
-            let code =
-                (library.choose)(handle, operation.raw, a, b, c, c, wishes.raw, 1, &mut choice, &mut count);
-            check(code, "cublasLtMatmulAlgoGetHeuristic")?;
-            ensure!(count > 0, Unsupported, "cuBLASLt has no kernel for it");
-            Ok(choice)
-        }
+        let [a, b, c] = [right, left, result].map(|side| side.matrix.raw);
+        let mut best_within = |workspace_bytes: u64| -> Result<sys::cublasLtMatmulHeuristicResult_t> {
+            wishes.set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes)?;
+            // SAFETY: zeros are a valid result. The descriptors and the outputs are live.
+            unsafe {
+                let (mut choice, mut count) = (std::mem::zeroed(), 0);
+                let code = (library.choose)(
+                    handle,
+                    operation.raw,
+                    a,
+                    b,
+                    c,
+                    c,
+                    wishes.raw,
+                    1,
+                    &mut choice,
+                    &mut count,
+                );
+                check(code, "cublasLtMatmulAlgoGetHeuristic")?;
+                ensure!(count > 0, Unsupported, "cuBLASLt has no kernel for it");
+                Ok(choice)
+            }
+        };
+        let best = best_within(MAX_WORKSPACE_BYTES)?;
+        // Clearing the counters takes a launch of its own, which no other can overlap.
+        let has_counters = (1..=COUNTER_BYTES).contains(&best.workspaceSize);
+        Ok(if has_counters { best_within(0).unwrap_or(best) } else { best })
     }
 
     pub fn calls(&self) -> u64 {
