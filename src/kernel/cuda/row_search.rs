@@ -303,13 +303,14 @@ impl<'a> RowSearch<'a> {
         let (threads, resident) = (tiling.block_size() as f64, tiling.resident as f64);
         let in_flight = threads * resident * tiling.slots(tiling.all()) as f64;
         let cluster = tiling.cluster(&self.shape);
+        // Without stages, a block that is alone, or a cluster, leaves memory idle while it computes.
+        let idling = |idles: bool| 0.15 * f64::from(idles);
         let own = match tiling.stages {
-            // Blocks that come and go balance the multiprocessors, the better the more there are. One alone, or
-            // a cluster, leaves memory idle while it computes.
+            // Blocks that come and go balance the multiprocessors, the better the more there are.
             _ if tiling.trips == 1 => {
-                0.82 + 0.1 / resident + if tiling.resident == 1 || cluster > 1 { 0.15 } else { 0.0 }
+                0.82 + 0.1 / resident + idling(tiling.resident == 1) + idling(cluster > 1)
             }
-            0 => 1.1,
+            0 => 1.1 + idling(tiling.resident == 1),
             2 => 1.02 + 500.0 / in_flight + 4.0 / threads,
             _ => 1.0 + 4.0 / threads,
         };
