@@ -2,6 +2,7 @@
 # absolute paths in its arguments or environment, and looks for hardware and tools only when it runs.
 
 set(GPURDMA_PYTHON python3 CACHE STRING "The Python for tests; those whose modules it lacks are skipped")
+set(GPURDMA_TEST_SLOWDOWN 1 CACHE STRING "Multiplies the tests' time limits, for a memory checker")
 set(gpurdma_test_support "${PROJECT_SOURCE_DIR}/c-tests/support")
 
 # gpurdma_test(NAME PROGRAM [ARGS ...] ON SETTING... [NEEDS ...] [LABELS ...] [ENVIRONMENT ...] [TIMEOUT S]):
@@ -22,6 +23,7 @@ function(gpurdma_test name program)
   if(NOT test_TIMEOUT)
     set(test_TIMEOUT 300)
   endif()
+  math(EXPR test_TIMEOUT "${GPURDMA_TEST_SLOWDOWN} * ${test_TIMEOUT}")
   if(CMAKE_CROSSCOMPILING)
     math(EXPR test_TIMEOUT "6 * ${test_TIMEOUT}") # they run in an emulator
   endif()

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "kit.h"
+#include "under_valgrind.h"
 
 #define WHOLES(...) \
   gpurdma_op_from_host(s, GPURDMA_I64, DIMS(COUNT(((int64_t[]){__VA_ARGS__}))), (int64_t[]){__VA_ARGS__})
@@ -94,7 +95,8 @@ TENSOR_CASE(a_conversion_rounds_once) {
     HOLDS(OP(maximum, OP(zeros, dtype, DIMS(1)), OP(scalar, below)), next);
     HOLDS(OP(arange, dtype, above, 2, 1), next);
     HOLDS(OP(uniform, dtype, DIMS(2), above, above, 1), next, next);
-    if (dtype == GPURDMA_F16) continue;
+    /* valgrind converts an i64 to f32 through f64, which rounds twice. */
+    if (dtype == GPURDMA_F16 || RUNNING_ON_VALGRIND) continue;
     int64_t large = BIT(62) + (int64_t)(0x1p61 * unit) + 1;
     HOLDS(OP(cast, WHOLES(large, -large, INT64_MIN), dtype), 0x1p62 * next, -0x1p62 * next, -0x1p63);
     HOLDS(OP(cast, OP(integer, large), dtype), 0x1p62 * next);

@@ -11,6 +11,9 @@
 #include <unistd.h>
 
 #include "check.h"
+#include "races.h"
+
+EXPECT_RACES(PEER_ACCESS)
 
 enum { MAX_RANKS = 64 };
 

@@ -4,11 +4,12 @@
 
 #include <unistd.h>
 
-#if __has_include(<valgrind/valgrind.h>)
-#include <valgrind/valgrind.h>
+#if __has_include(<valgrind/memcheck.h>)
+#include <valgrind/memcheck.h>
 #else
 #define RUNNING_ON_VALGRIND 0
 #define VALGRIND_CLO_CHANGE(option) ((void)0)
+#define VALGRIND_MAKE_MEM_DEFINED(address, bytes) ((void)0)
 #endif
 
 /* A fork while the library's threads run. The child lacks them, so what they hold would count as leaked. */

@@ -7,6 +7,11 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include "races.h"
+#include "under_valgrind.h"
+
+EXPECT_RACES(PEER_ACCESS)
+
 std::unique_ptr<Side> far;
 
 Bytes pattern(uint64_t seed, size_t bytes) {
@@ -112,6 +117,7 @@ Process::Process() {
 void Process::send_work(const void *closure, size_t bytes, Trampoline trampoline) const {
   Order order{reinterpret_cast<intptr_t>(trampoline) - origin(), {}};
   memcpy(order.closure, closure, bytes);
+  VALGRIND_MAKE_MEM_DEFINED(&order, sizeof order);  // it has padding, and so may the closure
   CHECK(send(socket_, &order, sizeof order, MSG_NOSIGNAL) == sizeof order);
 }
 
