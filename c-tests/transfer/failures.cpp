@@ -291,7 +291,10 @@ static void a_peer_can_exit_in_the_middle_without_destroying_anything() {
   Process writer;
   writer.start();
   start_writing(writer, near, 1);
-  writer.begin([] { (void)far.release(), exit(0); });
+  writer.begin([] {
+    static Side *volatile reachable = far.release();  // so that no checker calls it a leak
+    exit(!reachable);
+  });
   CHECK(near.endpoint.receive().is_peer_lost);
   near.published["all"].revoke();
 }
