@@ -20,10 +20,16 @@ static size_t status_bytes(const std::string &field) {
   FAIL("there is no %s", field.c_str());
 }
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+static const char COUNTED[] = "memfd:";  // a sanitizer's heap has many mappings, and keeps freed ones
+#else
+static const char COUNTED[] = "";
+#endif
+
 static size_t count_mappings() {
   size_t count = 0;
   std::ifstream file("/proc/self/maps");
-  for (std::string line; getline(file, line);) count++;
+  for (std::string line; getline(file, line);) count += line.find(COUNTED) != line.npos;
   return count;
 }
 
