@@ -176,6 +176,7 @@ static void take_back_from_a_stopped_rank(void) {
   OK(gpurdma_group_barrier(group, NULL));
   OK(gpurdma_window_destroy(window));
   if (rank == 0) expect_digits(&memory, 3), expect_digits(&own, 3);
+  if (rank == 1) array_free(&memory), array_free(&own);
 }
 
 static void a_rank_that_wakes_lands_no_late_byte_and_goes_on(void) {
