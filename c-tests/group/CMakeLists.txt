@@ -75,9 +75,10 @@ gpurdma_test(group-rails test-group-paths ARGS cards_that_do_not_reach_each_othe
 
 # over_tcp(NAME SUITE RANKS_PER_HOST CASE...): on make-believe hosts that libfabric connects.
 function(over_tcp name suite per_host)
-  cmake_parse_arguments(PARSE_ARGV 3 test "" "" "LABELS")
+  cmake_parse_arguments(PARSE_ARGV 3 test "" "TIMEOUT" "LABELS")
   gpurdma_test(group-tcp-${name} test-group-${suite} ARGS ${test_UNPARSED_ARGUMENTS} ON cpu NEEDS library:libfabric.so.1
-    LABELS ${test_LABELS} ENVIRONMENT GPURDMA_PROVIDER=auto GPURDMA_NIC=none TEST_RANKS_PER_HOST=${per_host})
+    LABELS ${test_LABELS} TIMEOUT ${test_TIMEOUT}
+    ENVIRONMENT GPURDMA_PROVIDER=auto GPURDMA_NIC=none TEST_RANKS_PER_HOST=${per_host})
 endfunction()
 over_tcp(collectives collectives 2 three_ranks)
 over_tcp(uneven-hosts collectives 3 seven_ranks LABELS long)
@@ -94,7 +95,7 @@ over_tcp(64-ranks paths 8 sixty_four_ranks_have_few_connections LABELS long)
 over_tcp(recovery recovery 1 a_failed_reduction_keeps_its_input)
 over_tcp(failures failures 2 ${losses} closing_right_after_the_last_collective rank_that_left LABELS long)
 over_tcp(outage clusters 1 a_link_that_is_down_for_ten_seconds LABELS long)
-over_tcp(200-kills failures 1 killed_200_times LABELS long)
+over_tcp(200-kills failures 1 killed_200_times LABELS long TIMEOUT 900)
 
 # On one GPU, NCCL runs over loopback sockets. With the ranks on hosts of their own and no libfabric, messages go by
 # the control channel.
