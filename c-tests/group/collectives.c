@@ -120,7 +120,7 @@ static void in_the_background(void) {
   array arrays[COUNT(COUNTS)];
   gpurdma_request *requests[COUNT(COUNTS)];
   gpurdma_payload token = {.dtype = GPURDMA_U8};
-  /* Rank 0 has started them all before any other rank starts one. NCCL waits for those while it connects. */
+  /* Rank 0 has started them all before any other rank starts one. NCCL's check would wait for those. */
   bool leads = size > 1 && !is_nccl();
   if (leads && rank > 0) OK(gpurdma_group_receive(group, 0, 0, &token, NULL));
   for (size_t c = 0; c < COUNT(COUNTS); c++) {
@@ -283,11 +283,12 @@ static void move_over_4_gib(void) {
           : gpurdma_group_send(group, 1, 0, &payload, NULL));
   getrusage(RUSAGE_SELF, &after);
   CHECK(after.ru_maxrss - before.ru_maxrss < 16 << 10);
+  for (size_t i = count; rank && i > 0; i -= i < 997 ? i : 997) bytes[i - 1]++;
   /* To keep the input for a retry, each rank has its part of the result in memory that both map. */
   OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_SUM, &payload, NULL, NULL));
   getrusage(RUSAGE_SELF, &after);
   CHECK(after.ru_maxrss - before.ru_maxrss < (long)(count >> 10) + (16 << 10));
-  for (size_t i = count; i > 0; i -= i < 997 ? i : 997) CHECK(bytes[i - 1] == (i - 1) / 4099 % 100 * 2);
+  for (size_t i = count; i > 0; i -= i < 997 ? i : 997) CHECK(bytes[i - 1] == (i - 1) / 4099 % 100 * 2 + 1);
   free(bytes);
 }
 

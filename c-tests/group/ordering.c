@@ -1,4 +1,4 @@
-/* Neither starting an operation nor ordering a stream after it waits for the other ranks. */
+/* Neither starting an operation nor ordering a CPU stream after it waits for the other ranks. */
 #include "arrays.h"
 
 enum { PATIENCE_MS = 30000, ROUNDS = 3 };
@@ -37,15 +37,13 @@ static void order_after(starter *start, size_t count, bool as_tensor) {
   gpurdma_stream *stream;
   OK(gpurdma_context_stream(context, &stream));
   for (int round = 0; round < ROUNDS; round++) {
-    /* The first operation of a kind on GPU memory loads kernels, and with NCCL makes connections. */
-    bool may_block = round == 0 && as_tensor && is_set_to("GPURDMA_DEVICE", "cuda");
     OK(gpurdma_context_synchronize(context, PATIENCE_MS));
-    if (!may_block) await_rank_0();
+    await_rank_0();
     has_passed = false;
     gpurdma_request *request = start(&in, &out);
     OK(gpurdma_request_precede_stream(request));
     OK(gpurdma_stream_launch_host(stream, note_passing, NULL));
-    if (rank == 0 && !may_block) {
+    if (rank == 0) {
       usleep(30000);
       CHECK(!has_passed);
       ++*returns;
@@ -74,65 +72,6 @@ static void run_ordered(uint32_t ranks, void (*body)(void)) {
 
 static void a_stream_waits_and_the_host_does_not(void) { run_ordered(2, order_after_each_kind); }
 
-static void compute_behind_a_late_rank(void) {
-  array in = array_of(GPURDMA_F32, 300007, true, digit), out = array_of(GPURDMA_F32, 300007, true, NULL);
-  for (int64_t round = 0; round < ROUNDS; round++) {
-    if (rank == 1) usleep(1500000);
-    gpurdma_request *request = start_max(&in, &out);
-    OK(gpurdma_request_precede_stream(request));
-    double sum;
-    gpurdma_tensor *ones = gpurdma_op_ones(scope, GPURDMA_F32, GPURDMA_DIMS(1000 + round));
-    OK(gpurdma_tensor_item(scope, gpurdma_op_sum(scope, ones, NULL, 0, false), &sum));
-    CHECK(sum == 1000 + round);
-    OK(gpurdma_request_wait(request, PATIENCE_MS));
-    OK(gpurdma_request_destroy(request));
-  }
-  array_free(&in), array_free(&out);
-}
-
-static void new_kernels_load_while_a_stream_waits(void) { run_group(2, compute_behind_a_late_rank); }
-
-/* The group's first large message arrives while the stream waits for another. */
-static void receive_behind_a_waiting_stream(void) {
-  array large = array_of(GPURDMA_F32, 300007, true, digit), small = array_of(GPURDMA_F32, 1, false, digit);
-  const gpurdma_payload *both[] = {&large.payload, &small.payload};
-  gpurdma_request *requests[2] = {0};
-  await_rank_0();
-  for (int i = 0; i < 2; i++)
-    OK(rank ? gpurdma_group_send(group, 0, i, both[i], NULL)
-            : gpurdma_group_receive(group, 1, i, both[i], &requests[i]));
-  if (rank == 0) {
-    OK(gpurdma_request_precede_stream(requests[1]));
-    ++*returns;
-    for (int i = 0; i < 2; i++) OK(gpurdma_request_wait(requests[i], PATIENCE_MS));
-  }
-  for (int i = 0; i < 2; i++) OK(gpurdma_request_destroy(requests[i]));
-  expect_digits(&large, 1), expect_digits(&small, 1);
-}
-
-/* Rank 0 makes the same call each time, but needs a kernel only once rank 1 has its data on the GPU too. */
-static void change_the_peers_memory(void) {
-  array in = array_of(GPURDMA_F32, 300007, true, digit), out = array_of(GPURDMA_F32, 300007, true, NULL);
-  array host_in = array_of(GPURDMA_F32, 300007, false, digit),
-        host_out = array_of(GPURDMA_F32, 300007, false, NULL);
-  for (int round = 0; round < ROUNDS; round++) {
-    if (rank) usleep(200000);
-    gpurdma_request *request = rank && !round ? start_max(&host_in, &host_out) : start_max(&in, &out);
-    OK(gpurdma_request_precede_stream(request));
-    OK(gpurdma_request_wait(request, PATIENCE_MS));
-    OK(gpurdma_request_destroy(request));
-    array_fetch(&out);
-    for (size_t i = 0; round && i < out.count; i++)
-      CHECK(array_get(&out, i) == fmax(digit(0, i), digit(1, i)));
-  }
-  array_free(&in), array_free(&out), array_free(&host_in), array_free(&host_out);
-}
-
-static void late_first_uses_do_not_wait_for_the_stream(void) {
-  run_ordered(2, receive_behind_a_waiting_stream);
-  run_group(2, change_the_peers_memory);
-}
-
 static void give_up_a_receive(void) {
   float value;
   gpurdma_request *request;
@@ -153,7 +92,6 @@ static void disagree_in_the_background(void) {
   array_free(&out), out = array_of(GPURDMA_F32, 40009, true, digit);
   gpurdma_request *request;
   await_rank_0();
-  /* NCCL alone would finish these two without a complaint. */
   gpurdma_reduction reduction = rank ? GPURDMA_REDUCE_MEAN : GPURDMA_REDUCE_SUM;
   gpurdma_status status = gpurdma_group_all_reduce(group, reduction, &in.payload, &out.payload, &request);
   if (rank == 0) ++*returns;
@@ -185,8 +123,7 @@ static void a_refusal_leaves_the_output_and_the_group(void) { run_group(3, refus
 
 int main(int argc, char **argv) {
   const test_case cases[] = {
-      CASE(a_stream_waits_and_the_host_does_not),       CASE(new_kernels_load_while_a_stream_waits),
-      CASE(late_first_uses_do_not_wait_for_the_stream), CASE(a_stream_goes_on_when_its_request_is_destroyed),
-      CASE(a_mismatch_leaves_the_output_as_it_was),     CASE(a_refusal_leaves_the_output_and_the_group)};
+      CASE(a_stream_waits_and_the_host_does_not), CASE(a_stream_goes_on_when_its_request_is_destroyed),
+      CASE(a_mismatch_leaves_the_output_as_it_was), CASE(a_refusal_leaves_the_output_and_the_group)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

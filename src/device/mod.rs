@@ -112,7 +112,7 @@ impl Device {
     }
 
     /// Returns all idle blocks to the system.
-    pub fn trim_pools(&'static self) {
+    pub fn trim_pools(&self) {
         [&self.memory, &self.pinned].into_iter().for_each(|pool| pool.trim_to(self, 0));
     }
 

@@ -103,7 +103,7 @@ impl Pool {
     /// A block that `stream`, or with `None` the host, can write without waiting for others.
     pub(super) fn take(
         &self,
-        device: &'static Device,
+        device: &Device,
         bytes: usize,
         is_for_peers: bool,
         stream: Option<&Stream>,
@@ -218,7 +218,7 @@ impl Pool {
     }
 
     /// Returns idle blocks to the system, largest first, until at most `keep` bytes are cached.
-    pub fn trim_to(&self, device: &'static Device, keep: usize) {
+    pub fn trim_to(&self, device: &Device, keep: usize) {
         self.trim(device, |_, cached| cached > keep);
     }
 
@@ -230,12 +230,12 @@ impl Pool {
         }
     }
 
-    pub(super) fn trim_shared(&self, device: &'static Device) {
+    pub(super) fn trim_shared(&self, device: &Device) {
         self.trim(device, |block, _| block.file_offset.is_some());
     }
 
     /// `is_unwanted` gets a block, and the bytes that are still cached.
-    fn trim(&self, device: &'static Device, is_unwanted: impl Fn(&Block, usize) -> bool) {
+    fn trim(&self, device: &Device, is_unwanted: impl Fn(&Block, usize) -> bool) {
         // A few at a time, since this also runs when the heap is full.
         const BATCH: usize = 256;
         loop {
@@ -263,12 +263,7 @@ impl Pool {
         }
     }
 
-    fn allocate_or_make_room(
-        &self,
-        device: &'static Device,
-        capacity: usize,
-        sharing: Sharing,
-    ) -> Result<Block> {
+    fn allocate_or_make_room(&self, device: &Device, capacity: usize, sharing: Sharing) -> Result<Block> {
         match self.allocate(device, capacity, sharing) {
             Err(full) if full.status() == Status::OutOfMemory => {}
             other => return other,
@@ -294,10 +289,6 @@ impl Pool {
         } else {
             self.trim_to(device, 0)
         }
-        if let Some(gpu) = device.gpu() {
-            // If the frees cannot be made yet, the allocation says what is lacking.
-            let _ = gpu.host_waits.catch_up(&wait::Deadline::after(crate::settings::default_timeout()?));
-        }
         self.allocate(device, capacity, sharing).map_err(|cause| {
             let in_use = self.usage().in_use - capacity;
             cause.context(format_args!(
@@ -306,7 +297,7 @@ impl Pool {
         })
     }
 
-    fn allocate(&self, device: &'static Device, capacity: usize, sharing: Sharing) -> Result<Block> {
+    fn allocate(&self, device: &Device, capacity: usize, sharing: Sharing) -> Result<Block> {
         let (address, file_offset) = match (self.memory, device.gpu()) {
             (MemoryKind::Host, _) => cpu::allocate(capacity, sharing)?,
             (MemoryKind::Pinned, Some(gpu)) => (gpu.allocate_pinned(capacity)?, None),
@@ -323,7 +314,7 @@ impl Pool {
         })
     }
 
-    fn release(&self, device: &'static Device, block: &Block) {
+    fn release(&self, device: &Device, block: &Block) {
         if block.is_preserved {
             fork::forget(block.address);
         }

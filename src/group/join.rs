@@ -280,19 +280,9 @@ impl Group {
                 choice.providers,
                 choice.reason
             );
-            let (windows, last_team, warm_up) = Default::default();
-            let shared = GroupCore {
-                choice,
-                launcher,
-                options,
-                mesh,
-                workspace,
-                jobs,
-                windows,
-                last_team,
-                warm_up,
-                progress,
-            };
+            let (windows, last_team) = Default::default();
+            let shared =
+                GroupCore { choice, launcher, options, mesh, workspace, jobs, windows, last_team, progress };
             Ok(Self { context, team: Arc::new(team), shared: Arc::new(shared) })
         };
         set_up().map_err(|cause| control.fail_set_up(cause))

@@ -29,7 +29,6 @@ mod engine;
 mod gradients;
 mod join;
 mod messages;
-mod ordering;
 mod request;
 mod split;
 mod tensors;
@@ -52,8 +51,7 @@ pub use request::Request;
 pub use tensors::RowCounts;
 pub use window::GroupWindow;
 
-use crate::device::cuda::while_awaited;
-use crate::device::{Access, Fence, Queue, Storage, Stream};
+use crate::device::{Access, Fence, Queue, Stream};
 use crate::dtype::DType;
 use crate::error::{Error, Result, catch_panic, ensure};
 use crate::sync::spin_lock::SpinLock;
@@ -63,9 +61,7 @@ use announce::OpenWindows;
 use collective::{CollectiveRun, Signature, Workspace};
 use control::Need;
 use mesh::Mesh;
-use nccl::NcclCall;
 use network::OneSided;
-use ordering::{WarmUp, form_of};
 use p2p::Outcome;
 use request::RequestState;
 use team::Team;
@@ -84,7 +80,6 @@ struct GroupCore {
     windows: OpenWindows,
     /// The highest id of a subgroup that this rank has heard of.
     last_team: AtomicU32,
-    warm_up: WarmUp,
     progress: Option<JoinHandle<()>>,
 }
 
@@ -217,12 +212,9 @@ impl Group {
         if stream.is_idle()? { Ok(()) } else { stream.synchronize(&stream.deadline()) }
     }
 
-    /// [`Group::wait_for_stream`] for an operation in the background. An idle GPU stream needs no fence.
-    fn fence_stream(&self) -> Result<Option<Fence>> {
-        self.announce_windows()?;
-        let stream = self.context.stream();
-        let is_idle_gpu = stream.device().gpu().is_some() && stream.is_idle()?;
-        (!is_idle_gpu).then(|| stream.fence()).transpose()
+    /// [`Group::wait_for_stream`] for an operation in the background.
+    fn fence_stream(&self) -> Result<Fence> {
+        self.announce_windows().and_then(|()| self.context.stream().fence())
     }
 
     /// Runs what comes before a collective call. If that fails the call still counts, so that the
@@ -269,7 +261,7 @@ impl Group {
     pub fn run(self: &Arc<Self>, made: &Result<Collective>) -> Result<()> {
         let collective = self.checked(made)?;
         if self.goes_to_nccl(collective)? {
-            self.start_on_nccl(collective, None)?.finish()
+            self.start_on_nccl(collective)?.finish()
         } else {
             self.run_here(collective)
         }
@@ -310,7 +302,7 @@ impl Group {
     pub fn start(self: &Arc<Self>, made: &Result<Collective>) -> Result<Request> {
         let collective = self.checked(made)?;
         match &self.shared.jobs {
-            jobs if self.goes_to_nccl(collective)? => self.start_on_nccl(collective, jobs.as_ref()),
+            _ if self.goes_to_nccl(collective)? => self.start_on_nccl(collective),
             Some(jobs) => self.start_job(jobs, collective),
             None => self.run_here(collective).map(|()| Request::new(self, RequestState::Ended)),
         }
@@ -318,92 +310,45 @@ impl Group {
 
     fn start_job(self: &Arc<Self>, jobs: &Arc<Stream>, collective: &Collective) -> Result<Request> {
         let start = self.prepare(|| self.fence_stream())?;
-        let uses_cuda = collective.is_on_gpu() || matches!(start, Some(Fence::Cuda(_)));
-        let call = self.number_call()?;
-        let (fence, outcome) =
-            self.push_job(jobs, (collective, call), &collective.uses(), start, |run| run.execute())?;
-        if uses_cuda {
-            let forms = [&collective.input, &collective.output].map(form_of);
-            self.shared.warm_up.note_collective(
-                self.context.device(),
-                (self.team.id, collective.operation, forms),
-                &fence,
-            );
-        }
-        Ok(Request::new(self, RequestState::Job(fence, outcome)))
-    }
-
-    /// Leaves `work` on a numbered call to the group's thread, which first waits for `start`.
-    fn push_job(
-        &self,
-        jobs: &Arc<Stream>,
-        (collective, call): (&Collective, u64),
-        uses: &[(&Storage, Access)],
-        start: Option<Fence>,
-        work: fn(CollectiveRun) -> Result<()>,
-    ) -> Result<(Fence, Outcome)> {
-        let (outcome, patience) = (Outcome::default(), self.context.stream().timeout());
+        let (call, outcome, patience) =
+            (self.number_call()?, Outcome::default(), self.context.stream().timeout());
         let (mesh, team) = (Arc::clone(&self.shared.mesh), Arc::clone(&self.team));
         let workspace = Arc::clone(&self.shared.workspace);
         let (job_collective, job_outcome) = (collective.for_job(), Arc::clone(&outcome));
-        let fence = jobs.enqueue_fenced(uses, |queue| {
+        let fence = jobs.enqueue_fenced(&collective.uses(), |queue| {
             let Queue::Cpu(queue) = queue else { unreachable!("jobs run on the CPU") };
             let health = Arc::clone(queue);
             // The request reports a failure. On the stream it would spread to the context for good.
             queue.push(move || {
                 let result = catch_panic(|| {
-                    health.check_health()?;
-                    start.map_or(Ok(()), |start| start.wait(&Deadline::after(patience)))?;
+                    health.check_health().and_then(|()| start.wait(&Deadline::after(patience)))?;
                     mesh.control.check(team.need(call, None))?;
-                    let workspace = &mut workspace.lock();
-                    Ok(while_awaited(|| {
-                        work(CollectiveRun::new(&mesh, &team, workspace, &job_collective, call))
-                    }))
+                    Ok(CollectiveRun::new(&mesh, &team, &mut workspace.lock(), &job_collective, call)
+                        .execute())
                 });
                 let _ = job_outcome
                     .set(result.unwrap_or_else(|cause| Err(team.fail_call(&mesh.control, call, cause))));
                 Ok(())
             })
         });
-        Ok((fence.map_err(|cause| self.mesh().control.fail_here(cause))?, outcome))
+        Ok(Request::new(
+            self,
+            RequestState::Job(fence.map_err(|cause| self.mesh().control.fail_here(cause))?, outcome),
+        ))
     }
 
-    /// With `jobs` the ranks compare their calls while NCCL works, and else before that.
-    fn start_on_nccl(
-        self: &Arc<Self>,
-        collective: &Collective,
-        jobs: Option<&Arc<Stream>>,
-    ) -> Result<Request> {
+    fn start_on_nccl(self: &Arc<Self>, collective: &Collective) -> Result<Request> {
         let (mesh, team) = (self.mesh(), &*self.team);
         let (nccl, communicator) =
             mesh.nccl.as_ref().zip(team.communicator.as_ref()).expect("the engine is NCCL");
-        let jobs = jobs.filter(|_| collective.refusal(self.rank()).is_none());
-        let start = self.prepare(|| {
-            jobs.map_or_else(|| self.shared.wait_for_jobs(), |_| Ok(())).and_then(|()| self.fence_stream())
-        })?;
+        let start = self.prepare(|| self.shared.wait_for_jobs().and_then(|()| self.fence_stream()))?;
+        let (mut workspace, outcome) = (self.shared.workspace.lock(), Outcome::default());
         let call = self.number_call()?;
-        let plain_call = || NcclCall {
-            signature: Signature::of(collective, team, call),
-            need: team.need(call, None),
-            check: None,
-            outcome: Outcome::default(),
-        };
-        let check = match jobs {
-            _ if !self.checks_on_nccl(collective) || self.size() == 1 => None,
-            Some(jobs) => {
-                Some(self.push_job(jobs, (collective, call), &[], None, |run| run.check_beside())?.1)
-            }
-            None => {
-                let play_along =
-                    || nccl.play_along(communicator, collective, plain_call()).map(|()| mesh.wake());
-                CollectiveRun::new(mesh, team, &mut self.shared.workspace.lock(), collective, call)
-                    .check(play_along)?;
-                None
-            }
-        };
-        let call = NcclCall { check, ..plain_call() };
-        let outcome = Arc::clone(&call.outcome);
-        let fence = nccl.run(communicator, collective, call, start);
+        if self.checks_on_nccl(collective) && self.size() > 1 {
+            CollectiveRun::new(mesh, team, &mut workspace, collective, call).check()?;
+        }
+        let call = (Signature::of(collective, team, call), team.need(call, None));
+        let fence = nccl.run(communicator, collective, call, &start, Arc::clone(&outcome));
         mesh.wake();
         Ok(Request::new(
             self,

@@ -1,6 +1,5 @@
 //! Operations that are still under way.
 
-use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,8 +9,6 @@ use super::Group;
 use super::batch::Batch;
 use super::buffer::Buffer;
 use super::control::{Control, Need};
-use super::network::OneSided;
-use super::ordering::{form_of, hold_stream};
 use super::p2p::{Envelope, Outcome, TransferKind};
 use crate::device::Fence;
 use crate::error::{Result, ensure, error};
@@ -101,41 +98,23 @@ impl Request {
         outcome.clone().map(|envelope| self.group.in_own_ranks(envelope))
     }
 
-    /// Makes later work on the context's stream come after it. It blocks only where [`super::ordering`] says.
+    /// Makes later work on the context's stream come after it. It blocks only where it has to.
     pub fn precede_stream(&self) -> Result<()> {
-        let (stream, shared) = (self.group.context.stream(), &self.group.shared);
-        let is_gpu = stream.device().gpu().is_some();
+        let stream = self.group.context.stream();
+        let is_cpu = stream.device().gpu().is_none();
         match &self.pending {
+            RequestState::Job(fence, _) if is_cpu => stream.wait_for(fence),
             RequestState::Nccl(fence, _) => stream.wait_for(fence),
-            RequestState::Job(fence, _) if !is_gpu => stream.wait_for(fence),
-            RequestState::Job(fence, outcome) => {
-                if outcome.get().is_none() {
-                    self.prepare_to_hold()?;
-                }
-                let fence = fence.clone();
-                let wait = move || drop(fence.wait(&Deadline::after(Duration::MAX)));
-                outcome.get().cloned().unwrap_or_else(|| hold_stream(stream, wait))
-            }
-            RequestState::Transfers(Batch(all), transfers) if shared.jobs.is_some() => {
-                let on_gpu = transfers.iter().filter(|(_, buffer)| buffer.bytes.on_gpu());
-                let kinds: Vec<_> =
-                    on_gpu.map(|(kind, buffer)| (discriminant(kind), kind.peer(), form_of(buffer))).collect();
-                let is_first = !kinds.is_empty() && shared.warm_up.is_first(stream.device(), kinds);
-                if is_first || all.iter().all(|started| started.outcome.get().is_some()) {
+            RequestState::Transfers(Batch(all), _) if is_cpu && self.group.shared.jobs.is_some() => {
+                let (batch, mesh) = (Batch(all.clone()), Arc::clone(&self.group.shared.mesh));
+                if all.iter().all(|started| started.outcome.get().is_some()) {
                     return self.finish();
                 }
-                self.prepare_to_hold()?;
-                let (batch, mesh) = (Batch(all.clone()), Arc::clone(&shared.mesh));
-                hold_stream(stream, move || drop(batch.finish(&mesh)))
+                stream.launch_host(move || drop(batch.finish(&mesh)))
             }
+            // A GPU stream must not wait for our threads: CUDA can hold up their copies until all streams are idle.
             _ => self.finish(),
         }
-    }
-
-    /// Does now what CUDA may be unable to do while a stream waits.
-    fn prepare_to_hold(&self) -> Result<()> {
-        self.group.mesh().plane.lock().channels.one_sided.iter_mut().for_each(OneSided::prepare_for_gpu);
-        self.group.shared.warm_up.wait()
     }
 
     /// Takes back a single send or receive that has not been matched, and says whether it did.

@@ -13,7 +13,7 @@ mod counters;
 mod frame;
 mod pieces;
 mod poller;
-pub(crate) mod signal;
+mod signal;
 
 mod control;
 mod copy;

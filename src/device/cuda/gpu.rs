@@ -8,7 +8,6 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use parking_lot::Mutex;
 
 use super::stream::RawEvent;
-use super::waits::HostWaits;
 use super::{check, device_count};
 use crate::device::cpu;
 use crate::error::{Result, ensure};
@@ -29,7 +28,6 @@ pub struct Gpu {
     /// A reset keeps the context's address, destroys all that we made in it, and changes this.
     context_id: u64,
     pub(super) spare_events: Mutex<Vec<Arc<RawEvent>>>,
-    pub host_waits: HostWaits,
 }
 
 /// While it lives, a GPU's context is current. Then the caller's is again.
@@ -100,7 +98,6 @@ impl Gpu {
             context: context as usize,
             context_id: context_id(context)?,
             spare_events: Mutex::default(),
-            host_waits: HostWaits::default(),
         })
     }
 
@@ -171,21 +168,16 @@ impl Gpu {
 
     /// # Safety
     /// `address` came from [`Gpu::allocate`], and nothing uses it any more.
-    pub(in crate::device) unsafe fn free(&'static self, address: usize) {
+    pub(in crate::device) unsafe fn free(&self, address: usize) {
         // SAFETY: the address came from `allocate`, and nothing uses it.
-        self.release("cuMemFree", move || unsafe { sys::cuMemFree_v2(address as u64) });
+        self.clean_up("cuMemFree", || unsafe { sys::cuMemFree_v2(address as u64) });
     }
 
     /// # Safety
     /// `address` came from [`Gpu::allocate_pinned`], and nothing uses it any more.
-    pub(in crate::device) unsafe fn free_pinned(&'static self, address: usize) {
+    pub(in crate::device) unsafe fn free_pinned(&self, address: usize) {
         // SAFETY: the address came from `allocate_pinned`, and nothing uses it.
-        self.release("cuMemFreeHost", move || unsafe { sys::cuMemFreeHost(address as *mut _) });
-    }
-
-    /// [`Gpu::clean_up`] for a call that waits for all streams. It may be made later.
-    pub fn release(&'static self, name: &'static str, call: impl FnOnce() -> sys::CUresult + Send + 'static) {
-        self.host_waits.defer(move || self.clean_up(name, call));
+        self.clean_up("cuMemFreeHost", || unsafe { sys::cuMemFreeHost(address as *mut _) });
     }
 
     /// Makes a driver call whose failure nobody could act on.

@@ -9,7 +9,6 @@ mod gpu;
 mod graph;
 mod library;
 mod stream;
-mod waits;
 
 pub use driver::{check, device_count, driver_version};
 pub use foreign::{Pinning, Residence};
@@ -19,4 +18,3 @@ pub(crate) use library::entry_points;
 pub use library::{open_library, usable_versions};
 pub(super) use stream::{Attached, download_async, launch_host, upload_async, zero_async};
 pub use stream::{Event, Stream, copy_async};
-pub use waits::while_awaited;

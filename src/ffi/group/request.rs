@@ -101,10 +101,8 @@ pub extern "C" fn gpurdma_request_poll(
 ///
 /// The stream also continues if the operation fails, so check the request before you trust the results.
 ///
-/// Does not block, with two exceptions. On a GPU, it waits for the first operation of each kind and size that
-/// NCCL does not run, so that CUDA can load kernels. It also waits if the group's engine is MPI without
-/// `MPI_THREAD_MULTIPLE`. While a GPU stream waits for an operation that NCCL does not run, avoid CUDA calls
-/// that synchronise the whole GPU, such as `cudaFree`. They can block the operation.
+/// Does not block on the CPU device, or for a collective that runs on NCCL. For any other operation on a GPU, and
+/// if the group's engine is MPI without `MPI_THREAD_MULTIPLE`, it blocks the host until that has finished.
 ///
 /// Errors: DEVICE, and those of the operation if it has finished.
 #[unsafe(no_mangle)]

@@ -12,7 +12,7 @@ use crate::group::buffer::{Buffer, Bytes};
 use crate::group::check_rank;
 use crate::group::reduce::ReduceOp;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CollectiveOp {
     Barrier,
     AllReduce(ReduceOp),

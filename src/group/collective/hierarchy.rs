@@ -87,7 +87,7 @@ impl CollectiveRun<'_> {
         }
         let copier = &self.mesh.copier;
         match self.workspace.reducer.reduce(copier, fold, sources, target.bytes) {
-            // Without NVRTC there are no kernels, and none can be loaded while a stream waits for this call.
+            // Without NVRTC there are no kernels.
             Err(cause) if cause.status() == Status::Unavailable => {}
             reduced => return reduced,
         }
@@ -96,6 +96,8 @@ impl CollectiveRun<'_> {
             |&source| on_host(fold.from).and_then(|copy| copier.copy(source, copy.bytes).map(|()| copy));
         let (copies, result) = (sources.iter().map(copy).collect::<Result<Vec<_>>>()?, on_host(fold.to)?);
         reduce_on_host(fold, &copies.iter().map(|copy| copy.bytes).collect::<Vec<_>>(), result.bytes);
+        let staged = sources.iter().chain([&result.bytes]).map(|bytes| bytes.len() as u64).sum::<u64>();
+        self.mesh.with_plane(|plane| plane.channels.bytes_staged += staged);
         copier.copy(result.bytes, target.bytes)
     }
 
@@ -204,7 +206,10 @@ impl CollectiveRun<'_> {
 
     pub(super) fn all_reduce_by_levels(&mut self, reduction: ReduceOp) -> Result<()> {
         let Collective { input, output, .. } = self.collective;
-        let is_pair = self.size == 2 && input.bytes.len() <= 2 * ROUND_BYTES;
+        // Each of a pair folds for itself, and a GPU would give a NaN other bits than the host.
+        let is_pair = self.size == 2
+            && input.bytes.len() <= 2 * ROUND_BYTES
+            && self.traits & super::traits::ON_HOST != 0;
         let staged = self.stage(input)?;
         match &staged {
             _ if is_pair => self.all_reduce_pair(reduction, staged.as_ref().unwrap_or(input), output),

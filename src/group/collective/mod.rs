@@ -89,8 +89,7 @@ mod traits {
     pub const REFUSALS: [Status; 3] = [Status::Shape, Status::WrongState, Status::InvalidArgument];
     pub const ACCEPTED: u32 = 4 | 8 | 16;
     pub const TWO_PHASES: u32 = 32;
-    /// NCCL has not been given the call yet.
-    pub const NOT_STARTED: u32 = 64;
+    pub const ON_HOST: u32 = 64;
 
     pub fn not_refused(status: Status) -> u32 {
         4 << REFUSALS.iter().position(|&refusal| refusal == status).unwrap_or(0)
@@ -125,7 +124,7 @@ impl<'a> CollectiveRun<'a> {
     ) -> Self {
         let (signature, rank, size) = (Signature::of(collective, team, call), team.rank, team.size());
         let refused = collective.refusal(rank).map_or(0, |refusal| traits::not_refused(refusal.status()));
-        let traits = traits::NOT_STARTED | traits::ACCEPTED & !refused;
+        let traits = traits::ACCEPTED & !refused;
         Self {
             mesh,
             team,
@@ -142,27 +141,11 @@ impl<'a> CollectiveRun<'a> {
         }
     }
 
-    /// Only checks that the ranks agree, for a collective that NCCL will run. If it is refused, but other ranks have
-    /// already given it to NCCL, this rank has to `play_along`.
-    pub fn check(mut self, play_along: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.compare_calls()?;
-        if !self.is_accepted() && self.traits & traits::NOT_STARTED == 0 && !self.collective.is_uneven() {
-            play_along().map_err(|cause| self.fail(cause))?;
-        }
-        self.verdict()
-    }
-
-    /// [`CollectiveRun::check`] for one that NCCL has already.
-    pub fn check_beside(mut self) -> Result<()> {
-        self.traits &= !traits::NOT_STARTED;
-        self.compare_calls()?;
-        // A rank that refuses its counts cannot play along.
-        self.verdict().map_err(|cause| if self.collective.is_uneven() { self.fail(cause) } else { cause })
-    }
-
-    fn compare_calls(&mut self) -> Result<()> {
+    /// Only checks that the ranks agree, for a collective that NCCL will run.
+    pub fn check(mut self) -> Result<()> {
         let agreed = if self.collective.is_uneven() { self.agree_on_counts(true) } else { self.agree(None) };
-        agreed.and_then(|()| self.finish()).map_err(|cause| self.fail(cause))
+        agreed.and_then(|()| self.finish()).map_err(|cause| self.fail(cause))?;
+        self.verdict()
     }
 
     #[inline]
@@ -242,6 +225,10 @@ impl<'a> CollectiveRun<'a> {
             if self.team.is_local { (self.offer_buffers(), self.offer_share()) } else { (None, None) };
         let own = [
             (self.collective.is_on_gpu(), traits::ON_GPU),
+            (
+                !self.collective.input.bytes.on_gpu() && !self.collective.output.bytes.on_gpu(),
+                traits::ON_HOST,
+            ),
             (offers.is_some(), traits::MAPPABLE),
             (share.is_some(), traits::TWO_PHASES),
         ];

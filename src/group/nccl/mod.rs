@@ -28,49 +28,18 @@ pub fn probe() -> Result<()> {
     library::Library::get().map(drop)
 }
 
-/// What it takes to put back what a failed collective has overwritten.
+/// What it takes to give a failed collective's input back.
 struct Undo {
     collective: Collective,
     backup: Option<Backup>,
-    /// That of the output's storage at the start.
-    version: Option<u64>,
-}
-
-impl Undo {
-    fn new(collective: &Collective, backup: Option<Backup>) -> Self {
-        let collective = collective.for_job();
-        Self { version: Self::version_of(&collective), collective, backup }
-    }
-
-    fn version_of(collective: &Collective) -> Option<u64> {
-        collective.output.span.as_ref().map(|span| span.storage.version())
-    }
-
-    /// Whether it is certain that nothing else has written the output since the start.
-    fn is_output_untouched(&self) -> bool {
-        self.version.is_some() && self.version == Self::version_of(&self.collective)
-    }
-}
-
-pub struct NcclCall {
-    pub signature: Signature,
-    pub need: Need,
-    /// Whether the ranks agree on it, if they are still finding that out.
-    pub check: Option<Outcome>,
-    /// [`Nccl::watch`] sets it.
-    pub outcome: Outcome,
-}
-
-impl NcclCall {
-    fn verdict(&self) -> Option<Result<()>> {
-        self.check.as_ref().map_or(Some(Ok(())), |check| check.get().cloned())
-    }
 }
 
 struct PendingCollective {
     communicator: Arc<Communicator>,
-    call: NcclCall,
+    signature: Signature,
+    need: Need,
     fence: Fence,
+    outcome: Outcome,
     undo: Undo,
     _staged: Option<Staged>,
     /// Runs from when it is the oldest.
@@ -86,7 +55,6 @@ pub struct Nccl {
     pub world: Arc<Communicator>,
     subgroups: Mutex<Vec<Weak<Communicator>>>,
     pending: Mutex<VecDeque<PendingCollective>>,
-    /// Held from before a collective is enqueued until it is pending.
     reducer: Mutex<GpuReducer>,
 }
 
@@ -137,55 +105,34 @@ impl Nccl {
         Ok(Some(Collective::new(CollectiveOp::AllReduce(*reduction), input.clone(), output)))
     }
 
-    /// Takes part in a refused collective with scratch memory, so that it ends on the ranks that have started it.
-    pub fn play_along(
-        &self,
-        communicator: &Arc<Communicator>,
-        refused: &Collective,
-        call: NcclCall,
-    ) -> Result<()> {
-        let (Buffer { bytes: share, dtype, .. }, whole) = (refused.common(), communicator.size);
-        let lens = match refused.operation {
-            CollectiveOp::Gather { root } if root == communicator.rank => [share.len(), share.len() * whole],
-            CollectiveOp::Scatter { root } if root == communicator.rank => [share.len() * whole, share.len()],
-            _ => [refused.input.bytes.len(), refused.output.bytes.len()],
-        };
-        let [input, output] = lens.map(|len| {
-            Storage::on_stream(self.stream(), len).map(|it| Buffer::over(Span::whole(it), *dtype))
-        });
-        self.run(communicator, &Collective::new(refused.operation, input?, output?), call, None).map(drop)
-    }
-
-    /// Enqueues a collective after `start`.
+    /// Enqueues a collective after `start`. [`Nccl::watch`] sets its outcome.
     pub fn run(
         &self,
         communicator: &Arc<Communicator>,
         collective: &Collective,
-        call: NcclCall,
-        start: Option<Fence>,
+        (signature, need): (Signature, Need),
+        start: &Fence,
+        outcome: Outcome,
     ) -> Result<Fence> {
-        // Ranks that turn out to disagree must find their outputs as they were.
-        let is_source = collective.operation == CollectiveOp::Broadcast { root: communicator.rank };
-        let is_tentative = call.check.is_some() && collective.output.bytes.len() > 0 && !is_source;
-        let needs_backup = (is_tentative && !collective.is_disposable) || collective.overwrites_input();
         let (stream, replacement) = (self.stream(), self.for_all_ranks(collective)?);
         let collective = replacement.as_ref().unwrap_or(collective);
-        let mut reducer = self.reducer.lock();
-        let mut staged = Staged::plan(communicator, &mut reducer, collective)?;
-        start.map_or(Ok(()), |start| stream.wait_for(&start))?;
-        let backup = (needs_backup && communicator.size > 1)
+        let mut staged = Staged::plan(communicator, &mut self.reducer.lock(), collective)?;
+        stream.wait_for(start)?;
+        let backup = (collective.overwrites_input() && communicator.size > 1)
             .then(|| Backup::on_gpu(stream, collective.output.bytes, &collective.uses()));
-        let undo = Undo::new(collective, backup.and_then(Backup::or_warn));
+        let undo = Undo { collective: collective.for_job(), backup: backup.and_then(Backup::or_warn) };
         let enqueued = match &mut staged {
-            Some(staged) => staged.enqueue(communicator, &collective.uses(), call.need),
-            None => communicator.run(collective, call.need),
+            Some(staged) => staged.enqueue(communicator, &collective.uses(), need),
+            None => communicator.run(collective, need),
         };
         match enqueued {
             Ok(fence) => {
                 let pending = PendingCollective {
                     communicator: Arc::clone(communicator),
-                    call,
+                    signature,
+                    need,
                     fence: fence.clone(),
+                    outcome,
                     undo,
                     _staged: staged,
                     deadline: None,
@@ -206,8 +153,8 @@ impl Nccl {
         }
     }
 
-    /// Waits until the GPU has let go of the buffers, and puts the input back.
-    fn undo(&self, Undo { collective, backup, .. }: &Undo, failure: &Error) -> Error {
+    /// After an abort: waits until the GPU has let go of the buffers, and puts the input back.
+    fn undo(&self, Undo { collective, backup }: &Undo, failure: &Error) -> Error {
         let stream = self.stream();
         let drain = || stream.synchronize(&stream.deadline());
         let restore = |backup: &Backup| backup.restore_on(stream, &collective.uses()).and_then(|()| drain());
@@ -226,25 +173,7 @@ impl Nccl {
             .drain(..)
             .rev()
             .zip(failures)
-            .for_each(|(broken, failure)| drop(broken.call.outcome.set(Err(failure))));
-    }
-
-    /// Ends the oldest collective, which NCCL has finished. One that a rank has refused is undone.
-    fn retire(&self, pending: &mut VecDeque<PendingCollective>) {
-        let mut result = pending[0].call.verdict().expect("it has ended");
-        if let (Err(refusal), Some(_)) = (&result, &pending[0].undo.backup) {
-            let (undo, no_other) = (&pending[0].undo, self.reducer.try_lock().filter(|_| pending.len() == 1));
-            let undone = no_other.map(|_held| self.undo(undo, refusal));
-            // Later collectives may have used its output, and later writes to that are now lost.
-            if undone.is_none() || !undo.is_output_untouched() {
-                let failure = self.control.fail_here(refusal.clone());
-                self.abort();
-                return self.fail_all(pending, &failure);
-            }
-            result = undone.map_or(Ok(()), Err);
-        }
-        let outcome = pending.pop_front().map(|ended| Arc::clone(&ended.call.outcome));
-        outcome.into_iter().for_each(|outcome| drop(outcome.set(result.clone())));
+            .for_each(|(broken, failure)| drop(broken.outcome.set(Err(failure))));
     }
 
     /// Notes which collectives have ended, aborts those that never will, and says whether any are left.
@@ -253,7 +182,10 @@ impl Nccl {
         while let Some(oldest) = pending.front_mut() {
             match self.has_ended(oldest) {
                 Ok(false) => return true,
-                Ok(true) => self.retire(&mut pending),
+                Ok(true) => {
+                    let outcome = pending.pop_front().map(|ended| Arc::clone(&ended.outcome));
+                    outcome.into_iter().for_each(|outcome| drop(outcome.set(Ok(()))));
+                }
                 Err(failure) => {
                     self.abort();
                     self.fail_all(&mut pending, &failure);
@@ -264,18 +196,11 @@ impl Nccl {
     }
 
     fn has_ended(&self, pending: &mut PendingCollective) -> Result<bool> {
-        let (control, need) = (&self.control, pending.call.need);
-        let verdict = pending.call.verdict();
-        if let Some(Err(failure)) = &verdict
-            && control.check(need).is_err()
-        {
-            return Err(failure.clone());
-        }
+        let (control, need) = (&self.control, pending.need);
         if pending
             .communicator
             .has_passed(&pending.fence)
             .map_err(|cause| control.fail_engine(need, cause))?
-            && verdict.is_some()
         {
             return Ok(true);
         }
@@ -286,7 +211,7 @@ impl Nccl {
 
     /// The collective that has been under way for longest.
     pub fn oldest(&self) -> Option<Signature> {
-        self.pending.try_lock()?.front().map(|oldest| oldest.call.signature)
+        self.pending.try_lock()?.front().map(|oldest| oldest.signature)
     }
 
     /// Waits for `outcome`, or with `None` for all collectives. Each has a deadline of its own.

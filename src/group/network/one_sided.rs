@@ -135,8 +135,6 @@ pub struct OneSided {
     connections: Arc<Connections>,
     device: &'static Device,
     last_key: u64,
-    /// Whether GPU memory has ever been registered.
-    knows_gpu: bool,
     pub registrations: u64,
 }
 
@@ -144,16 +142,7 @@ impl OneSided {
     pub fn new(connections: &Arc<Connections>, device: &'static Device) -> Self {
         let (cache, remotes, connections) =
             (FxHashMap::default(), FxHashMap::default(), Arc::clone(connections));
-        Self {
-            cache,
-            remotes,
-            swept_remotes: 0,
-            connections,
-            device,
-            last_key: 0,
-            knows_gpu: false,
-            registrations: 0,
-        }
+        Self { cache, remotes, swept_remotes: 0, connections, device, last_key: 0, registrations: 0 }
     }
 
     /// Whether a peer's reading `buffer` beats sending it in frames.
@@ -216,20 +205,7 @@ impl OneSided {
 
     fn register(&mut self, span: Span, is_writable: bool) -> Result<Arc<Memory>> {
         self.registrations += 1;
-        self.adopt(span, is_writable)
-    }
-
-    fn adopt(&mut self, span: Span, is_writable: bool) -> Result<Arc<Memory>> {
-        self.knows_gpu |= span.storage.memory() == device::MemoryKind::Device;
-        // The plane is locked meanwhile.
-        device::cuda::while_awaited(|| Memory::new(&self.connections.endpoint, span, is_writable, false))
-    }
-
-    /// The first registration of GPU memory makes a stream and loads a kernel.
-    pub fn prepare_for_gpu(&mut self) {
-        if !self.knows_gpu && self.device.gpu().is_some() {
-            or_log(Storage::idle(self.device, 1).and_then(|storage| self.adopt(Span::whole(storage), false)));
-        }
+        Memory::new(&self.connections.endpoint, span, is_writable, false)
     }
 
     /// For one operation.

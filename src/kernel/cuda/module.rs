@@ -21,17 +21,16 @@ pub struct Loaded(usize);
 
 impl Loaded {
     fn load(gpu: &Gpu, code: &[u8]) -> Result<Self> {
-        let deadline = wait::Deadline::after(crate::settings::default_timeout()?);
         let _current = gpu.make_current_beside_captures()?;
         let (mut module, mut function) = (std::ptr::null_mut(), std::ptr::null_mut());
         // SAFETY: the code is NVRTC's own output, whole, which the driver copies. The outputs are live.
-        gpu.host_waits.exclude(&deadline, || unsafe {
+        unsafe {
             check(sys::cuModuleLoadData(&mut module, code.as_ptr().cast()), "cuModuleLoadData")?;
             check(
                 sys::cuModuleGetFunction(&mut function, module, c"gpurdma_kernel".as_ptr()),
                 "cuModuleGetFunction",
-            )
-        })??;
+            )?;
+        }
         Ok(Self(function as usize))
     }
 

@@ -68,10 +68,9 @@ struct Imported {
 
 impl Drop for Imported {
     fn drop(&mut self) {
-        let address = self.address;
         // SAFETY: we opened it, and its last user has gone.
-        let close = move || unsafe { sys::cuIpcCloseMemHandle(address) };
-        uncancelled(|| self.gpu.release("cuIpcCloseMemHandle", close));
+        let close = || unsafe { sys::cuIpcCloseMemHandle(self.address) };
+        uncancelled(|| self.gpu.clean_up("cuIpcCloseMemHandle", close));
     }
 }
 
