@@ -10,4 +10,5 @@ add_custom_target(rust-tests
 set(run "${CMAKE_CURRENT_SOURCE_DIR}/run" TIMEOUT 900 ARGS "${binary}")
 gpurdma_test(rust ${run} ON cpu NEEDS "command:${binary}")
 gpurdma_test(rust-nvrtc ${run} --ignored nvrtc ON cpu NEEDS "command:${binary}" nvrtc)
+gpurdma_test(rust-libfabric ${run} --ignored libfabric ON cpu NEEDS "command:${binary}" library:libfabric.so.1)
 gpurdma_test(rust ${run} --ignored cuda --test-threads 1 ON cuda NEEDS "command:${binary}")

@@ -136,7 +136,7 @@ impl Exchange {
         let forward = |part: Range<usize>| {
             if send { self.stream.copy(&host.part(part.clone()), &device.part(part)) } else { Ok(()) }
         };
-        // SAFETY: the span is idle, and the caller vouches for the source.
+        // SAFETY: the span is idle, and the source can be read for its length.
         unsafe { bulk::copy(source, host.address(), len, forward) }?;
         if send {
             buffer.dirty.clear();
@@ -156,7 +156,7 @@ impl Exchange {
         inner.require(Side::Host)?;
         let host = inner.contents.span(index, Side::Host)?.part(inner.contents.range(index, start, len)?);
         host.begin_on_host(Access::Read, &self.stream.deadline())?;
-        // SAFETY: no work writes the span, and the caller vouches for the destination.
+        // SAFETY: no work writes the span, and the destination can be written for its length.
         unsafe { bulk::copy(host.address(), destination, len, |_| Ok(())) }
     }
 }

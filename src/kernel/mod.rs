@@ -72,14 +72,14 @@ impl Compiled {
                 let (is_short, work) = (work.cost < SHORT_JOB, Arc::clone(work));
                 let buffers = SmallVec::<[usize; 8]>::from_slice(arguments.buffers);
                 let scalars = SmallVec::<[u64; 4]>::from_slice(arguments.scalars);
-                // SAFETY: the caller vouches for the addresses until the job ends.
+                // SAFETY: the addresses cover all that the job touches until it ends.
                 let job = move || unsafe { work.run(&buffers, &scalars) };
                 device.counters.launches.add(1);
                 if is_short { queue.run_or_push(job) } else { queue.push_kernel(job) }
             }
             (Self::Cuda(launcher), Queue::Cuda(stream)) => {
                 device.counters.launches.add(launcher.launches());
-                // SAFETY: the caller vouches for the addresses, and a queue's context is current.
+                // SAFETY: the addresses cover all that the work touches, and a queue's context is current.
                 unsafe { launcher.launch(stream, arguments, is_first, || Ok(())) }
             }
             _ => unreachable!("work runs on the device that it was compiled for"),
@@ -109,7 +109,7 @@ impl Compiled {
             scratch: scratch.as_ref().map_or(0, |own| own.address()),
             scalars,
         };
-        // SAFETY: the caller vouches for the spans, the scratch is as large as it asked, and the stream keeps them.
+        // SAFETY: the spans and the scratch hold all that the work touches, and the stream keeps them.
         stream.enqueue(&uses, |queue| unsafe { self.start(stream.device(), queue, arguments, true) })
     }
 }
@@ -154,7 +154,7 @@ impl Sequence {
     ) -> Result<()> {
         stream.enqueue_or_capture(uses, |queue, is_captured| {
             if let (Some(replay), Queue::Cuda(raw), false) = (&self.replay, queue, is_captured || fault::is_armed(FaultSite::Launch))
-                // SAFETY: the caller vouches for the addresses, and the stream keeps their memory.
+                // SAFETY: each address has the elements that its step touches, and the stream keeps their memory.
                 && unsafe { replay.lock().launch(raw, arguments) }?
             {
                 *started = self.steps.len();

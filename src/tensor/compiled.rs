@@ -172,7 +172,7 @@ impl CompiledAssignments {
             .bind(launch, &segments, &self.addresses, &self.scalars, |root| self.destinations[root]);
         let spans = self.fixed().chain(given.iter().map(|span| (span, Access::Read)));
         let uses = spans.map(|(span, access)| (&span.storage, access)).chain(segments.uses());
-        // SAFETY: the plan was made for this device and these tensors, and the caller vouches for the arguments.
+        // SAFETY: the plan was made for this device, these tensors and arguments of these forms.
         unsafe { self.executable.sequence.launch(stream, uses, launch, &mut 0) }?;
         drop(evaluator);
         let written = self.fixed().filter(|&(_, access)| access == Access::Write);

@@ -98,7 +98,7 @@ impl CudaGraph {
     /// # Safety
     /// The context is current, the node is this graph's, and `launch` has that kernel with arguments of its types.
     pub unsafe fn update(&self, node: KernelNode, launch: &sys::CUDA_KERNEL_NODE_PARAMS) -> Result<()> {
-        // SAFETY: the caller vouches for the node and the arguments, which the driver copies.
+        // SAFETY: the node is this graph's, and the arguments, which the driver copies, fit its kernel.
         let code =
             unsafe { sys::cuGraphExecKernelNodeSetParams_v2(self.executable as _, node.0 as _, launch) };
         check(code, "cuGraphExecKernelNodeSetParams")
@@ -107,7 +107,7 @@ impl CudaGraph {
     /// # Safety
     /// The context is current, and all memory that its kernels touch is valid until they end.
     pub unsafe fn launch(&self, stream: CUstream) -> Result<()> {
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: all memory that its kernels touch is valid until they end.
         check(unsafe { sys::cuGraphLaunch(self.executable as _, stream) }, "cuGraphLaunch")
     }
 }

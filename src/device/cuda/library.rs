@@ -19,7 +19,7 @@ macro_rules! entry_points {
             /// # Safety
             /// `loaded` has these functions with these types.
             unsafe fn bind(loaded: libloading::Library) -> std::result::Result<Self, libloading::Error> {
-                // SAFETY: the caller vouches for the types, and the library is kept with the pointers.
+                // SAFETY: the types are those of the library's header, and the library is kept with the pointers.
                 unsafe { Ok(Self { $($field: *loaded.get($symbol)?,)+ _loaded: loaded }) }
             }
         }

@@ -67,7 +67,7 @@ impl<L: ComputeElement> StoredType<L> for L {
 /// Any byte but 0 is true.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-struct Flag(u8);
+struct BoolByte(u8);
 
 macro_rules! elements {
     ($($element:ty: $compute:ty, $widen:expr, $narrow:expr;)+) => {
@@ -85,7 +85,7 @@ elements! {
     f16: f64, |half: f16| half.to_f32_const().into(), |wide: f64| f16::from_f32_const(wide.round_to_odd() as f32);
     bf16: f64, |half: bf16| half.to_f32_const().into(), |wide: f64| bf16::from_f32_const(wide.round_to_odd() as f32);
     f32: f64, f64::from, |wide| wide as f32;
-    Flag: u8, |flag: Flag| u8::from(flag.0 != 0), Flag;
+    BoolByte: u8, |flag: BoolByte| u8::from(flag.0 != 0), BoolByte;
 }
 
 /// # Safety
@@ -217,7 +217,7 @@ pub fn reduce_on_host_with(fold: Fold, sources: &[Bytes], target: Bytes, stores:
         (DType::I32, DType::I32) => pass.run::<i32, i32, i32>(reduction),
         (DType::I64, DType::I64) => pass.run::<i64, i64, i64>(reduction),
         (DType::U8, DType::U8) => pass.run::<u8, u8, u8>(reduction),
-        (DType::Bool, DType::Bool) => pass.run::<u8, Flag, Flag>(reduction),
+        (DType::Bool, DType::Bool) => pass.run::<u8, BoolByte, BoolByte>(reduction),
         (DType::F16, DType::F16) => pass.run::<f32, f16, f16>(reduction),
         (DType::BF16, DType::BF16) => pass.run::<f32, bf16, bf16>(reduction),
         (DType::F16, DType::F64) => pass.sum_in_f64::<f16, f64>(),

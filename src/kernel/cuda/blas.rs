@@ -329,7 +329,7 @@ impl Product {
         let operands = left.addresses(buffers[0]).zip(right.addresses(buffers[1]));
         for ((b, a), c) in operands.zip(result.addresses(buffers[buffers.len() - 1])) {
             #[rustfmt::skip]
-            // SAFETY: the descriptors are live, and the caller vouches for the addresses.
+            // SAFETY: the descriptors are live, and the addresses cover the matrices and the scratch.
             let code = unsafe {
                 (library()?.multiply)(
                     self.handle, operation.raw, one, a, right.matrix.raw, b, left.matrix.raw, zero,

@@ -109,7 +109,7 @@ impl Function {
             attrs: &mut early,
             numAttrs: (self.can_start_early && !is_first).into(),
         };
-        // SAFETY: the arguments were made with the function's parameters, and the caller vouches for the addresses.
+        // SAFETY: the arguments were made with the function's parameters, and their addresses cover all that it touches.
         let code = self.with_parameters(arguments, |parameters| unsafe {
             sys::cuLaunchKernelEx(&launch, self.kernel.raw(), parameters, std::ptr::null_mut())
         });
@@ -139,7 +139,7 @@ impl Function {
                 kern: std::ptr::null_mut(),
                 ctx: std::ptr::null_mut(),
             };
-            // SAFETY: the arguments were made with the function's parameters, and the caller vouches for the node.
+            // SAFETY: the arguments were made with the function's parameters, and the node is a launch of it.
             unsafe { graph.update(node, &launch) }
         })
     }

@@ -120,7 +120,7 @@ impl Replay {
             None
         });
         let Some(captured) = graph else { return Ok(false) };
-        // SAFETY: the graph has these addresses, for which the caller vouches.
+        // SAFETY: the graph has these addresses, which cover what its steps touch until they end.
         unsafe { captured.graph.launch(stream) }?;
         self.device.counters.launches.add(self.launches);
         self.device.counters.replays.add(1);

@@ -157,7 +157,7 @@ impl ExecutionPlan {
             (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, one(&workspace)),
         ];
         let pack = Descriptor::new(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, &pack)?;
-        // SAFETY: the handle is ours meanwhile, the descriptors are live, and the caller vouches for the addresses.
+        // SAFETY: the handle is ours meanwhile, the descriptors are live, and the addresses cover the arrays.
         with_handle(self.gpu, |handle| unsafe {
             check((library()?.set_stream)(handle, stream), "cudnnSetStream")?;
             let code = (library()?.execute)(handle, self.engine.raw(), pack.raw());

@@ -3,6 +3,7 @@
 //! Each lane is a reliable-datagram endpoint of its own, which talks to one peer. Closing an endpoint is the only
 //! way in libfabric to end the reads and writes that are under way, and this way it need end no other peer's.
 
+mod sockets;
 mod sys;
 
 use std::collections::VecDeque;
@@ -108,6 +109,10 @@ struct FabricLane {
     unfinished: FxHashMap<u32, usize>,
     /// The slices that read, until they have succeeded.
     reads: FxHashSet<u32>,
+    /// The endpoint's own address.
+    name: Vec<u8>,
+    /// Whether all its requests have succeeded, once one has ended.
+    is_working: Option<bool>,
 }
 
 impl FabricLane {
@@ -302,8 +307,32 @@ impl FabricCard {
     /// Comes when the lane's connection ends.
     fn abandon_lanes_if_reading(&mut self, lane: LaneId) {
         if self.has_fragile_reads && self.lanes.get(&lane).is_some_and(|lane| !lane.reads.is_empty()) {
-            self.abandoned.extend(self.lanes.drain().map(|(lane, _)| lane));
-            self.is_spoiled = true;
+            self.abandon_lanes();
+        }
+    }
+
+    /// The domain is not polled again.
+    fn abandon_lanes(&mut self) {
+        self.abandoned.extend(self.lanes.drain().map(|(lane, _)| lane));
+        self.is_spoiled = true;
+    }
+
+    /// Comes before a lane closes. TCP keeps a connection whose handshake has not ended beyond its endpoint, and
+    /// then uses the freed endpoint for it. So it has to see such connections end first.
+    fn end_handshakes(&mut self, lane: LaneId) {
+        /// Each handles a limited number of sockets.
+        const TURNS: usize = 4;
+        let Some(lane) =
+            self.lanes.get(&lane).filter(|lane| self.is_ordered && lane.is_working != Some(true))
+        else {
+            return;
+        };
+        let Ok(sockets) = sockets::bound_to(&lane.name) else { return self.abandon_lanes() };
+        if sockets.len() > 1 {
+            sockets::shut_down(&sockets);
+            let queue = self.queue.raw();
+            // SAFETY: the queue is open, and reading no entries only makes progress.
+            (0..TURNS).for_each(|_| _ = unsafe { ((*queue).ops.read)(queue, null_mut(), 0) });
         }
     }
 
@@ -334,6 +363,7 @@ impl FabricCard {
     fn complete(&mut self, entry: &sys::CqEntry, completions: &mut Vec<Completion>) {
         let completion = Completion::new(entry.context, Ok(entry.len));
         let Some(lane) = self.lanes.get_mut(&completion.lane) else { return };
+        lane.is_working.get_or_insert(true);
         match lane.unfinished.get_mut(&completion.tag) {
             Some(count @ 2..) => *count -= 1,
             _ => {
@@ -395,13 +425,14 @@ impl Card for FabricCard {
             library.check(endpoint.enable(), "enable an endpoint")?;
             let named = ((*endpoint.raw()).cm.get_name)(endpoint.fid(), address.as_mut_ptr(), &mut len);
             library.check(named, "name an endpoint")?;
-            let (backlog, unfinished, reads) = Default::default();
+            address.truncate(len);
+            let (backlog, unfinished, reads, is_working) = Default::default();
+            let (peer, name) = (sys::ANY_ADDRESS, address.clone());
             self.lanes.insert(
                 lane,
-                FabricLane { endpoint, addresses, peer: sys::ANY_ADDRESS, backlog, unfinished, reads },
+                FabricLane { endpoint, addresses, peer, backlog, unfinished, reads, name, is_working },
             );
         }
-        address.truncate(len);
         Ok(address)
     }
 
@@ -418,6 +449,7 @@ impl Card for FabricCard {
 
     fn close_lane(&mut self, lane: LaneId) {
         self.abandon_lanes_if_reading(lane);
+        self.end_handshakes(lane);
         self.lanes.remove(&lane);
     }
 
@@ -504,7 +536,7 @@ impl Card for FabricCard {
 
     fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
         let (queue, library, mut batch) = (self.queue.raw(), self.library, [sys::CqEntry::default(); 32]);
-        loop {
+        while !self.is_spoiled {
             // SAFETY: the queue is open, and the batch has that room.
             match unsafe { ((*queue).ops.read)(queue, batch.as_mut_ptr(), batch.len()) } {
                 sys::TRY_AGAIN => break,
@@ -515,6 +547,7 @@ impl Card for FabricCard {
                     library.check(code as c_int, "read an error")?;
                     let cause = error!(Network, "a request failed: {}", library.describe(entry.code));
                     let failed = Completion::new(entry.context, Err(cause));
+                    self.lanes.entry(failed.lane).and_modify(|lane| lane.is_working = Some(false));
                     self.abandon_lanes_if_reading(failed.lane);
                     completions.push(failed);
                 }
@@ -536,12 +569,15 @@ impl Card for FabricCard {
             }
             !lane.backlog.is_empty()
         });
-        Ok(())
+        if self.is_spoiled { self.renew() } else { Ok(()) }
     }
 
     fn arm(&mut self) -> Urgency {
         if !self.abandoned.is_empty() {
             return Urgency::Now;
+        }
+        if self.is_spoiled {
+            return Urgency::Polling;
         }
         let fabric = self.fabric.raw();
         // SAFETY: the objects are open, and the list has one.
