@@ -4,7 +4,6 @@ use super::isa::Level;
 use super::program::Program;
 use super::rows::RowProgram;
 use super::schedule::{Grain, fits_tiles};
-use super::unroll::unrolled;
 use super::{convolution, indexing, matmul, pool};
 use crate::error::Result;
 use crate::fuse::{Kernel, Work};
@@ -42,9 +41,7 @@ fn cost(work: &Work) -> i64 {
 impl Job {
     pub fn new(work: &Work) -> Self {
         let prepared = match work {
-            Work::Kernel(kernel) if fits_tiles(kernel) => {
-                Prepared::Kernels(vec![Program::new(unrolled(kernel).as_ref().unwrap_or(kernel))])
-            }
+            Work::Kernel(kernel) if fits_tiles(kernel) => Prepared::Kernels(vec![Program::new(kernel)]),
             Work::Kernel(kernel) => Prepared::Rows(
                 Level::chosen().map(|level| Box::new(RowProgram::new(kernel, level, Grain::TUNED))),
             ),

@@ -13,7 +13,6 @@ mod pattern;
 mod pool;
 mod scratch;
 mod step;
-mod unroll;
 
 mod elementwise;
 mod jit;
