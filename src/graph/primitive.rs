@@ -57,7 +57,7 @@ macro_rules! primitives {
             Sin(a): Float, "sin(a)", a.sin(), [g * a.map(Cos)];
             Cos(a): Float, "cos(a)", a.cos(), [-(g * a.map(Sin))];
             // 1 - |tanh(a)|, which is `b` in the next two rows.
-            TanhTail(a): Float, "tanh_tail(a)", T::of(2.0) * (a + a).sigmoid_tail(), [];
+            TanhTail(a): Float, "tanh_tail(a)", a.tanh_tail(), [];
             Tanh(a, b): Float, "tanh_from(a, b)", a.tanh_from(b), [g * a.with(TanhSlope, b)];
             TanhSlope(a, b): Float, "b * (2 - b)", b * (T::of(2.0) - b), [g * y * -2.0 * a.with(Tanh, b)];
             // sigmoid(-|a|), likewise.
@@ -68,8 +68,8 @@ macro_rules! primitives {
             Erfc(a): Float, "erfc(a)", a.erfc(), [g * ((-(a * a)).map(Exp) * -FRAC_2_SQRT_PI)];
             Gelu(a): Float, "a * normal(a).below", a.gelu(), [g * a.map(GeluSlope)];
             GeluSlope(a): Float, "gelu_slope(a)", a.gelu_slope(), [g * a.gelu_curvature()];
-            GeluTanh(a): Float, "gelu_tanh(a).value", a.gelu_tanh()[0], [g * a.map(GeluTanhSlope)];
-            GeluTanhSlope(a): Float, "gelu_tanh(a).slope", a.gelu_tanh()[1], [g * a.gelu_tanh_curvature()];
+            GeluTanh(a): Float, "gelu_tanh(a).value", a.gelu_tanh(), [g * a.map(GeluTanhSlope)];
+            GeluTanhSlope(a): Float, "gelu_tanh(a).slope", a.gelu_tanh_slope(), [g * a.gelu_tanh_curvature()];
             // The top `c` bits of SplitMix64's output number `b` from the seed `a`.
             RandomBits(a, b, c): Integer, "random_bits(a, b, c)", random_bits(a, b, c), [];
         }

@@ -7,6 +7,8 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::jit;
+#[cfg(target_arch = "x86_64")]
+use super::op::Extent;
 use super::op::{BLOCK, StepCode, StepFn, entry};
 use super::scratch::LINE;
 use crate::error::{Result, ensure};
@@ -28,13 +30,10 @@ pub trait Isa: 'static {
     /// Whether there is a `zip`.
     const ZIPS: bool = false;
 
-    /// Runs `work`, which must be inlined, with this set's instructions.
+    /// Writes a vector at `to` whose words are those at `from` that `lanes` names.
     ///
     /// # Safety
-    /// Here and below, the CPU must have them.
-    unsafe fn enabled(work: impl FnOnce());
-
-    /// Writes a vector at `to` whose words are those at `from` that `lanes` names.
+    /// Here and below, the CPU must have this set's instructions.
     unsafe fn permute(_to: isize, _from: isize, _lanes: &[u8; 16]) {
         unreachable!("it permutes no words");
     }
@@ -80,11 +79,6 @@ pub struct Baseline;
 
 impl Isa for Baseline {
     const FUSES: bool = cfg!(target_arch = "aarch64");
-
-    #[inline(always)]
-    unsafe fn enabled(work: impl FnOnce()) {
-        work();
-    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -93,23 +87,29 @@ mod x86 {
 
     use bytemuck::cast;
 
-    use super::{BLOCK, Isa, LINE, Line, f16};
+    use super::{BLOCK, Extent, Isa, LINE, Line, StepCode, entry, f16};
 
-    // pulp's own levels leave out F16C.
-    pulp::simd_type! {
-        pub struct Avx2 {
-            pub avx2: "avx2",
-            pub fma: "fma",
-            pub f16c: "f16c",
-        }
+    macro_rules! declare {
+        ($isa:ident: $($feature:tt),+) => {
+            pub struct $isa;
 
-        pub struct Avx512 {
-            pub f: "avx512f",
-            pub bw: "avx512bw",
-            pub dq: "avx512dq",
-            pub vl: "avx512vl",
-        }
+            impl $isa {
+                pub fn is_available() -> bool {
+                    $(is_x86_feature_detected!($feature))&&+
+                }
+
+                /// # Safety
+                /// As for [`entry`].
+                $(#[target_feature(enable = $feature)])+
+                pub unsafe fn entry<W: StepCode>(out: isize, a: isize, b: isize, c: isize, extent: &Extent) {
+                    // SAFETY: the addresses cover `extent`, and the CPU has these instructions.
+                    unsafe { entry::<Self, W>(out, a, b, c, extent) }
+                }
+            }
+        };
     }
+    declare!(Avx2: "avx2", "fma", "f16c");
+    declare!(Avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl");
 
     macro_rules! implement {
         ($isa:ident, $vectors:literal x ($halves:ty, $floats:ty), $widen:ident, $narrow:ident, $permute:expr, $stream:ident $(, $more:item)*) => {
@@ -136,12 +136,6 @@ mod x86 {
                         // SAFETY: the caller promises the instructions and the line.
                         unsafe { $stream((to as *mut $floats).add(at).cast(), vector) };
                     }
-                }
-
-                #[inline(always)]
-                unsafe fn enabled(work: impl FnOnce()) {
-                    // SAFETY: the caller promises the instructions.
-                    unsafe { Self::new_unchecked() }.vectorize(work);
                 }
 
                 #[inline(always)]
@@ -311,9 +305,9 @@ impl Level {
         match self.0 {
             Set::Baseline => entry::<Baseline, W>,
             #[cfg(target_arch = "x86_64")]
-            Set::Avx2 => entry::<x86::Avx2, W>,
+            Set::Avx2 => x86::Avx2::entry::<W>,
             #[cfg(target_arch = "x86_64")]
-            Set::Avx512 => entry::<x86::Avx512, W>,
+            Set::Avx512 => x86::Avx512::entry::<W>,
         }
     }
 }

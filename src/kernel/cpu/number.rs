@@ -60,13 +60,14 @@ pub trait Float<I: Isa>: Arithmetic {
     fn round(self) -> Self;
     fn expm1(self) -> Self;
     fn sigmoid_tail(self) -> Self;
+    fn tanh_tail(self) -> Self;
     fn tanh_from(self, tail: Self) -> Self;
     fn atan2(self, x: Self) -> Self;
     fn erfc(self) -> Self;
     fn gelu(self) -> Self;
     fn gelu_slope(self) -> Self;
-    /// The value and the slope.
-    fn gelu_tanh(self) -> [Self; 2];
+    fn gelu_tanh(self) -> Self;
+    fn gelu_tanh_slope(self) -> Self;
     fn sin(self) -> Self;
     fn cos(self) -> Self;
     fn erf(self) -> Self;
@@ -149,12 +150,14 @@ macro_rules! float {
                 fn round(self) -> Self = self.round_ties_even();
                 fn expm1(self) -> Self = math::expm1::<I, _>(self);
                 fn sigmoid_tail(self) -> Self = tails::sigmoid_tail::<I, _>(self);
+                fn tanh_tail(self) -> Self = tails::tanh_tail::<I, _>(self);
                 fn tanh_from(self, tail: Self) -> Self = tails::tanh_from::<I, _>(self, tail);
                 fn atan2(self, x: Self) -> Self = math::atan2::<I, _>(self, x);
                 fn erfc(self) -> Self = tails::erfc::<I, _>(self);
                 fn gelu(self) -> Self = tails::gelu::<I, _>(self);
                 fn gelu_slope(self) -> Self = tails::gelu_slope::<I, _>(self);
-                fn gelu_tanh(self) -> [Self; 2] = tails::gelu_tanh::<I, _>(self);
+                fn gelu_tanh(self) -> Self = tails::gelu_tanh::<I, _>(self);
+                fn gelu_tanh_slope(self) -> Self = tails::gelu_tanh_slope::<I, _>(self);
                 fn sin(self) -> Self = $sin(self);
                 fn cos(self) -> Self = $cos(self);
                 fn erf(self) -> Self = math::erf::<I, _>(self);

@@ -2,6 +2,8 @@
 
 use super::isa::Isa;
 use super::pattern::Pattern;
+use super::prefetch::fetch_line;
+use super::scratch::LINE;
 use super::shuffle::ShuffleWindow;
 
 /// Elements that a step handles at once. Every register holds at least one block.
@@ -45,17 +47,11 @@ pub trait StepCode {
 
 /// # Safety
 /// As for [`StepCode::run`].
+#[inline(always)]
 pub unsafe fn entry<I: Isa, W: StepCode>(out: isize, a: isize, b: isize, c: isize, extent: &Extent) {
+    let source = |address, operand: usize| StepOperand { address, mask: extent.masks[operand] };
     // SAFETY: the addresses cover `extent`, and the CPU has `I`.
-    unsafe {
-        I::enabled(
-            #[inline(always)]
-            move || {
-                let source = |address, operand: usize| StepOperand { address, mask: extent.masks[operand] };
-                W::run::<I>(out, [source(a, 0), source(b, 1), source(c, 2)], extent);
-            },
-        );
-    }
+    unsafe { W::run::<I>(out, [source(a, 0), source(b, 1), source(c, 2)], extent) }
 }
 
 /// An operand: consecutive elements, or one block that stands for all.
@@ -142,10 +138,12 @@ pub fn cover<const N: usize>(len: usize, mut body: impl FnMut(usize)) {
 
 /// Writes `len` elements at `out`, in blocks as [`cover`] does, each computed from the blocks of `ARITY` operands.
 ///
+/// With `PREFETCHES`, the other two operands are only brought into the cache.
+///
 /// # Safety
 /// All hold `len` elements, and at least a block.
 #[inline(always)]
-pub unsafe fn map_blocks<From: Copy, To: Copy, const ARITY: usize>(
+pub unsafe fn map_blocks<From: Copy, To: Copy, const ARITY: usize, const PREFETCHES: bool>(
     out: isize,
     mut operands: [StepOperand; 3],
     len: usize,
@@ -156,11 +154,16 @@ pub unsafe fn map_blocks<From: Copy, To: Copy, const ARITY: usize>(
     let mut out = StepOperand::dense(out);
     let skip = |out: &mut StepOperand, operands: &mut [StepOperand; 3], count: isize| {
         out.skip::<To>(count);
-        for operand in &mut operands[..ARITY] {
+        for operand in &mut operands[..if PREFETCHES { 3 } else { ARITY }] {
             operand.skip::<From>(count);
         }
     };
     loop {
+        if PREFETCHES {
+            for line in (0..BLOCK * size_of::<From>()).step_by(LINE) {
+                operands[1..].iter().for_each(|ahead| fetch_line(ahead.address + line as isize));
+            }
+        }
         // SAFETY: the result and the operands hold `len` elements, and at least a block.
         unsafe {
             let blocks = [operands[0].read(), operands[1 % ARITY].read(), operands[2 % ARITY].read()];

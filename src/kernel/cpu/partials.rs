@@ -13,7 +13,7 @@ use crate::fuse::{Kernel, Operand, Output};
 use crate::shape::{Axes, Dims};
 
 /// Longer chains of additions to an f32 lose too much, so their partial results are f64.
-const MAX_CHAIN: i64 = 256;
+pub const MAX_CHAIN: i64 = 256;
 
 /// In bytes.
 #[derive(Default)]

@@ -19,7 +19,7 @@ pub struct Run {
 }
 
 /// Nested runs, innermost first, and as few as possible.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C)]
 pub struct Pattern {
     rank: usize,
@@ -81,6 +81,16 @@ impl Pattern {
 
     pub fn count(&self) -> usize {
         self.runs().iter().map(|run| run.count).product()
+    }
+
+    /// The bytes from the first element to the one with this `number`.
+    pub fn offset_of(&self, mut number: usize) -> isize {
+        let along = |run: &Run| {
+            let position = number % run.count;
+            number /= run.count;
+            position as isize * run.stride
+        };
+        self.runs().iter().map(along).sum()
     }
 
     /// Whether elements of `size` bytes follow each other without gaps.

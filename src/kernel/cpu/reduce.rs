@@ -13,6 +13,10 @@ use crate::graph::{Primitive, Reduction};
 /// The elements of a vector, whatever the instruction set, so that all sets sum in one order.
 const LANES: usize = 16;
 
+/// A load of part of a vector that was stored across two lines would wait for the store to finish.
+#[repr(align(64))]
+struct Aligned<T>([T; LANES]);
+
 trait Combine: 'static {
     fn identity<T: ComputeNumber>() -> T;
     fn combine<T: ComputeNumber>(a: T, b: T) -> T;
@@ -186,7 +190,8 @@ impl<T: ComputeNumber, C: Combine, Partial: ComputeNumber + From<T>, const PRODU
             // SAFETY: the addresses cover `extent`, and the CPU has `I`.
             return unsafe {
                 // In sight of the halving, the compiler would break the loop's vectors into pieces.
-                let total = C::lanes(std::hint::black_box(terms.combined::<C>(count, back, &is_last)));
+                let total =
+                    C::lanes(std::hint::black_box(Aligned(terms.combined::<C>(count, back, &is_last))).0);
                 write(out, 0, C::blocks(read(out, 0), [Partial::from(total)]));
             };
         }
@@ -245,6 +250,53 @@ impl<T: ComputeNumber, C: Combine, Partial: ComputeNumber + From<T>, const PRODU
                 }
             },
         );
+    }
+}
+
+/// Combines term `i` into element `i % BLOCK` of one block, which starts as the identity.
+struct FoldToBlock<T, C>(PhantomData<(T, C)>);
+
+impl<T: ComputeNumber, C: Combine> StepCode for FoldToBlock<T, C> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(out: isize, [mut terms, ..]: [StepOperand; 3], extent: &Extent) {
+        let mut partials = [C::identity::<T>(); BLOCK];
+        // SAFETY: the terms cover `extent`, the result holds a block, and the CPU has `I`.
+        unsafe {
+            for _ in 0..extent.len / BLOCK {
+                // With the term first, the test for a NaN does not wait for the partial result.
+                partials = C::blocks(terms.read(), partials);
+                terms.skip::<T>(BLOCK as isize);
+            }
+            write(out, 0, partials);
+            for at in 0..extent.len % BLOCK {
+                write::<T, 1>(out, at, C::blocks(read(terms.address, at), read(out, at)));
+            }
+        }
+    }
+}
+
+/// Fills a uniform register with the total of one block.
+struct BlockTotal<T, C>(PhantomData<(T, C)>);
+
+impl<T: ComputeNumber, C: Combine> BlockTotal<T, C> {
+    #[inline(always)]
+    fn halved<const HALF: usize>(terms: &[T]) -> [T; HALF] {
+        block(
+            #[inline(always)]
+            |lane| C::combine(terms[lane], terms[HALF + lane]),
+        )
+    }
+}
+
+impl<T: ComputeNumber, C: Combine> StepCode for BlockTotal<T, C> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(out: isize, [from, ..]: [StepOperand; 3], _: &Extent) {
+        // SAFETY: both addresses hold a block, and the CPU has `I`.
+        unsafe {
+            let eighths = Self::halved::<8>(&Self::halved::<16>(&from.read::<T, BLOCK>()));
+            let [a, b] = Self::halved(&Self::halved::<4>(&eighths));
+            write(out, 0, [C::combine(a, b); BLOCK]);
+        }
     }
 }
 
@@ -450,6 +502,14 @@ impl Reducer {
 
     pub fn clear(self) -> StepFn {
         op!(self, |T, C| Clear<T, C>)
+    }
+
+    pub fn fold_to_block(self) -> StepFn {
+        op!(self, |T, C| FoldToBlock<T, C>)
+    }
+
+    pub fn block_total(self) -> StepFn {
+        op!(self, |T, C| BlockTotal<T, C>)
     }
 
     /// Combines dense terms into partial results of compute type `partial`, at `pattern`.

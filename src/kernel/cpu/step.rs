@@ -2,6 +2,8 @@
 
 use smallvec::SmallVec;
 
+use super::op::BLOCK;
+use super::pattern::Pattern;
 use crate::dtype::DType;
 use crate::graph::Primitive;
 
@@ -47,12 +49,28 @@ pub struct Tile {
     pub is_uniform: bool,
 }
 
-/// What a step computes, if each element of its result comes from the same element of its operands.
+impl Tile {
+    /// How many elements its home holds.
+    pub fn stored_len(&self) -> usize {
+        if self.is_uniform { BLOCK } else { self.len }
+    }
+}
+
+/// What a step computes, if it goes through its operands in order.
 #[derive(Clone)]
 pub struct Formula {
     pub action: Action,
     pub out: Tile,
     pub operands: SmallVec<[Tile; 3]>,
+    /// Of a copy whose stream is not dense.
+    pub pattern: Option<Pattern>,
+}
+
+impl Formula {
+    /// How many elements it goes through.
+    pub fn loop_len(&self) -> usize {
+        if matches!(self.action, Action::Fold(_)) { self.operands[0].len } else { self.out.stored_len() }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,6 +82,8 @@ pub enum Action {
     Round(DType),
     /// Combines the operand, or the product of two, into the result.
     Merge(Primitive),
+    /// Combines element `i` of the operand into element `i % BLOCK` of the result, which starts as the identity.
+    Fold(Primitive),
     /// Copies around the caches. Unless it `is_aligned` to a line, all in its loop start equally far into one.
     NonTemporal {
         is_aligned: bool,

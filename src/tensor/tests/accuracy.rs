@@ -57,7 +57,8 @@ pub fn gelu(x: f64) -> f64 {
     let z = -x * FRAC_1_SQRT_2;
     let lost = (-x).mul_add(FRAC_1_SQRT_2, -z) + x * 4.833646656726457e-17;
     let correction = if z.abs() < 30.0 { lost * FRAC_2_SQRT_PI * (-z * z).exp() } else { 0.0 };
-    x * 0.5 * (libm::erfc(z) - correction)
+    // Half of the smallest number is a tie, which the rest of the series breaks upwards.
+    if x == 5e-324 { x } else { x * 0.5 * (libm::erfc(z) - correction) }
 }
 
 pub fn gelu_tanh(x: f64) -> f64 {

@@ -2,7 +2,9 @@
 //!
 //! `rdi` and `rsi` point at the cursors of this tile and the next, `rax` counts elements, and `rdx` is a spare.
 
-use super::listing::{Field, Listing};
+use super::listing::{Field, Listing, Registers};
+use crate::kernel::cpu::op::BLOCK;
+use crate::kernel::cpu::pattern::Pattern;
 use crate::kernel::cpu::step::{CursorOffset, OperandLocation, Tile};
 
 pub const RAX: u8 = 0;
@@ -26,7 +28,8 @@ impl Loop {
 
     pub fn linked(mut self, mut place: impl FnMut(OperandLocation) -> CursorOffset) -> Vec<u8> {
         for (at, home) in self.offsets {
-            self.code[at..at + 4].copy_from_slice(&place(home).offset.to_le_bytes());
+            let word = self.code[at..].first_chunk_mut().expect("an offset has its word");
+            *word = u32::from_le_bytes(*word).wrapping_add(place(home).offset).to_le_bytes();
         }
         self.code
     }
@@ -34,24 +37,49 @@ impl Loop {
 
 pub struct Assembler {
     made: Loop,
-    registers: Vec<u8>,
+    registers: Vec<Registers>,
     /// Which one each of `BASES` holds.
     cursors: Vec<u32>,
+    patterns: Vec<(OperandLocation, Pattern)>,
+    /// The elements that the code so far goes past, with each loop counted once.
+    advanced: usize,
+    lanes: usize,
+    /// How many vectors the body can work on at once, and which of them the next instruction is for.
+    pub interleaved: usize,
+    pub turn: usize,
+    /// Each constant, after the word in the code that must point at it.
+    constants: Vec<(usize, u32)>,
 }
 
 /// A function around the instructions that `write` gives for `listing`. None if the registers do not suffice.
-pub fn assemble(listing: &Listing, write: fn(&mut Assembler, &Listing)) -> Option<Loop> {
+pub fn assemble(listing: &Listing, interleaved: usize, write: fn(&mut Assembler, &Listing)) -> Option<Loop> {
     let mut cursors = listing.busiest_cursors();
     cursors.truncate(BASES.len());
     let made = Loop { code: Vec::new(), offsets: Vec::new() };
-    let mut asm = Assembler { made, registers: listing.allocate()?, cursors: cursors.clone() };
-    asm.bytes(&[0xf3, 0x0f, 0x1e, 0xfa, 0x31, 0xc0]); // endbr64; xor eax, eax
+    let mut asm = Assembler {
+        made,
+        registers: listing.allocate(interleaved)?,
+        cursors: cursors.clone(),
+        patterns: listing.patterns.clone(),
+        advanced: 0,
+        lanes: listing.lanes,
+        interleaved,
+        turn: 0,
+        constants: Vec::new(),
+    };
+    asm.bytes(&[0xf3, 0x0f, 0x1e, 0xfa]); // endbr64
+    asm.rewind();
     let saved = BASES.get(5..cursors.len()).unwrap_or_default();
     saved.iter().for_each(|&base| asm.bytes(&[0x40 | base >> 3, 0x50 | base & 7])); // push base
     BASES.into_iter().zip(cursors).for_each(|(base, cursor)| asm.load_entry(base, RDI, cursor));
     write(&mut asm, listing);
     saved.iter().rev().for_each(|&base| asm.bytes(&[0x40 | base >> 3, 0x58 | base & 7])); // pop base
     asm.bytes(&[0xc5, 0xf8, 0x77, 0xc3]); // vzeroupper; ret
+    for (end, bits) in std::mem::take(&mut asm.constants) {
+        asm.made.code.resize(asm.made.code.len().next_multiple_of(size_of::<u32>()), 0);
+        asm.point_here(end);
+        asm.bytes(&bits.to_le_bytes());
+    }
     Some(asm.made)
 }
 
@@ -67,7 +95,9 @@ impl Assembler {
 
     pub fn number(&self, field: Field) -> u8 {
         match field {
-            Field::Vector(vector) => self.registers[vector],
+            Field::Vector(vector) => self.registers[vector][self.turn % self.registers[vector].len()],
+            Field::Partials(first) => self.registers[first + self.position() % BLOCK / self.lanes][0],
+            Field::Comparison => 2 + self.turn as u8,
             Field::Fixed(number) => number,
         }
     }
@@ -75,14 +105,38 @@ impl Assembler {
     /// add rax, elements
     pub fn advance(&mut self, elements: usize) {
         self.bytes(&[0x48, 0x83, 0xc0, elements as u8]);
+        self.advanced += elements;
     }
 
-    /// Runs `code`, and again while the index that it leaves is at most `last`.
-    pub fn repeat(&mut self, last: usize, code: impl FnOnce(&mut Self)) {
+    /// xor eax, eax
+    pub fn rewind(&mut self) {
+        self.bytes(&[0x31, 0xc0]);
+        self.advanced = 0;
+    }
+
+    /// Runs `code`, which advances by `step`, as often as that fits into `len`: at least once.
+    pub fn for_each(&mut self, step: usize, len: usize, mut code: impl FnMut(&mut Self)) {
+        if !self.patterns.is_empty() {
+            return (0..len / step).for_each(|_| code(self));
+        }
         let start = self.made.code.len();
         code(self);
-        self.with_word(&[0x48, 0x3d], last as i32); // cmp rax, last
+        self.with_word(&[0x48, 0x3d], (len - step) as i32); // cmp rax, last
         self.with_word(&[0x0f, 0x86], start as i32 - (self.made.code.len() + 6) as i32); // jbe start
+    }
+
+    /// The number of the first element at hand, in the first round of a loop.
+    fn position(&self) -> usize {
+        self.advanced + self.turn * self.lanes
+    }
+
+    /// From `rax` elements into `tile`, to those at hand.
+    fn displacement(&self, tile: Tile) -> i32 {
+        let dense = |elements: usize| (elements * tile.dtype.size()) as isize;
+        let pattern = self.patterns.iter().find(|(home, _)| *home == tile.home);
+        let offset =
+            pattern.map_or(dense(self.position()), |(_, pattern)| pattern.offset_of(self.position()));
+        (offset - dense(self.advanced)) as i32
     }
 
     /// Skips `code` if the last result was zero.
@@ -90,8 +144,21 @@ impl Assembler {
         self.with_word(&[0x0f, 0x84], 0); // jz end
         let start = self.made.code.len();
         code(self);
-        let distance = (self.made.code.len() - start) as i32;
-        self.made.code[start - 4..start].copy_from_slice(&distance.to_le_bytes());
+        self.point_here(start);
+    }
+
+    /// Fills in the relative address that comes before `end`.
+    fn point_here(&mut self, end: usize) {
+        let distance = (self.made.code.len() - end) as i32;
+        self.made.code[end - 4..end].copy_from_slice(&distance.to_le_bytes());
+    }
+
+    /// An instruction between a register and a constant that follows the code. `prefix` is as for [`Self::between`].
+    pub fn with_constant(&mut self, field: Field, bits: u32, prefix: impl FnOnce(&mut Self, [u8; 3])) {
+        let reg = self.number(field);
+        prefix(self, [reg, 0, 0]);
+        self.with_word(&[0x05 | (reg & 7) << 3], 0); // [rip + distance]
+        self.constants.push((self.made.code.len(), bits));
     }
 
     /// mov rdx, bits
@@ -112,7 +179,8 @@ impl Assembler {
     /// Of the same elements in the next tile.
     pub fn prefetch(&mut self, tile: Tile) {
         self.load_entry(RDX, RSI, tile.home.cursor());
-        self.bytes(&[0x0f, 0x18, 0x0c, scaled_index(RDX, tile)]); // prefetcht0 [rdx + rax * size]
+        // prefetcht0 [rdx + rax * size + displacement]
+        self.with_word(&[0x0f, 0x18, 0x8c, scaled_index(RDX, tile)], self.displacement(tile));
     }
 
     /// An instruction between two registers. `prefix` writes it up to its opcode, from the three fields.
@@ -130,7 +198,7 @@ impl Assembler {
             self.load_cursor(RDX, tile);
         }
         prefix(self, [reg, 0, base]);
-        self.with_word(&[0x84 | (reg & 7) << 3, scaled_index(base, tile)], 0);
+        self.with_word(&[0x84 | (reg & 7) << 3, scaled_index(base, tile)], self.displacement(tile));
         self.made.offsets.push((self.made.code.len() - 4, tile.home));
     }
 }

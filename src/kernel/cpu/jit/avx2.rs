@@ -14,7 +14,7 @@ pub fn write(asm: &mut Assembler, Listing { setup, body, lanes, len, .. }: &List
     };
     setup.iter().for_each(|&once| instruction(asm, once, *lanes, lanes / 2));
     if len >= lanes {
-        asm.repeat(len - lanes, |asm| {
+        asm.for_each(*lanes, *len, |asm| {
             pass(asm, lanes / 2, true);
             pass(asm, lanes / 2, false);
         });
@@ -55,6 +55,9 @@ fn instruction(asm: &mut Assembler, instruction: VectorInstruction, lanes: usize
             asm.bytes(immediate.as_slice());
         }
         VectorInstruction::Prefetch(tile) => asm.prefetch(tile),
+        VectorInstruction::Broadcast(..) | VectorInstruction::Move { .. } => {
+            unreachable!("AVX2 has no traced functions")
+        }
     }
 }
 

@@ -1,10 +1,13 @@
-//! A loop in AVX-512, where a vector fills a line. `k1` masks a partial vector, and `k2` holds comparisons.
+//! A loop in AVX-512, where a vector fills a line. `k1` masks a partial vector, and `k2` to `k5` hold comparisons.
 
 use super::assembler::{Assembler, RAX, RDX, inverted};
-use super::listing::{COMPARISON, Field, Listing, Opcode, UNUSED, VectorInstruction, packed};
+use super::listing::{Field, Lanes, Listing, Opcode, UNUSED, VectorInstruction, packed};
+use crate::kernel::cpu::op::BLOCK;
 use crate::kernel::cpu::scratch::LINE;
 use crate::kernel::cpu::step::Tile;
 
+const VBROADCASTSS: Opcode = packed(2, 0x18);
+const VMOVAPS: Opcode = Opcode { prefix: 0, ..packed(1, 0x28) };
 const VMOVNTDQ: Opcode = packed(1, 0xe7);
 
 pub fn write(asm: &mut Assembler, listing: &Listing) {
@@ -17,13 +20,30 @@ pub fn write(asm: &mut Assembler, listing: &Listing) {
 
 /// Whole vectors from the first element, then the rest.
 fn along_elements(asm: &mut Assembler, listing: &Listing) {
-    let rest = listing.len % listing.lanes;
-    if listing.len > rest {
-        whole_vectors(asm, listing);
+    let Listing { len, lanes, folds, .. } = listing;
+    let (together, rest) = (asm.interleaved * lanes, len % lanes);
+    let step = if folds.is_empty() { together } else { together.max(BLOCK) };
+    if *len >= step {
+        asm.for_each(step, *len, |asm| {
+            (0..step / together).for_each(|_| whole_vectors(asm, listing, asm.interleaved))
+        });
     }
+    (0..len % step / lanes).for_each(|_| whole_vectors(asm, listing, 1));
     if rest > 0 {
         asm.with_word(&[0xba], (1 << rest) - 1); // mov edx, mask
         partial_vector(asm, listing);
+    }
+    for &(first, to) in folds {
+        asm.rewind();
+        for from in [first, first + 1] {
+            instructions(
+                asm,
+                &[VectorInstruction::Store { from, to, is_non_temporal: false }],
+                *lanes,
+                false,
+            );
+            asm.advance(*lanes);
+        }
     }
 }
 
@@ -40,7 +60,7 @@ fn along_lines(asm: &mut Assembler, listing: &Listing, leader: Tile) {
         partial_vector(asm, listing);
         asm.advance(listing.lanes);
     });
-    whole_vectors(asm, listing);
+    asm.for_each(listing.lanes, listing.len, |asm| whole_vectors(asm, listing, 1));
     // Turns the count of those done into that of those left, and back.
     let flip = |asm: &mut Assembler| asm.with_word(&[0xf7, 0xd8, 0x05], listing.len as i32); // neg eax; add eax, len
     flip(asm);
@@ -52,12 +72,16 @@ fn along_lines(asm: &mut Assembler, listing: &Listing, leader: Tile) {
     });
 }
 
-/// One, and then as many as fit.
-fn whole_vectors(asm: &mut Assembler, listing: &Listing) {
-    asm.repeat(listing.len - listing.lanes, |asm| {
-        instructions(asm, &listing.body, listing.lanes, false);
-        asm.advance(listing.lanes);
-    });
+fn whole_vectors(asm: &mut Assembler, listing: &Listing, count: usize) {
+    for &instruction in &listing.body {
+        let turns = if matches!(instruction, VectorInstruction::Broadcast(..)) { 1 } else { count };
+        for turn in 0..turns {
+            asm.turn = turn;
+            instructions(asm, &[instruction], listing.lanes, false);
+        }
+    }
+    asm.turn = 0;
+    asm.advance(count * listing.lanes);
 }
 
 /// Of the lanes whose bits `edx` has.
@@ -72,8 +96,12 @@ fn instructions(asm: &mut Assembler, instructions: &[VectorInstruction], lanes: 
     };
     for &instruction in instructions {
         match instruction {
-            VectorInstruction::Compute { opcode, fields, bytes, where_compared, immediate } => {
-                let masking = if where_compared { asm.number(COMPARISON) } else { 0 };
+            VectorInstruction::Compute { opcode, fields, bytes, lanes, immediate } => {
+                let masking = match lanes {
+                    Lanes::All => 0,
+                    Lanes::Compared => asm.number(Field::Comparison),
+                    Lanes::Present => is_partial.into(),
+                };
                 asm.between(fields, evex(opcode, bytes, masking));
                 asm.bytes(immediate.as_slice());
             }
@@ -82,6 +110,15 @@ fn instructions(asm: &mut Assembler, instructions: &[VectorInstruction], lanes: 
                 asm.load_bits(bits);
                 let broadcast = Opcode { wide: lanes == 8, ..packed(2, 0x7c) };
                 asm.between([Field::Vector(vector), UNUSED, Field::Fixed(RDX)], evex(broadcast, 64, 0));
+            }
+            VectorInstruction::Broadcast(vector, bits) => {
+                asm.with_constant(Field::Vector(vector), bits, evex(VBROADCASTSS, 64, 0));
+            }
+            VectorInstruction::Move { to, from } => {
+                let fields @ [to, _, from] = [Field::Vector(to), UNUSED, Field::Vector(from)];
+                if asm.number(to) != asm.number(from) {
+                    asm.between(fields, evex(VMOVAPS, 64, 0));
+                }
             }
             // Lanes past the ends become zeros, since stale subnormals would be slow.
             VectorInstruction::Load(vector, from) => {

@@ -2,7 +2,8 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::kernel::cpu::step::Tile;
+use crate::kernel::cpu::pattern::Pattern;
+use crate::kernel::cpu::step::{OperandLocation, Tile};
 
 /// The instruction sets that have loops.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,6 +27,9 @@ impl JitIsa {
     }
 }
 
+/// How many vectors a loop can work on at once, with their instructions taking turns.
+pub const MAX_INTERLEAVED: usize = 4;
+
 /// A vector that has no register yet.
 pub type Vector = usize;
 
@@ -47,12 +51,24 @@ pub const fn packed(map: u8, byte: u8) -> Opcode {
 #[derive(Clone, Copy)]
 pub enum Field {
     Vector(Vector),
-    /// A mask, a general register or an extension of the opcode.
+    /// This vector and the next hold a block of partial results. The elements at hand say which is meant.
+    Partials(Vector),
+    /// The mask register that holds the last comparison.
+    Comparison,
+    /// A general register or an extension of the opcode.
     Fixed(u8),
 }
 
-pub const COMPARISON: Field = Field::Fixed(2);
 pub const UNUSED: Field = Field::Fixed(0);
+
+/// Those that an instruction writes.
+#[derive(Clone, Copy)]
+pub enum Lanes {
+    All,
+    Compared,
+    /// Those that hold elements of the tile.
+    Present,
+}
 
 #[derive(Clone, Copy)]
 pub enum VectorInstruction {
@@ -61,7 +77,7 @@ pub enum VectorInstruction {
         opcode: Opcode,
         fields: [Field; 3],
         bytes: usize,
-        where_compared: bool,
+        lanes: Lanes,
         immediate: Option<u8>,
     },
     /// AVX2's, which has no mask registers.
@@ -72,6 +88,12 @@ pub enum VectorInstruction {
         no: Vector,
     },
     Constant(Vector, u64),
+    /// The same from memory, which is quick enough for the body.
+    Broadcast(Vector, u32),
+    Move {
+        to: Vector,
+        from: Vector,
+    },
     Load(Vector, Tile),
     Store {
         from: Vector,
@@ -88,7 +110,11 @@ impl VectorInstruction {
         match *self {
             Self::Compute { fields, .. } => fields.into_iter().filter_map(vector).collect(),
             Self::Blend { out, mask, yes, no } => smallvec![out, mask, yes, no],
-            Self::Constant(vector, _) | Self::Load(vector, _) | Self::Store { from: vector, .. } => {
+            Self::Move { to, from } => smallvec![to, from],
+            Self::Constant(vector, _)
+            | Self::Broadcast(vector, _)
+            | Self::Load(vector, _)
+            | Self::Store { from: vector, .. } => {
                 smallvec![vector]
             }
             Self::Prefetch(_) => smallvec![],
@@ -101,6 +127,10 @@ pub struct Listing {
     pub set: JitIsa,
     pub setup: Vec<VectorInstruction>,
     pub body: Vec<VectorInstruction>,
+    /// The partial results of each fold, and where they go at the end.
+    pub folds: Vec<(Vector, Tile)>,
+    /// Of the streams that are not dense. With any, the loop is written out in full.
+    pub patterns: Vec<(OperandLocation, Pattern)>,
     pub vector_count: usize,
     /// The elements of the compute type in a cache line.
     pub lanes: usize,
@@ -126,28 +156,43 @@ impl Listing {
         cursors
     }
 
-    /// Each vector's register, if they suffice. Those of the setup keep theirs.
-    pub fn allocate(&self) -> Option<Vec<u8>> {
+    /// Each vector's register in each of the `interleaved` copies of the body, if they suffice.
+    ///
+    /// The copies share their constants. Vectors of the setup keep their registers.
+    pub fn allocate(&self, interleaved: usize) -> Option<Vec<Registers>> {
         let mut last_use = vec![0; self.vector_count];
         for (number, instruction) in self.body.iter().enumerate() {
             instruction.vectors().into_iter().for_each(|vector| last_use[vector] = number);
         }
-        let (mut free, mut registers): (Vec<u8>, _) =
-            ((0..self.set.registers()).collect(), vec![None; self.vector_count]);
+        let mut free: Vec<u8> = (0..self.set.registers()).collect();
+        let mut registers = vec![Registers::new(); self.vector_count];
         for vector in self.setup.iter().flat_map(VectorInstruction::vectors) {
-            (registers[vector], last_use[vector]) = (Some(free.pop()?), usize::MAX);
+            (registers[vector], last_use[vector]) = (smallvec![free.pop()?], usize::MAX);
         }
         for (number, instruction) in self.body.iter().enumerate() {
+            // A move is then no instruction at all.
+            if let &VectorInstruction::Move { to, from } = instruction
+                && last_use[from] == number
+                && registers[from].len() == interleaved
+            {
+                (registers[to], last_use[from]) = (registers[from].clone(), usize::MAX);
+            }
+            let count = if matches!(instruction, VectorInstruction::Broadcast(..)) { 1 } else { interleaved };
             for vector in instruction.vectors() {
-                registers[vector] = Some(registers[vector].or_else(|| free.pop())?);
+                if registers[vector].is_empty() {
+                    registers[vector] = free.drain(free.len().checked_sub(count)?..).collect();
+                }
             }
             for vector in instruction.vectors() {
                 if last_use[vector] == number {
                     last_use[vector] = usize::MAX;
-                    free.extend(registers[vector]);
+                    free.extend(&registers[vector]);
                 }
             }
         }
-        registers.into_iter().collect()
+        Some(registers)
     }
 }
+
+/// One for all copies of the body, or one for each.
+pub type Registers = SmallVec<[u8; MAX_INTERLEAVED]>;

@@ -3,10 +3,15 @@
 use rustc_hash::FxHashMap;
 
 use super::assembler::{Loop, assemble};
-use super::listing::{COMPARISON, Field, JitIsa, Listing, Opcode, UNUSED, Vector, VectorInstruction, packed};
+use super::listing::{
+    Field, JitIsa, Lanes, Listing, MAX_INTERLEAVED, Opcode, UNUSED, Vector, VectorInstruction, packed,
+};
+use super::trace::{TRACED, trace};
 use super::{avx2, avx512};
 use crate::dtype::{ComputeType, DType};
 use crate::graph::Primitive::{self, *};
+use crate::kernel::cpu::pattern::Pattern;
+use crate::kernel::cpu::scratch::LINE;
 use crate::kernel::cpu::step::{Action, Formula, OperandLocation, Tile};
 
 pub const TRANSLATED: &[Primitive] = &[
@@ -37,17 +42,17 @@ pub const TRANSLATED: &[Primitive] = &[
 const EQUAL: u8 = 0x00;
 const UNORDERED: u8 = 0x03;
 const NOT_EQUAL: u8 = 0x04;
-const LESS: u8 = 0x11;
+pub const LESS: u8 = 0x11;
 const LESS_EQUAL: u8 = 0x12;
 
 const VPADDD: Opcode = packed(1, 0xfe);
-const VPAND: Opcode = packed(1, 0xdb);
+pub const VPAND: Opcode = packed(1, 0xdb);
 const VPANDN: Opcode = packed(1, 0xdf);
 const VPOR: Opcode = packed(1, 0xeb);
 const VPCMPEQD: Opcode = packed(1, 0x76);
 const VPACKUSDW: Opcode = packed(2, 0x2b);
 const VPERMQ: Opcode = Opcode { wide: true, ..packed(3, 0x00) };
-const VPXOR: Opcode = packed(1, 0xef);
+pub const VPXOR: Opcode = packed(1, 0xef);
 const VPTESTMB: Opcode = packed(2, 0x26);
 const VPTESTMD: Opcode = packed(2, 0x27);
 const VFIXUPIMMPS: Opcode = packed(3, 0x54);
@@ -62,21 +67,40 @@ const VPSHIFTD: Opcode = packed(1, 0x72);
 const LEFT: Field = Field::Fixed(6);
 const RIGHT: Field = Field::Fixed(2);
 
-pub fn can_translate(set: JitIsa, Formula { action, out, operands }: &Formula) -> bool {
+pub fn can_translate(set: JitIsa, Formula { action, out, operands, pattern }: &Formula) -> bool {
     let compute_type = out.dtype.compute_type();
+    // The others would need too many registers.
+    let has_room = set == JitIsa::Avx512 && compute_type == ComputeType::F32;
     let has_code = match *action {
+        Action::Apply(primitive) if TRACED.contains(&primitive) => has_room,
         Action::Apply(primitive) => TRANSLATED.contains(&primitive),
         Action::Round(dtype) => dtype.is_half(),
         Action::NonTemporal { .. } => set.has_non_temporal_stores(),
+        Action::Fold(_) => has_room,
         Action::Convert | Action::Merge(_) => true,
     };
     has_code
         && out.dtype.is_float()
-        && !out.is_uniform
+        && pattern.is_none_or(|pattern| has_whole_vectors(&pattern, out.dtype))
         && operands.iter().all(|operand| operand.dtype.compute_type() == compute_type)
 }
 
-/// One loop for `formulas`, which have one length and compute type, unless they need too many registers.
+/// Whether a loop that is written out in full can reach each vector of `pattern` with one instruction.
+fn has_whole_vectors(pattern: &Pattern, dtype: DType) -> bool {
+    const MAX_VECTORS: usize = 64;
+    let (row, lanes) = (pattern.run(0), lanes_of(dtype));
+    let reach: usize = pattern.runs().iter().map(|run| run.count * run.stride.unsigned_abs()).sum();
+    row.stride == dtype.size() as isize
+        && row.count.is_multiple_of(lanes)
+        && pattern.count() <= MAX_VECTORS * lanes
+        && reach < i32::MAX as usize / 2
+}
+
+fn lanes_of(dtype: DType) -> usize {
+    LINE / dtype.compute_type().dtype().size()
+}
+
+/// One loop for `formulas`, which have one length and compute type, unless they cannot share one.
 ///
 /// It writes only homes that are `needed_elsewhere`, and prefetches the tiles that are `far`.
 pub fn translate(
@@ -85,16 +109,32 @@ pub fn translate(
     needed_elsewhere: impl Fn(OperandLocation) -> bool,
     far: &[Tile],
 ) -> Option<Loop> {
-    let Tile { dtype, len, .. } = formulas[0].out;
-    let lanes = if dtype.compute_type() == ComputeType::F64 { 8 } else { 16 };
+    let (len, lanes) = (formulas[0].loop_len(), lanes_of(formulas[0].out.dtype));
     let unaligned =
         formulas.iter().find(|formula| formula.action == Action::NonTemporal { is_aligned: false });
     let leader = unaligned.map(|formula| formula.out);
-    let listing = Listing { set, setup: Vec::new(), body: Vec::new(), vector_count: 0, lanes, len, leader };
+    let listing = Listing {
+        set,
+        setup: Vec::new(),
+        body: Vec::new(),
+        folds: Vec::new(),
+        patterns: Vec::new(),
+        vector_count: 0,
+        lanes,
+        len,
+        leader,
+    };
     let mut translator = Translator { listing, held: FxHashMap::default(), constants: FxHashMap::default() };
     translator.listing.body.extend(far.iter().copied().map(VectorInstruction::Prefetch));
     for formula in formulas {
-        let (from, to) = (translator.formula(formula), formula.out);
+        let (Some(from), to) = (translator.formula(formula), formula.out) else { continue };
+        if let Some(pattern) = formula.pattern {
+            let is_gather = matches!(to.home, OperandLocation::Register(_));
+            translator
+                .listing
+                .patterns
+                .push((if is_gather { formula.operands[0].home } else { to.home }, pattern));
+        }
         translator.held.insert(to.home, from);
         if needed_elsewhere(to.home) {
             translator.listing.body.push(VectorInstruction::Store {
@@ -104,6 +144,10 @@ pub fn translate(
             });
         }
     }
+    // These need to know which elements a vector holds.
+    if leader.is_some() && translator.listing.folds.len() + translator.listing.patterns.len() > 0 {
+        return None;
+    }
     // A load waits for an earlier store to the same place in another page, and streams keep in step.
     translator.listing.body.sort_by_key(|instruction| {
         !matches!(
@@ -112,20 +156,29 @@ pub fn translate(
                 | VectorInstruction::Load(_, Tile { home: OperandLocation::Cursor(_), .. })
         )
     });
-    assemble(&translator.listing, if set == JitIsa::Avx2 { avx2::write } else { avx512::write })
+    // A function is a long chain of steps, each of which waits for the last.
+    let is_traced =
+        |formula: &&Formula| matches!(formula.action, Action::Apply(own) if TRACED.contains(&own));
+    let most = if leader.is_none() && formulas.iter().any(is_traced) { MAX_INTERLEAVED } else { 1 };
+    let write = if set == JitIsa::Avx2 { avx2::write } else { avx512::write };
+    (1..=most)
+        .rev()
+        .filter(|count| count.is_power_of_two())
+        .find_map(|count| assemble(&translator.listing, count, write))
 }
 
-struct Translator {
-    listing: Listing,
+pub struct Translator {
+    pub listing: Listing,
     /// The elements that each home holds, or would.
     held: FxHashMap<OperandLocation, Vector>,
     constants: FxHashMap<u64, Vector>,
 }
 
 impl Translator {
-    fn formula(&mut self, Formula { action, out, operands }: &Formula) -> Vector {
+    /// The result, unless that is complete only after the loop.
+    fn formula(&mut self, Formula { action, out, operands, .. }: &Formula) -> Option<Vector> {
         let [a, b, c] = [0, 1, 2].map(|number| self.load(operands[number % operands.len()]));
-        match *action {
+        Some(match *action {
             Action::Apply(primitive) => self.apply(primitive, [a, b, c]),
             Action::NonTemporal { .. } => a,
             Action::Convert if operands[0].dtype == out.dtype => a,
@@ -144,10 +197,38 @@ impl Translator {
                 let partial = self.load(*out);
                 self.apply(primitive, [partial, term, term])
             }
+            Action::Fold(primitive) => {
+                self.fold(primitive, a, *out);
+                return None;
+            }
+        })
+    }
+
+    fn fold(&mut self, primitive: Primitive, term: Vector, out: Tile) {
+        let (opcode, identity) = match primitive {
+            Maximum => (0x5f, f32::NEG_INFINITY),
+            Minimum => (0x5d, f32::INFINITY),
+            _ => (0x58, 0.0),
+        };
+        let block = [self.fresh(), self.fresh()];
+        self.listing
+            .setup
+            .extend(block.map(|half| VectorInstruction::Constant(half, identity.to_bits().into())));
+        self.listing.folds.push((block[0], out));
+        let (partials, term) = (Field::Partials(block[0]), Field::Vector(term));
+        self.push(self.arithmetic(opcode), [partials, term, partials], Lanes::Present, None);
+        if primitive != Add {
+            self.push(
+                self.arithmetic(0xc2),
+                [Field::Comparison, term, term],
+                Lanes::Present,
+                Some(UNORDERED),
+            );
+            self.push(self.arithmetic(0x28), [partials, UNUSED, term], Lanes::Compared, None); // vmovaps
         }
     }
 
-    fn apply(&mut self, primitive: Primitive, [a, b, c]: [Vector; 3]) -> Vector {
+    pub fn apply(&mut self, primitive: Primitive, [a, b, c]: [Vector; 3]) -> Vector {
         let sign = if self.is_wide() { 1 << 63 } else { 1 << 31 };
         match primitive {
             Add => self.binary(self.arithmetic(0x58), a, b),
@@ -206,7 +287,7 @@ impl Translator {
                 let bits = self.constant(bits);
                 self.binary(opcode, a, bits)
             }
-            _ => unreachable!("{primitive:?} has no instructions"),
+            _ => trace(self, primitive, a),
         }
     }
 
@@ -224,12 +305,12 @@ impl Translator {
                 self.binary(VPANDN, is_false, one)
             }
             _ => {
-                let fields = [COMPARISON, Field::Vector(a), Field::Vector(a)];
+                let fields = [Field::Comparison, Field::Vector(a), Field::Vector(a)];
                 let test = VectorInstruction::Compute {
                     opcode: VPTESTMB,
                     fields,
                     bytes: 16,
-                    where_compared: false,
+                    lanes: Lanes::All,
                     immediate: None,
                 };
                 self.listing.body.push(test);
@@ -252,7 +333,7 @@ impl Translator {
             (VPMOVDW, low, None)
         };
         let out = self.fresh();
-        self.push(opcode, [Field::Vector(from), UNUSED, Field::Vector(out)], false, immediate);
+        self.push(opcode, [Field::Vector(from), UNUSED, Field::Vector(out)], Lanes::All, immediate);
         out
     }
 
@@ -260,7 +341,12 @@ impl Translator {
     fn low_halves(&mut self, a: Vector) -> Vector {
         const FIRST_AND_THIRD: u8 = 0b10_00;
         let (twice, out) = (self.binary(VPACKUSDW, a, a), self.fresh());
-        self.push(VPERMQ, [Field::Vector(out), UNUSED, Field::Vector(twice)], false, Some(FIRST_AND_THIRD));
+        self.push(
+            VPERMQ,
+            [Field::Vector(out), UNUSED, Field::Vector(twice)],
+            Lanes::All,
+            Some(FIRST_AND_THIRD),
+        );
         out
     }
 
@@ -277,23 +363,23 @@ impl Translator {
         }
         let [odd, below_half, half, keep_nan] =
             [0x1_0000, 0x7fff, 0x8000, KEEP_NAN].map(|bits| self.constant(bits));
-        self.push(VPTESTMD, [COMPARISON, Field::Vector(a), Field::Vector(odd)], false, None);
+        self.push(VPTESTMD, [Field::Comparison, Field::Vector(a), Field::Vector(odd)], Lanes::All, None);
         let out = self.binary(VPADDD, a, below_half);
-        self.push(VPADDD, [out, a, half].map(Field::Vector), true, None);
-        self.push(VFIXUPIMMPS, [out, a, keep_nan].map(Field::Vector), false, Some(0));
+        self.push(VPADDD, [out, a, half].map(Field::Vector), Lanes::Compared, None);
+        self.push(VFIXUPIMMPS, [out, a, keep_nan].map(Field::Vector), Lanes::All, Some(0));
         out
     }
 
     fn shift_by_half(&mut self, direction: Field, a: Vector) -> Vector {
         let out = self.fresh();
-        self.push(VPSHIFTD, [direction, Field::Vector(out), Field::Vector(a)], false, Some(16));
+        self.push(VPSHIFTD, [direction, Field::Vector(out), Field::Vector(a)], Lanes::All, Some(16));
         out
     }
 
-    fn select(&mut self, predicate: u8, [a, b]: [Vector; 2], yes: Vector, no: Vector) -> Vector {
+    pub fn select(&mut self, predicate: u8, [a, b]: [Vector; 2], yes: Vector, no: Vector) -> Vector {
         let mask = (!self.has_masks()).then(|| self.fresh());
-        let fields = [mask.map_or(COMPARISON, Field::Vector), Field::Vector(a), Field::Vector(b)];
-        self.push(self.arithmetic(0xc2), fields, false, Some(predicate));
+        let fields = [mask.map_or(Field::Comparison, Field::Vector), Field::Vector(a), Field::Vector(b)];
+        self.push(self.arithmetic(0xc2), fields, Lanes::All, Some(predicate));
         let Some(mask) = mask else { return self.blend(yes, no) };
         let out = self.fresh();
         self.listing.body.push(VectorInstruction::Blend { out, mask, yes, no });
@@ -306,7 +392,7 @@ impl Translator {
         self.push(
             Opcode { wide: self.is_wide(), ..VBLENDMPS },
             [out, no, yes].map(Field::Vector),
-            true,
+            Lanes::Compared,
             None,
         );
         out
@@ -314,25 +400,19 @@ impl Translator {
 
     fn unary(&mut self, opcode: Opcode, a: Vector) -> Vector {
         let out = self.fresh();
-        self.push(opcode, [Field::Vector(out), UNUSED, Field::Vector(a)], false, None);
+        self.push(opcode, [Field::Vector(out), UNUSED, Field::Vector(a)], Lanes::All, None);
         out
     }
 
-    fn binary(&mut self, opcode: Opcode, a: Vector, b: Vector) -> Vector {
+    pub fn binary(&mut self, opcode: Opcode, a: Vector, b: Vector) -> Vector {
         let out = self.fresh();
-        self.push(opcode, [out, a, b].map(Field::Vector), false, None);
+        self.push(opcode, [out, a, b].map(Field::Vector), Lanes::All, None);
         out
     }
 
-    fn push(&mut self, opcode: Opcode, fields: [Field; 3], where_compared: bool, immediate: Option<u8>) {
+    pub fn push(&mut self, opcode: Opcode, fields: [Field; 3], lanes: Lanes, immediate: Option<u8>) {
         let bytes = self.listing.set.vector_bytes();
-        self.listing.body.push(VectorInstruction::Compute {
-            opcode,
-            fields,
-            bytes,
-            where_compared,
-            immediate,
-        });
+        self.listing.body.push(VectorInstruction::Compute { opcode, fields, bytes, lanes, immediate });
     }
 
     fn has_masks(&self) -> bool {
@@ -344,11 +424,11 @@ impl Translator {
     }
 
     /// The `ps` or `pd` form of an instruction. In AVX2, processors ignore `wide`, but valgrind aborts on it.
-    fn arithmetic(&self, byte: u8) -> Opcode {
+    pub fn arithmetic(&self, byte: u8) -> Opcode {
         Opcode { prefix: self.is_wide().into(), map: 1, wide: self.is_wide() && self.has_masks(), byte }
     }
 
-    fn fresh(&mut self) -> Vector {
+    pub fn fresh(&mut self) -> Vector {
         self.listing.vector_count += 1;
         self.listing.vector_count - 1
     }

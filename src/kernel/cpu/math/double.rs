@@ -4,7 +4,7 @@
 
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2, LOG2_E};
 
-use super::{Ieee, normalised, polynomial, power_with_special_cases, select};
+use super::{Ieee, Real, normalised, polynomial, power_with_special_cases, select};
 use crate::kernel::cpu::isa::Isa;
 
 /// [`sin`] and [`cos`] are wrong beyond this.

@@ -6,12 +6,31 @@ pub mod double;
 pub mod tails;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_PI_2, FRAC_PI_4, LOG2_E, PI};
+use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use super::isa::Isa;
 use super::number::{Arithmetic, methods};
 
+/// A float, or a stand-in for one: `jit` turns the functions that need no more than this into machine code.
+pub trait Real:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> + Neg<Output = Self>
+{
+    type Format: Ieee;
+
+    fn constant(value: impl Into<f64>) -> Self;
+    fn absolute(self) -> Self;
+    /// A NaN stays.
+    fn at_most(self, limit: Self) -> Self;
+    fn if_below(self, limit: Self, yes: Self, no: Self) -> Self;
+    fn fused(self, factor: Self, addend: Self) -> Self;
+    /// `self * 2^n` with one rounding, where `shifted` is `n + rounder()`.
+    fn scaled(self, shifted: Self) -> Self;
+    /// The same in fewer steps, for a small number and an `n` that is not positive.
+    fn scaled_down(self, shifted: Self) -> Self;
+}
+
 /// The format of a float type, and the constants that depend on its precision.
-pub trait Ieee: Arithmetic {
+pub trait Ieee: Arithmetic + Real<Format = Self> + Into<f64> {
     const FRACTION_BITS: u32;
     const SMALLEST_NORMAL: Self;
     /// Beyond these, exp is zero or infinite.
@@ -28,20 +47,17 @@ pub trait Ieee: Arithmetic {
     const ERF_NEAR: &[Self];
     /// ln(erfc(x)), in x - 1, from 1 to the end.
     const ERF_FAR: &[Self];
-    /// The `c` of `ERFC`.
-    const ERFC_CENTRE: Self;
-    /// erfc(x) exp(x^2) (x + c), in (x - c) / (x + c), from 1/2 to where erfc is zero.
-    const ERFC: &[Self];
-    /// Up to there, and to sqrt(2) times as far, the multiples of this have exact squares.
+    /// The `c` of `NORMAL_TAIL`.
+    const NORMAL_CENTRE: Self;
+    /// P(X > x) exp(x^2 / 2) (x + c) for a normal X, in x / (x + c) - 1/2, from 0 to where that chance is zero.
+    const NORMAL_TAIL: &[Self];
+    /// Up to there, the multiples of this have exact squares.
     const SQUARE_GRID: Self;
     /// (atan(x) / x - 1) / x^2, in x^2, for |x| <= 1/2.
     const ATAN: &[Self];
 
-    fn fused(self, factor: Self, addend: Self) -> Self;
     fn with_sign_of(self, other: Self) -> Self;
     fn is_whole(self) -> bool;
-    /// `self * 2^n` with one rounding, where `shifted` is `n + rounder()`.
-    fn scaled(self, shifted: Self) -> Self;
     /// A positive normal number as `m * 2^e`, with `m` from sqrt(1/2) to sqrt(2).
     fn split(self) -> (Self, Self);
     /// ln(1 + f) - f, for such an `m = 1 + f`.
@@ -54,25 +70,53 @@ pub trait Ieee: Arithmetic {
     }
 }
 
+macro_rules! real {
+    ($float:ty, $integer:ty) => {
+        impl Real for $float {
+            type Format = Self;
+
+            methods! {
+                fn constant(value: impl Into<f64>) -> Self = value.into() as Self;
+                fn absolute(self) -> Self = self.abs();
+                fn at_most(self, limit: Self) -> Self = select(limit < self, limit, self);
+                fn if_below(self, limit: Self, yes: Self, no: Self) -> Self = select(self < limit, yes, no);
+                fn fused(self, factor: Self, addend: Self) -> Self = self.mul_add(factor, addend);
+            }
+
+            #[inline(always)]
+            fn scaled(self, shifted: Self) -> Self {
+                let n = shifted.to_bits().wrapping_sub(Self::rounder().to_bits()) as $integer;
+                // In two halves, since 2^n itself may be out of range.
+                self * power_of_two!(n >> 1) * power_of_two!(n.wrapping_sub(n >> 1))
+            }
+
+            #[inline(always)]
+            fn scaled_down(self, shifted: Self) -> Self {
+                const SPARE: $integer = 64;
+                self * power_of_two!((shifted.to_bits() as $integer).wrapping_add(SPARE))
+                    * power_of_two!(-SPARE)
+            }
+        }
+    };
+}
+
+/// Only the low bits of the exponent count.
+macro_rules! power_of_two {
+    ($exponent:expr) => {
+        Self::from_bits(($exponent.wrapping_add((Self::MAX_EXP - 1).into()) << Self::FRACTION_BITS) as _)
+    };
+}
+real!(f32, i32);
+real!(f64, i64);
+
 macro_rules! format {
     ($integer:ty) => {
         const FRACTION_BITS: u32 = Self::MANTISSA_DIGITS - 1;
         const SMALLEST_NORMAL: Self = Self::MIN_POSITIVE;
 
         methods! {
-            fn fused(self, factor: Self, addend: Self) -> Self = self.mul_add(factor, addend);
             fn with_sign_of(self, other: Self) -> Self = self.copysign(other);
             fn is_whole(self) -> bool = self.round_ties_even() == self;
-        }
-
-        #[inline(always)]
-        fn scaled(self, shifted: Self) -> Self {
-            let n = shifted.to_bits().wrapping_sub(Self::rounder().to_bits()) as $integer;
-            let power = |n: $integer| {
-                Self::from_bits((n.wrapping_add(Self::MAX_EXP as $integer - 1) << Self::FRACTION_BITS) as _)
-            };
-            // In two halves, since 2^n itself may be out of range.
-            self * power(n >> 1) * power(n.wrapping_sub(n >> 1))
         }
 
         #[inline(always)]
@@ -104,17 +148,18 @@ impl Ieee for f32 {
         -2.6389678,
         -1.8496056,
     ];
-    const ERFC_CENTRE: Self = 2.0;
-    const ERFC: &[Self] = &[
-        -0.0005117886,
-        -0.0007869719,
-        0.0030321872,
-        0.0064609875,
-        -0.021501532,
-        -0.036439892,
-        0.2794716,
-        -0.6871608,
-        1.0215827,
+    const NORMAL_CENTRE: Self = 4.0;
+    const NORMAL_TAIL: &[Self] = &[
+        -0.06875961,
+        0.044841703,
+        0.2009288,
+        -0.22462071,
+        -0.24078625,
+        0.9664509,
+        -1.4921887,
+        1.5485479,
+        -1.2157931,
+        0.75528514,
     ];
     const SQUARE_GRID: Self = 1.0 / 256.0;
     const ATAN: &[Self] = &[0.04225686, -0.08235506, 0.110068806, -0.142798, 0.19999875, -0.33333334];
@@ -204,29 +249,30 @@ impl Ieee for f64 {
         -2.6389675142347904,
         -1.8496055099332482,
     ];
-    const ERFC_CENTRE: Self = 4.0;
-    const ERFC: &[Self] = &[
-        -1.2210089164012381e-08,
-        1.2785073154553692e-09,
-        1.196684229100061e-07,
-        -7.600751842315198e-08,
-        -8.428006393143402e-07,
-        1.4244695478117365e-06,
-        4.692859347341719e-06,
-        -1.8860968420264647e-05,
-        -3.6347270404941763e-06,
-        0.00017681282853265295,
-        -0.00045505276330576067,
-        -0.0002809588649156219,
-        0.0061120556642842,
-        -0.026370053340632374,
-        0.07638151490878482,
-        -0.17401093723990269,
-        0.33085158787802743,
-        -0.5408538313132363,
-        0.773208702265237,
-        -0.976548729080882,
-        1.095995661000491,
+    const NORMAL_CENTRE: Self = 5.0;
+    const NORMAL_TAIL: &[Self] = &[
+        0.004363818442125522,
+        0.007662721048354249,
+        -0.005436481876630369,
+        -0.017225365811634367,
+        0.005734125870759545,
+        0.028390554676686754,
+        -0.011068400297727338,
+        -0.04537455231644978,
+        0.03261625494763438,
+        0.06832669610395128,
+        -0.10191461614555757,
+        -0.060800780575652386,
+        0.27898834000743244,
+        -0.20425456446386703,
+        -0.3831522272089355,
+        1.3308842751559302,
+        -2.2117964385918154,
+        2.6403258587265683,
+        -2.5082652533705176,
+        1.981222463879904,
+        -1.3307650057801133,
+        0.769193049750063,
     ];
     const SQUARE_GRID: Self = 1.0 / 1048576.0;
     const ATAN: &[Self] = &[
@@ -264,15 +310,15 @@ impl Ieee for f64 {
 }
 
 #[inline(always)]
-fn mul_add<I: Isa, T: Ieee>(a: T, b: T, c: T) -> T {
+fn mul_add<I: Isa, T: Real>(a: T, b: T, c: T) -> T {
     if I::FUSES { a.fused(b, c) } else { a * b + c }
 }
 
 #[inline(always)]
-fn polynomial<I: Isa, T: Ieee>(x: T, coefficients: &[T]) -> T {
-    let mut sum = coefficients[0];
+fn polynomial<I: Isa, T: Real>(x: T, coefficients: &[T::Format]) -> T {
+    let mut sum = T::constant(coefficients[0]);
     for &coefficient in &coefficients[1..] {
-        sum = mul_add::<I, T>(sum, x, coefficient);
+        sum = mul_add::<I, T>(sum, x, T::constant(coefficient));
     }
     sum
 }
@@ -282,44 +328,42 @@ fn select<T>(condition: bool, yes: T, no: T) -> T {
     std::hint::select_unpredictable(condition, yes, no)
 }
 
-/// `x`, but no more than `limit`. A NaN stays.
+/// exp(x + rest) as `(1 + fraction) * 2^n`. It gives the fraction, and `n` as [`Real::scaled`] takes it.
 #[inline(always)]
-fn at_most<T: Ieee>(x: T, limit: T) -> T {
-    select(limit < x, limit, x)
-}
-
-/// exp(x + rest) as `(1 + fraction) * 2^n`. It gives the fraction, and `n` as [`Ieee::scaled`] takes it.
-#[inline(always)]
-fn exp_parts<I: Isa, T: Ieee>(x: T, rest: T) -> (T, T) {
-    let shifted = mul_add::<I, T>(x + rest, T::of(LOG2_E), T::rounder());
-    let minus_n = T::rounder() - shifted;
-    let r = mul_add::<I, T>(minus_n, T::LN_2[1], mul_add::<I, T>(minus_n, T::LN_2[0], x) + rest);
-    (mul_add::<I, T>(r * r, polynomial::<I, T>(r, T::EXP), r), shifted)
+fn exp_parts<I: Isa, T: Real>(x: T, rest: Option<T>) -> (T, T) {
+    let (rounder, [head, tail]) = (T::constant(T::Format::rounder()), T::Format::LN_2);
+    // With a fused product, the rest is only a rounding error.
+    let whole = rest.filter(|_| !I::FUSES).map_or(x, |rest| x + rest);
+    let shifted = mul_add::<I, T>(whole, T::constant(LOG2_E), rounder);
+    let minus_n = rounder - shifted;
+    let rough = mul_add::<I, T>(minus_n, T::constant(head), x);
+    let r = mul_add::<I, T>(minus_n, T::constant(tail), rest.map_or(rough, |rest| rough + rest));
+    (mul_add::<I, T>(r * r, polynomial::<I, T>(r, T::Format::EXP), r), shifted)
 }
 
 /// exp for arguments within `EXP_RANGE`, and NaN.
 #[inline(always)]
-fn exp_in_range<I: Isa, T: Ieee>(x: T) -> T {
-    let (fraction, shifted) = exp_parts::<I, T>(x, -T::ZERO);
-    (fraction + T::of(1.0)).scaled(shifted)
+fn exp_in_range<I: Isa, T: Real>(x: T) -> T {
+    let (fraction, shifted) = exp_parts::<I, T>(x, None);
+    (fraction + T::constant(1.0)).scaled(shifted)
 }
 
 #[inline(always)]
 pub fn expm1<I: Isa, T: Ieee>(x: T) -> T {
     // Beyond this, either term is lost in the other.
     let (far, one) = (T::of(40.0), T::of(1.0));
-    let (fraction, shifted) =
-        exp_parts::<I, T>(at_most(select(x < -far, -far, x), T::EXP_RANGE[1]), -T::ZERO);
+    let (fraction, shifted) = exp_parts::<I, T>(select(x < -far, -far, x).at_most(T::EXP_RANGE[1]), None);
     let power = one.scaled(shifted);
     let near = mul_add::<I, T>(power, fraction, power - one);
     select(x > far, (fraction + one).scaled(shifted), near).with_sign_of(x)
 }
 
 #[inline(always)]
-pub fn exp<I: Isa, T: Ieee>(x: T) -> T {
+pub fn exp<I: Isa, T: Real>(x: T) -> T {
+    let ([lowest, highest], zero) = (T::Format::EXP_RANGE, T::constant(0.0));
     // Underflowing to zero costs some CPUs a hundred cycles, and masked logits do it all the time.
-    let vanishes = x < T::EXP_RANGE[0];
-    select(vanishes, T::ZERO, exp_in_range::<I, T>(select(vanishes, T::ZERO, at_most(x, T::EXP_RANGE[1]))))
+    let in_range = x.if_below(T::constant(lowest), zero, x.at_most(T::constant(highest)));
+    x.if_below(T::constant(lowest), zero, exp_in_range::<I, T>(in_range))
 }
 
 /// [`Ieee::split`], also for subnormal numbers.
@@ -418,7 +462,7 @@ fn erf_near<I: Isa, T: Ieee>(x: T) -> T {
 
 #[inline(always)]
 pub fn erf<I: Isa, T: Ieee>(x: T) -> T {
-    let (a, one) = (at_most(x.magnitude(), T::ERF_END), T::of(1.0));
+    let (a, one) = (x.magnitude().at_most(T::ERF_END), T::of(1.0));
     let far = one - exp_in_range::<I, T>(polynomial::<I, T>(a - one, T::ERF_FAR));
     select(a < one, erf_near::<I, T>(a), far).with_sign_of(x)
 }

@@ -5,6 +5,7 @@ use crate::dtype::DType;
 use crate::graph::Primitive;
 use crate::kernel::cpu::isa::Level;
 use crate::kernel::cpu::op::{BLOCK, Extent, StepFn};
+use crate::kernel::cpu::partials::MAX_CHAIN;
 use crate::kernel::cpu::pattern::{Pattern, Run};
 use crate::kernel::cpu::reduce::Reducer;
 use crate::kernel::cpu::scratch::LINE;
@@ -64,7 +65,14 @@ impl RoutineBuilder {
             homes.push(operand.home);
             *mask = if operand.is_uniform { 0 } else { usize::MAX };
         }
-        self.drafts.push(Draft { phase: self.phase, op, homes, extent, formula: None });
+        self.drafts.push(Draft {
+            phase: self.phase,
+            op,
+            homes,
+            prefetched: SmallVec::new(),
+            extent,
+            formula: None,
+        });
     }
 
     /// With an `action`, the step has a formula if `to` is dense.
@@ -84,7 +92,13 @@ impl RoutineBuilder {
     /// Says what the last step computes.
     fn describe(&mut self, action: Action, out: Tile, operands: &[Tile]) {
         self.drafts.last_mut().expect("a step").formula =
-            Some(Formula { action, out, operands: operands.into() });
+            Some(Formula { action, out, operands: operands.into(), pattern: None });
+    }
+
+    /// Says that the last step copies a tile, of which one side lies in a stream as `pattern`.
+    fn describe_copy(&mut self, out: Tile, from: Tile, pattern: Pattern) {
+        self.drafts.last_mut().expect("a step").formula =
+            Some(Formula { action: Action::Convert, out, operands: smallvec![from], pattern: Some(pattern) });
     }
 
     /// Emits a step that fills a new register with `len` elements like those of `from`.
@@ -100,12 +114,7 @@ impl RoutineBuilder {
             Action::Round(dtype) => elementwise::round(self.level, dtype),
             _ => elementwise::convert(self.level, operands[0].dtype, out.dtype),
         };
-        self.emit(
-            op,
-            out.home,
-            operands.iter().copied(),
-            Extent::flat(if out.is_uniform { BLOCK } else { out.len }),
-        );
+        self.emit(op, out.home, operands.iter().copied(), Extent::flat(out.stored_len()));
         self.describe(action, out, operands);
         out
     }
@@ -144,7 +153,10 @@ impl RoutineBuilder {
             let distinct = self.load(TileMemory { pattern: distinct, ..from });
             return self.fill(repeat, distinct, len);
         } else {
-            self.fill((movement::gather(self.level, size), Extent::over(pattern)), from.first(), len)
+            let out =
+                self.fill((movement::gather(self.level, size), Extent::over(pattern)), from.first(), len);
+            self.describe_copy(out, Tile { len, ..from.first() }, pattern);
+            out
         };
         if from.dtype == compute_type {
             return raw;
@@ -176,25 +188,21 @@ impl RoutineBuilder {
             self.convert_into(out, value);
             return;
         }
-        self.store_by(
-            (movement::scatter(self.level, to.dtype.size()), Extent::over(to.pattern)),
-            None,
-            to,
-            value,
-        );
+        let value = self.in_full(value, to.dtype);
+        self.emit(movement::scatter(self.level, to.dtype.size()), to.home, [value], Extent::over(to.pattern));
+        if matches!(to.home, OperandLocation::Cursor(_)) {
+            self.describe_copy(Tile { len: to.pattern.count(), ..to.first() }, value, to.pattern);
+        }
+    }
+
+    /// With every element in memory, in `dtype`.
+    fn in_full(&mut self, value: Tile, dtype: DType) -> Tile {
+        if dtype != value.dtype || value.is_uniform { self.copy(value, dtype) } else { value }
     }
 
     /// With a step that moves every element as it is.
-    pub fn store_by(
-        &mut self,
-        step: (StepFn, Extent),
-        action: Option<Action>,
-        to: TileMemory,
-        mut value: Tile,
-    ) {
-        if to.dtype != value.dtype || value.is_uniform {
-            value = self.copy(value, to.dtype);
-        }
+    pub fn store_by(&mut self, step: (StepFn, Extent), action: Option<Action>, to: TileMemory, value: Tile) {
+        let value = self.in_full(value, to.dtype);
         self.emit_into(step, action, to, &[value]);
     }
 
@@ -224,6 +232,21 @@ impl RoutineBuilder {
         let totals = self.cleared(reducer, len);
         self.accumulate(reducer, terms, TileMemory { home: totals.home, dtype, pattern });
         totals
+    }
+
+    /// The total of all `terms`, in each of their places.
+    pub fn spread_total(&mut self, reducer: Reducer, terms: Tile) -> Tile {
+        if terms.len > BLOCK * MAX_CHAIN as usize {
+            let pattern = Pattern::new(&[terms.len as i64], &[0]);
+            let total = self.total(reducer, ReductionInput(terms, None), pattern);
+            return self.load(TileMemory { home: total.home, dtype: terms.dtype, pattern });
+        }
+        let partials = self.register(terms.dtype, BLOCK, false);
+        self.emit(reducer.fold_to_block(), partials.home, [terms], Extent::flat(terms.len));
+        self.describe(Action::Fold(reducer.primitive()), partials, &[terms]);
+        let total = self.register(terms.dtype, terms.len, true);
+        self.emit(reducer.block_total(), total.home, [partials], Extent::flat(BLOCK));
+        total
     }
 
     fn in_register(&mut self, ReductionInput(first, second): ReductionInput) -> Tile {

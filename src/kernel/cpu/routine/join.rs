@@ -3,6 +3,7 @@
 use super::{Draft, Phase, RoutinePart};
 use crate::dtype::ComputeType;
 use crate::kernel::cpu::jit;
+use crate::kernel::cpu::op::BLOCK;
 use crate::kernel::cpu::step::{Action, Formula, OperandLocation, Tile};
 
 /// The pieces that stand for `drafts`, which are sorted by phase.
@@ -26,7 +27,8 @@ pub fn join(
     let (mut joiner, mut waiting): (_, Vec<_>) =
         (Joiner { set, drafts, far, share, pieces: Vec::new() }, (0..drafts.len()).collect());
     while let Some(&first) = waiting.first() {
-        // Each round takes all that are ready among the other steps, or else among those like the first.
+        // Each round takes all that are ready among the other steps, or else among the short loops, or else among
+        // those like the first.
         let ready = |kind: Option<LoopKind>| {
             let (mut taken, mut left) = (Vec::new(), Vec::<usize>::new());
             for &number in &waiting {
@@ -38,8 +40,9 @@ pub fn join(
             }
             (!taken.is_empty()).then_some((taken, left))
         };
-        let (taken, left) =
-            ready(None).or_else(|| ready(kind_of(set, &drafts[first]))).expect("the first is ready");
+        let short = [ComputeType::F32, ComputeType::F64].map(|compute_type| Some((BLOCK, compute_type)));
+        let mut kinds = [None].into_iter().chain(short).chain([kind_of(set, &drafts[first])]);
+        let (taken, left) = kinds.find_map(ready).expect("the first is ready");
         joiner.add(&taken);
         waiting = left;
     }
@@ -51,7 +54,7 @@ type LoopKind = (usize, ComputeType);
 
 fn kind_of(set: jit::JitIsa, draft: &Draft) -> Option<LoopKind> {
     let formula = draft.formula.as_ref().filter(|formula| jit::can_translate(set, formula))?;
-    Some((formula.out.len, formula.out.dtype.compute_type()))
+    Some((formula.loop_len(), formula.out.dtype.compute_type()))
 }
 
 /// The elements at `home`, if `formula` brings them into the cache.
@@ -84,12 +87,17 @@ impl Joiner<'_> {
         };
         let own = |home: OperandLocation| formulas.iter().find_map(|formula| fetchable(formula, home));
         let any = |home: OperandLocation| {
-            self.drafts.iter().find_map(|draft| fetchable(draft.formula.as_ref()?, home))
+            let dense = self
+                .drafts
+                .iter()
+                .flat_map(|draft| &draft.formula)
+                .filter(|formula| formula.pattern.is_none());
+            own(home).or_else(|| dense.filter_map(|formula| fetchable(formula, home)).next())
         };
         let far = self.far.iter().copied().filter(|_| phase == Phase::EachTile);
         let fetched: Vec<_> = match self.share {
             Some(share) => {
-                far.filter_map(any).filter(|tile| tile.len == formulas[0].out.len).take(share).collect()
+                far.filter_map(any).filter(|tile| tile.len == formulas[0].loop_len()).take(share).collect()
             }
             None => far.filter_map(own).collect(),
         };

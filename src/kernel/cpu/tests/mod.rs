@@ -1,5 +1,6 @@
 mod accuracy;
 mod case;
+mod loops;
 mod plain;
 mod products;
 mod random;

@@ -27,7 +27,7 @@ fn axes(rng: &mut Rng, rank: usize) -> Axes {
     (0..rank).filter(|_| rng.bool()).collect()
 }
 
-fn element(rng: &mut Rng, compute_type: ComputeType) -> ComputeValue {
+pub fn element(rng: &mut Rng, compute_type: ComputeType) -> ComputeValue {
     match rng.u16(..4000) {
         _ if compute_type == ComputeType::I64 => {
             ComputeValue::Integer(rng.i64(..) >> rng.choice([0, 40, 61, 61]).unwrap())
@@ -149,7 +149,7 @@ fn check(seed: u64, most: i64, grain: impl Fn(&mut Rng) -> Grain) -> bool {
 }
 
 /// Steps stand in for machine code that cannot be made, so equal results alone would not show its loss.
-fn compare_machine_code(case: &Case, grain: Grain) {
+pub fn compare_machine_code(case: &Case, grain: Grain) {
     for level in Level::available() {
         let made = compare(0, case.clone(), level, grain);
         assert_eq!(made, level.jit_set().is_some(), "machine code with {level:?} for {:?}", case.kernel);
@@ -157,7 +157,7 @@ fn compare_machine_code(case: &Case, grain: Grain) {
 }
 
 /// Whether it ran as machine code.
-fn compare(seed: u64, mut case: Case, level: Level, grain: Grain) -> bool {
+pub fn compare(seed: u64, mut case: Case, level: Level, grain: Grain) -> bool {
     let rng = &mut Rng::with_seed(seed);
     let (expected, magnitudes) = plain::evaluate(&case, level);
     let mut again = case.clone();
