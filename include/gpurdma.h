@@ -3589,6 +3589,11 @@ typedef struct gpurdma_optimizer_options {
    * and save, which block.
    */
   struct gpurdma_group *group;
+  /**
+   * If it is not 0, bf16 weights get moments in bf16 and no master copy, as in PyTorch. That takes a third of
+   * the memory, but rounds small updates away. By default all state is in f32 or f64.
+   */
+  uint64_t bf16_state;
 } gpurdma_optimizer_options;
 
 /**
@@ -5175,7 +5180,8 @@ gpurdma_status gpurdma_tensor_set_name(struct gpurdma_scope *scope,
  * Enqueues the kernels that compute `tensors`, fused with pending gradients and deferred assignments.
  *
  * Reading a tensor does this automatically. Call it to compute several results together, or to compute a
- * long-lived result only once. Blocks only while kernels compile.
+ * long-lived result only once. Blocks only while kernels compile, and on the CPU to run kernels that take
+ * about a millisecond or less.
  *
  * If it fails, the calling thread's deferred assignments are dropped, and the message says how many. Other
  * threads' assignments either still run, or those threads get their own error.
@@ -7672,7 +7678,7 @@ gpurdma_status gpurdma_optimizer_destroy(struct gpurdma_optimizer *optimizer);
  * Adds a tensor to train under `name`, and allocates its state. The optimiser keeps the tensor alive.
  *
  * The tensor's learning rate is the step's rate times `rate_factor`. Weights in f16 or bf16 are updated
- * through an f32 master copy. A tensor that does not require a gradient, such as a running mean or a
+ * through an f32 master copy by default. A tensor that does not require a gradient, such as a running mean or a
  * frozen weight, is saved and loaded. It gets its state and is updated once it has a gradient. Never blocks.
  *
  * Errors: INVALID_ARGUMENT if the name or any element of the tensor has already been added, or if the name

@@ -120,6 +120,29 @@ def master_weights_keep_small_updates():
         assert to_torch(weight).tolist() == [1 - 2**-6, 0.5 - 2**-7]
 
 
+def bf16_state_is_rounded_once_a_step():
+    torch.manual_seed(5)
+    expected, gradients = random(torch.bfloat16, 300).detach(), random(torch.bfloat16, 4, 300).detach()
+    weight = from_torch(expected.clone().requires_grad_(), LASTING)
+    options = binding.struct("gpurdma_optimizer_options", bf16_state=1)
+    optimizer = create("optimizer_create_adamw", CONTEXT, 0.8, 0.9, 1e-3, options)
+    call("optimizer_add", optimizer, b"w", weight, 0.0, 1.0)
+    mean = square = torch.zeros(300)
+    for step, gradient in enumerate(gradients, 1):
+        run("optimizer_backward", optimizer, op("mul", weight, from_torch(gradient)))
+        run("optimizer_step", optimizer, 0.25)
+        reset()
+        mean = 0.8 * mean.double() + 0.2 * gradient.double()
+        square = 0.9 * square.double() + 0.1 * gradient.double() ** 2
+        change = 0.25 * mean / (1 - 0.8**step) / ((square / (1 - 0.9**step)).sqrt() + 1e-3)
+        expected, mean, square = (value.bfloat16() for value in (expected - change, mean, square))
+    # Arithmetic in f32 can fall on the other side of a tie.
+    assert (to_torch(weight) == expected).float().mean() > 0.9
+    assert (to_torch(weight) - expected).abs().max() <= 2**-5
+    sizes = [Run(dtype, bf16_state=1).info().state_bytes for dtype in (torch.bfloat16, torch.float16)]
+    assert sizes == [size * sum(math.prod(shape) for shape, *_ in WEIGHTS) for size in (4, 12)]
+
+
 def overflow_skips_a_step():
     own = Run(torch.float16, loss_scale=4)
     own.step(0)
@@ -257,6 +280,7 @@ SECTIONS = [
     partial(follows_pytorch, torch.float64, 1e-10),
     partial(follows_pytorch, torch.float32, 2e-5),
     master_weights_keep_small_updates,
+    bf16_state_is_rounded_once_a_step,
     overflow_skips_a_step,
     resuming_repeats_the_bits,
     each_weight_counts_its_own_updates,

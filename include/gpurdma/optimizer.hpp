@@ -21,6 +21,11 @@ struct OptimizerOptions : gpurdma_optimizer_options {
     group = ranks.get();
     return *this;
   }
+  /// Gives bf16 weights moments in bf16 and no master copy.
+  OptimizerOptions &keep_state_in_bf16() {
+    bf16_state = 1;
+    return *this;
+  }
   OptimizerOptions &scale_loss(double first_scale = 65536, uint64_t interval = 2000) {
     loss_scale = first_scale;
     growth_interval = interval;

@@ -35,6 +35,9 @@ pub struct gpurdma_optimizer_options {
     /// them. The ranks must add the same tensors and have the same gradients. All ranks must then call step
     /// and save, which block.
     pub group: *mut gpurdma_group,
+    /// If it is not 0, bf16 weights get moments in bf16 and no master copy, as in PyTorch. That takes a third of
+    /// the memory, but rounds small updates away. By default all state is in f32 or f64.
+    pub bf16_state: u64,
 }
 // SAFETY: plain numbers and a handle.
 unsafe impl Growable for gpurdma_optimizer_options {}
@@ -67,14 +70,21 @@ unsafe fn with_rule(
     options: *const gpurdma_optimizer_options,
 ) -> Result<Optimizer> {
     // SAFETY: `options` is null or valid.
-    let gpurdma_optimizer_options { max_gradient_norm, loss_scale, growth_interval, group, .. } =
-        unsafe { args::options(options) }?;
+    let gpurdma_optimizer_options {
+        max_gradient_norm, loss_scale, growth_interval, group, bf16_state, ..
+    } = unsafe { args::options(options) }?;
     let scaling = (loss_scale != 0.0)
         .then_some((loss_scale, if growth_interval == 0 { 2000 } else { growth_interval }));
     let group = handle::get_optional(group)?.map(|group| std::sync::Arc::clone(&group));
     Optimizer::new(
         &*handle::get(context)?,
-        Settings { rule, max_norm: (max_gradient_norm != 0.0).then_some(max_gradient_norm), scaling, group },
+        Settings {
+            rule,
+            max_norm: (max_gradient_norm != 0.0).then_some(max_gradient_norm),
+            scaling,
+            group,
+            has_bf16_state: bf16_state != 0,
+        },
     )
 }
 
@@ -126,7 +136,7 @@ pub extern "C" fn gpurdma_optimizer_destroy(optimizer: *mut gpurdma_optimizer) -
 /// Adds a tensor to train under `name`, and allocates its state. The optimiser keeps the tensor alive.
 ///
 /// The tensor's learning rate is the step's rate times `rate_factor`. Weights in f16 or bf16 are updated
-/// through an f32 master copy. A tensor that does not require a gradient, such as a running mean or a
+/// through an f32 master copy by default. A tensor that does not require a gradient, such as a running mean or a
 /// frozen weight, is saved and loaded. It gets its state and is updated once it has a gradient. Never blocks.
 ///
 /// Errors: INVALID_ARGUMENT if the name or any element of the tensor has already been added, or if the name

@@ -38,6 +38,8 @@ pub struct Settings {
     pub scaling: Option<(f64, u64)>,
     /// The ranks among which the state is divided.
     pub group: Option<Arc<Group>>,
+    /// For weights in bf16. In f16, the squares of most gradients would be 0.
+    pub has_bf16_state: bool,
 }
 
 /// One tensor of the caller's.
@@ -55,7 +57,7 @@ struct Weight {
     shard: Option<Shard>,
     /// In the order of [`UpdateRule::moments`].
     moments: Vec<Arc<Tensor>>,
-    /// The weights in f32, if they have a half type.
+    /// The weights in f32, if they have a half type and the moments do not.
     master: Option<Arc<Tensor>>,
     /// How many updates it has had, if any and if the rule asks. Weights that have had equally many share one.
     count: Option<Arc<Tensor>>,
@@ -187,12 +189,14 @@ impl Optimizer {
         let shard = self.settings.group.as_ref().map(|group| Shard::of(group, context, weights));
         let (shard, dtype) = (shard.transpose()?.flatten(), weights.dtype());
         let shape = *shard.as_ref().map_or(weights, |shard| &shard.weights).shape();
+        let state_dtype =
+            if dtype == DType::BF16 && self.settings.has_bf16_state { dtype } else { dtype.accumulator() };
         let zeros = || {
-            filled(context, dtype.accumulator(), shape, 0.0)
+            filled(context, state_dtype, shape, 0.0)
                 .map_err(|cause| cause.context(format_args!("the state for \"{name}\"")))
         };
         let moments = self.settings.rule.moments().iter().map(|_| zeros()).collect::<Result<_>>()?;
-        let master = dtype.is_half().then(zeros).transpose()?;
+        let master = (state_dtype != dtype).then(zeros).transpose()?;
         (slot.shard, slot.moments, slot.master, slot.has_state) = (shard, moments, master, true);
         Ok(())
     }

@@ -92,7 +92,7 @@ impl<'a, 'b> UpdateRecorder<'a, 'b> {
         let weights = master.iter().fold(given.value.widened(), |widened, Binding { value, .. }| {
             value.cast(given.value.dtype()).with(Equal, &given.value).select(value, &widened)
         });
-        let mut moments: Vec<_> = earlier.iter().map(|moment| moment.value.clone()).collect();
+        let mut moments: Vec<_> = earlier.iter().map(|moment| moment.value.widened()).collect();
         let weights = shared.factors.update(&weights, &gradient, &mut moments);
         earlier.iter().zip(&moments).for_each(|(to, moment)| self.assign(to, moment));
         master.iter().chain([&given]).for_each(|to| self.assign(to, &weights));

@@ -196,7 +196,7 @@ class Blocks {
   }
 
   /// One update of the 148 tensors of GPT-2.
-  void time_adamw(const char *name, bool is_composed) {
+  void time_adamw(const char *name, bool is_composed, const OptimizerOptions &options = {}) {
     if (!start(name)) return;
     const int64_t width = large_ ? 768 : 128;
     std::vector<Dims> shapes = {{large_ ? VOCABULARY : 5000, width}, {1024, width}, {width}, {width}};
@@ -206,7 +206,7 @@ class Blocks {
         shapes.insert(shapes.end(), {{in * width, out * width}, {out * width}});
     }
     std::vector<Trained> all;
-    Optimizer optimizer = Optimizer::adamw(context_);
+    Optimizer optimizer = Optimizer::adamw(context_, options);
     int64_t elements = 0;
     for (const Dims &shape : shapes) {
       auto moment = [&] {
@@ -236,8 +236,8 @@ class Blocks {
       step();
       for (size_t i = 0; i < all.size(); i++) check(name, all[i].weights, expected[i]);
     }
-    // For bf16 the optimiser keeps both moments and a copy of the weights in f32.
-    finish(name, (is_composed || dtype_ == GPURDMA_F32 ? 7 : 15) * elements, step);
+    // By default, bf16 weights have both moments and a master copy in f32.
+    finish(name, (is_composed || options.bf16_state || dtype_ == GPURDMA_F32 ? 7 : 15) * elements, step);
   }
 
  private:
@@ -296,6 +296,8 @@ void run() {
     blocks.time_rows();
     blocks.time_tokens();
     blocks.time_adamw("adamw", false);
+    if (chosen_dtype(dtype_name, context) == GPURDMA_BF16)
+      blocks.time_adamw("adamw.bf16_state", false, OptimizerOptions().keep_state_in_bf16());
     blocks.time_adamw("adamw.composed", true);
     blocks.time_parts();
   });
