@@ -149,6 +149,14 @@ impl Stream {
         }
     }
 
+    /// On the CPU, the calling thread runs brief kernels that are enqueued from now on when it drops this.
+    pub fn offer_to_work(&self) -> Option<impl Drop> {
+        match &self.backend {
+            Backend::Cpu(queue) => Some(queue.offer_to_work()),
+            Backend::Cuda { .. } => None,
+        }
+    }
+
     /// Lets `launch` enqueue work that touches `uses`, after what other streams do to them.
     ///
     /// The work may use their addresses without holding the storages: memory is neither reused

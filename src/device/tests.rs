@@ -152,3 +152,62 @@ fn a_shortage_is_not_blamed_on_a_stream_that_failed_earlier() {
 fn more_than_the_machine_has_is_an_error() {
     assert_eq!(Storage::idle(Device::cpu(), 1 << 46).err().unwrap().status(), Status::OutOfMemory);
 }
+
+#[test]
+fn brief_kernels_run_in_order_on_the_thread_that_offers() {
+    let (queue, (sender, runs)) = (Arc::new(cpu::JobQueue::default()), channel());
+    let push = |number: u32, cost: i64| {
+        let sender = sender.clone();
+        queue
+            .push_kernel(cost, move || Ok(sender.send((number, std::thread::current().id())).unwrap()))
+            .unwrap();
+    };
+    let finish = || queue.wait(queue.last_ticket(), &Deadline::after(PATIENCE)).unwrap();
+    let ran =
+        || Vec::from_iter(runs.try_iter().map(|(number, on)| (number, on == std::thread::current().id())));
+    let (brief, long) = (1 << 24, 1 << 40);
+
+    let offer = queue.offer_to_work();
+    [(0, 1), (1, brief), (2, 1)].into_iter().for_each(|(number, cost)| push(number, cost));
+    assert_eq!(ran(), [(0, true)]);
+    drop(offer);
+    assert_eq!(ran(), [(1, true), (2, true)]);
+
+    let offer = queue.offer_to_work();
+    push(3, brief);
+    finish();
+    assert_eq!(ran(), [(3, true)], "a wait does not need the offer to end");
+    push(4, brief);
+    push(5, long);
+    drop(offer);
+    finish();
+    push(6, brief);
+    finish();
+    assert_eq!(ran(), [(4, false), (5, false), (6, false)]);
+}
+
+#[test]
+fn kernels_from_many_threads_never_overlap_or_get_left_behind() {
+    let (queue, is_running) = (Arc::new(cpu::JobQueue::default()), Arc::new(AtomicBool::new(false)));
+    let push_many = |seed| {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        for _ in 0..2000 {
+            let offer = rng.bool().then(|| queue.offer_to_work());
+            for _ in 0..rng.u8(1..4) {
+                let is_running = Arc::clone(&is_running);
+                let job = move || {
+                    assert!(!is_running.swap(true, Ordering::SeqCst));
+                    std::thread::yield_now();
+                    is_running.store(false, Ordering::SeqCst);
+                    Ok(())
+                };
+                queue.push_kernel(1 << rng.u8(20..29), job).unwrap();
+            }
+            drop(offer);
+            let ticket = queue.last_ticket();
+            assert!(Deadline::after(PATIENCE).poll(|| Ok(queue.is_past(ticket))).unwrap());
+        }
+    };
+    std::thread::scope(|scope| (0..3).for_each(|seed| _ = scope.spawn(move || push_many(seed))));
+    queue.check_health().unwrap();
+}

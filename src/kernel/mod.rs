@@ -19,9 +19,6 @@ use crate::error::Result;
 use crate::fuse::Work;
 use crate::graph::small_list::CollectSmall;
 
-/// Below this many operations, handing a job to the stream's thread takes longer than doing it.
-const SHORT_JOB: i64 = 1 << 19;
-
 /// Work that is ready to be launched on one device, any number of times.
 #[derive(Clone)]
 pub enum Compiled {
@@ -69,13 +66,13 @@ impl Compiled {
         fault::check(FaultSite::Launch)?;
         match (self, queue) {
             (Self::Cpu(work), Queue::Cpu(queue)) => {
-                let (is_short, work) = (work.cost < SHORT_JOB, Arc::clone(work));
+                let (cost, work) = (work.cost, Arc::clone(work));
                 let buffers = SmallVec::<[usize; 8]>::from_slice(arguments.buffers);
                 let scalars = SmallVec::<[u64; 4]>::from_slice(arguments.scalars);
                 // SAFETY: the addresses cover all that the job touches until it ends.
                 let job = move || unsafe { work.run(&buffers, &scalars) };
                 device.counters.launches.add(1);
-                if is_short { queue.run_or_push(job) } else { queue.push_kernel(job) }
+                queue.push_kernel(cost, job)
             }
             (Self::Cuda(launcher), Queue::Cuda(stream)) => {
                 device.counters.launches.add(launcher.launches());

@@ -172,9 +172,11 @@ impl CompiledAssignments {
             .bind(launch, &segments, &self.addresses, &self.scalars, |root| self.destinations[root]);
         let spans = self.fixed().chain(given.iter().map(|span| (span, Access::Read)));
         let uses = spans.map(|(span, access)| (&span.storage, access)).chain(segments.uses());
+        let offer = stream.offer_to_work();
         // SAFETY: the plan was made for this device, these tensors and arguments of these forms.
         unsafe { self.executable.sequence.launch(stream, uses, launch, &mut 0) }?;
         drop(evaluator);
+        drop(offer);
         let written = self.fixed().filter(|&(_, access)| access == Access::Write);
         context.await_shared(written.map(|(span, _)| &span.storage))
     }

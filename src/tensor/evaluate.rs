@@ -43,6 +43,7 @@ impl Context {
             return Ok(Segments::default());
         }
         let _range = profile::range(c"gpurdma eval");
+        let offer = self.stream().offer_to_work();
         let mut run = Evaluation::new(self, &assignments);
         run.brief = brief;
         let outcome =
@@ -51,6 +52,7 @@ impl Context {
             assignments.iter().for_each(|assignment| Watch::settle(&assignment.place));
         }
         drop(evaluator);
+        drop(offer);
         outcome.map(|()| run.segments)
     }
 

@@ -218,11 +218,13 @@ impl Tensor {
 
     /// How its elements lie, or will once it has memory.
     pub fn layout(&self) -> Layout {
-        self.window
-            .as_deref()
-            .copied()
-            .or_else(|| Some(self.base.place()?.layout))
-            .unwrap_or(Layout::dense(self.shape))
+        if let Some(window) = &self.window {
+            return **window;
+        }
+        match &*self.base.0.lock() {
+            Contents::Value(_) => Layout::dense(self.shape),
+            Contents::Memory(place, ..) => place.layout,
+        }
     }
 
     pub fn name(&self) -> Option<Box<str>> {

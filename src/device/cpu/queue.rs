@@ -1,4 +1,6 @@
 //! A CPU stream's jobs, run in order by a thread that exists only while there is work.
+//!
+//! Waking that thread, and being woken by it, takes tens of microseconds. So callers run brief work themselves.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -81,12 +83,28 @@ struct JobQueueState {
     jobs: VecDeque<StreamJob>,
     has_worker: bool,
     running: bool,
+    /// The live [`WorkOffer`]s.
+    offers: usize,
+    /// Unless it is 0, nothing runs, and all jobs are kernels of this total cost that wait for an offer's end.
+    withheld: i64,
+}
+
+/// While it lives, brief kernels on an idle stream do not wake the worker. Dropping it runs them.
+pub struct WorkOffer<'a>(&'a JobQueue);
+
+impl Drop for WorkOffer<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.offers -= 1;
+        self.0.run_withheld(&mut state);
+    }
 }
 
 #[derive(Default)]
 pub struct JobQueue {
     state: Mutex<JobQueueState>,
-    changed: Condvar,
+    job_ready: Condvar,
+    job_done: Condvar,
     submitted: AtomicU64,
     completed: AtomicU64,
     /// Whether the running job is one that can wait for others.
@@ -101,6 +119,9 @@ impl JobQueue {
     const WORKER_LINGER: Duration = Duration::from_millis(100);
     /// A sleep and a wake-up cost more than this much spinning.
     const SPIN: Duration = Duration::from_micros(10);
+    /// The costs below which a kernel runs at once, and kernels wait for an offer: microseconds, and a millisecond.
+    const SHORT: i64 = 1 << 22;
+    const BRIEF: i64 = 1 << 28;
 
     pub fn for_stream() -> Arc<Self> {
         let queue = Arc::default();
@@ -108,9 +129,34 @@ impl JobQueue {
         queue
     }
 
-    /// [`JobQueue::push`] for a job that waits for nothing.
-    pub fn push_kernel(self: &Arc<Self>, job: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-        self.hand_over(self.state.lock(), StreamJob::Kernel(Box::new(job)))
+    /// For a caller who is about to push kernels while it holds a lock, and can run them afterwards.
+    pub fn offer_to_work(&self) -> WorkOffer<'_> {
+        self.state.lock().offers += 1;
+        WorkOffer(self)
+    }
+
+    /// [`JobQueue::push`] for a job that waits for nothing, and takes about `cost` simple operations.
+    pub fn push_kernel(
+        self: &Arc<Self>,
+        cost: i64,
+        job: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let mut state = self.state.lock();
+        let is_idle = !state.running && state.jobs.is_empty();
+        if is_idle && cost < Self::SHORT {
+            self.submitted.fetch_add(1, Ordering::AcqRel);
+            self.run(&mut state, job);
+            self.pass_on(&state);
+            return self.check_health();
+        }
+        let (job, total) = (StreamJob::Kernel(Box::new(job)), state.withheld.saturating_add(cost));
+        if state.offers == 0 || !is_idle && state.withheld == 0 || total >= Self::BRIEF {
+            return self.hand_over(state, job);
+        }
+        state.jobs.push_back(job);
+        state.withheld = total;
+        self.submitted.fetch_add(1, Ordering::AcqRel);
+        Ok(())
     }
 
     /// Enqueues `job` for the worker thread.
@@ -127,6 +173,7 @@ impl JobQueue {
         }
         self.submitted.fetch_add(1, Ordering::AcqRel);
         self.run(&mut state, || job.run());
+        self.pass_on(&state);
         Ok(())
     }
 
@@ -137,22 +184,30 @@ impl JobQueue {
             state.has_worker = true;
         }
         state.jobs.push_back(job);
+        state.withheld = 0;
         self.submitted.fetch_add(1, Ordering::AcqRel);
         drop(state);
-        self.changed.notify_all();
+        self.job_ready.notify_one();
         Ok(())
     }
 
-    /// For a job that is shorter than a hand-over: runs it here if the stream is idle.
-    pub fn run_or_push(self: &Arc<Self>, job: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-        let mut state = self.state.lock();
-        if state.running || !state.jobs.is_empty() {
-            drop(state);
-            return self.push_kernel(job);
+    fn run_withheld(&self, state: &mut MutexGuard<JobQueueState>) {
+        if std::mem::take(&mut state.withheld) > 0 {
+            for _ in 0..state.jobs.len() {
+                let Some(StreamJob::Kernel(job)) = state.jobs.pop_front() else {
+                    unreachable!("only kernels are withheld")
+                };
+                self.run(state, job);
+            }
+            self.pass_on(state);
         }
-        self.submitted.fetch_add(1, Ordering::AcqRel);
-        self.run(&mut state, job);
-        self.check_health()
+    }
+
+    /// After a caller's own run, during which the worker could not start what others pushed.
+    fn pass_on(&self, state: &JobQueueState) {
+        if !state.jobs.is_empty() {
+            self.job_ready.notify_one();
+        }
     }
 
     fn run(&self, state: &mut MutexGuard<JobQueueState>, job: impl FnOnce() -> Result<()>) {
@@ -163,13 +218,14 @@ impl JobQueue {
         }
         state.running = false;
         self.completed.fetch_add(1, Ordering::AcqRel);
-        self.changed.notify_all();
+        self.job_done.notify_all();
     }
 
     fn work(&self) {
         let mut state = self.state.lock();
         loop {
             if !state.running
+                && state.withheld == 0
                 && let Some(job) = state.jobs.pop_front()
             {
                 let may_block = matches!(job, StreamJob::Call(_) | StreamJob::Plain(PlainJob::Wait(_)));
@@ -179,7 +235,7 @@ impl JobQueue {
                     StreamJob::Plain(plain) => plain.run(),
                 });
                 self.may_be_blocked.store(false, Ordering::Relaxed);
-            } else if self.changed.wait_for(&mut state, Self::WORKER_LINGER).timed_out()
+            } else if self.job_ready.wait_for(&mut state, Self::WORKER_LINGER).timed_out()
                 && state.jobs.is_empty()
             {
                 state.has_worker = false;
@@ -210,13 +266,14 @@ impl JobQueue {
 
     pub fn wait(&self, ticket: u64, deadline: &Deadline) -> Result<()> {
         if !self.is_past(ticket) {
+            self.run_withheld(&mut self.state.lock());
             let start = Instant::now();
             while !self.is_past(ticket) && start.elapsed() < Self::SPIN {
                 std::hint::spin_loop();
             }
             let mut state = self.state.lock();
             if self
-                .changed
+                .job_done
                 .wait_while_until(&mut state, |_| !self.is_past(ticket), deadline.instant())
                 .timed_out()
             {

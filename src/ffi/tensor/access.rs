@@ -8,7 +8,7 @@ use crate::device::Access;
 use crate::ffi::args::{self, Growable};
 use crate::ffi::context::{gpurdma_device_kind, kind_code};
 use crate::ffi::dtype::{self, gpurdma_dtype};
-use crate::ffi::guard::{create, guard};
+use crate::ffi::guard::{create, quick_guard};
 use crate::ffi::handle;
 use crate::ffi::status::gpurdma_status;
 
@@ -58,7 +58,7 @@ pub extern "C" fn gpurdma_tensor_retain(
 /// Errors: INVALID_HANDLE.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_tensor_destroy(tensor: *mut gpurdma_tensor) -> gpurdma_status {
-    guard(|| handle::destroy(tensor))
+    quick_guard(|| handle::destroy(tensor))
 }
 
 /// Describes the tensor without evaluating it. Never blocks.
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn gpurdma_tensor_query(
     tensor: *mut gpurdma_tensor,
     info: *mut gpurdma_tensor_info,
 ) -> gpurdma_status {
-    guard(|| {
+    quick_guard(|| {
         let tensor = handle::get(tensor)?;
         let (layout, device) = (tensor.layout(), tensor.device());
         let answer = gpurdma_tensor_info {
@@ -109,7 +109,8 @@ pub unsafe extern "C" fn gpurdma_tensor_set_name(
 /// Enqueues the kernels that compute `tensors`, fused with pending gradients and deferred assignments.
 ///
 /// Reading a tensor does this automatically. Call it to compute several results together, or to compute a
-/// long-lived result only once. Blocks only while kernels compile.
+/// long-lived result only once. Blocks only while kernels compile, and on the CPU to run kernels that take
+/// about a millisecond or less.
 ///
 /// If it fails, the calling thread's deferred assignments are dropped, and the message says how many. Other
 /// threads' assignments either still run, or those threads get their own error.

@@ -4,7 +4,7 @@ use std::ffi::c_char;
 use std::sync::Arc;
 
 use super::gpurdma_tensor;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, catch_panic, error};
 use crate::ffi::args;
 use crate::ffi::context::gpurdma_context;
 use crate::ffi::guard::{create, export_name, guard, protect, report};
@@ -88,11 +88,12 @@ pub(super) fn within<F, T>(
     body: impl FnOnce(&Scope) -> Result<T>,
 ) -> std::result::Result<T, gpurdma_status> {
     let named = |failure: Error| failure.context(export_name::<F>());
-    let outcome = protect(|| handle::get(scope)).map_err(named).and_then(|scope| {
-        scope.check()?;
-        protect(|| body(&scope)).map_err(|failure| scope.remember(named(failure)))
+    let outcome = protect(|| {
+        let scope = handle::get(scope)?;
+        let run = |()| catch_panic(|| body(&scope)).map_err(|failure| scope.remember(named(failure)));
+        Ok(scope.check().and_then(run))
     });
-    outcome.map_err(|failure| report(&failure))
+    outcome.map_err(named).flatten().map_err(|failure| report(&failure))
 }
 
 /// The body of a `gpurdma_op_*`.

@@ -18,12 +18,16 @@ enum Prepared {
 
 pub struct Job {
     prepared: Prepared,
-    /// About how many simple operations it takes.
+    /// About how many simple operations it takes, with those that fit into its wait for memory.
     pub cost: i64,
 }
 
 fn cost(work: &Work) -> i64 {
-    let of_kernel = |kernel: &Kernel| kernel.shape.count().saturating_mul(kernel.values.len() as i64);
+    const PER_BYTE: i64 = 8;
+    let of_kernel = |kernel: &Kernel| {
+        let bytes: i64 = kernel.operands().map(|operand| operand.bytes(&kernel.shape) as i64).sum();
+        kernel.shape.count().saturating_mul(kernel.values.len() as i64).saturating_add(PER_BYTE * bytes)
+    };
     match work {
         Work::Kernel(kernel) => of_kernel(kernel),
         Work::Batch(kernels) => kernels.iter().map(of_kernel).fold(0, i64::saturating_add),
@@ -62,7 +66,9 @@ impl Job {
         // SAFETY: each of these asks for that promise and no other.
         unsafe {
             match &self.prepared {
-                Prepared::Kernels(programs) if programs.len() == 1 || self.cost < Grain::TUNED.task_work => {
+                Prepared::Kernels(programs)
+                    if programs.len() == 1 || self.cost < 8 * Grain::TUNED.task_work =>
+                {
                     programs.iter().try_for_each(|program| program.run(buffers, scalars))
                 }
                 Prepared::Kernels(programs) => {
