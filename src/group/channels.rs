@@ -243,8 +243,9 @@ impl Channels {
         place: [u64; 2],
         buffer: &Buffer,
         direction: Direction,
+        is_duplex: bool,
     ) -> Option<RemoteAccess> {
-        self.one_sided.as_mut()?.start((peer, self.mailboxes.has(peer)), place, buffer, direction)
+        self.one_sided.as_mut()?.start((peer, self.mailboxes.has(peer)), place, buffer, direction, is_duplex)
     }
 
     /// Drops the connections.

@@ -329,7 +329,7 @@ pub fn connect(
     if let Some(messenger) = messenger {
         channels.network = Some(Box::new(MpiTransport::new(messenger, control)));
     } else if let Some(connections) = connections.filter(|_| size > 1) {
-        channels.one_sided = Some(OneSided::new(&connections, device));
+        channels.one_sided = Some(OneSided::new(&connections, device, network));
         channels.network = network.map(|_| Box::new(EndpointTransport::new(&connections)) as _);
     } else if let Err(reason) = reach {
         log::warn!("messages and collectives on host memory pass through one rank, which is slow: {reason}");

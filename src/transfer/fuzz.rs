@@ -98,6 +98,7 @@ impl<'a> Fuzzed<'a> {
     fn post(&mut self, direction: Direction) {
         let Ok(id) = self.peer.record.reserve_transfer(Some(b"done")) else { return };
         let job = TransferJob {
+            is_duplex: false,
             id,
             direction,
             memory: Arc::clone(&self.memory),

@@ -52,6 +52,8 @@ pub struct TransferRequest<'a> {
     pub notification: Option<&'a [u8]>,
     /// Stream work that has to end first.
     pub after: Vec<Fence>,
+    /// The peer is likely to transfer as much in the other direction meanwhile.
+    pub is_duplex: bool,
 }
 
 /// A card registers it when a transfer first needs that. Dropping it lets its transfers go on.
@@ -125,8 +127,15 @@ impl Memory {
     /// Starts a transfer, after the stream work that the library knows to conflict with it.
     /// It waits for nothing, not even for the engine's lock.
     pub fn post(&self, remote: &Remote, request: TransferRequest) -> Result<Transfer> {
-        let TransferRequest { direction, pieces, local_offset, remote_offset, notification, mut after } =
-            request;
+        let TransferRequest {
+            direction,
+            pieces,
+            local_offset,
+            remote_offset,
+            notification,
+            mut after,
+            is_duplex,
+        } = request;
         let (span, extent, bytes) = (self.span(), pieces.extents().0, pieces.bytes());
         let (end, len) = (extent.end.saturating_add(local_offset), span.len());
         ensure!(
@@ -158,6 +167,7 @@ impl Memory {
             remote_offset,
             notification: notification.map(Vec::from),
             after,
+            is_duplex,
             _hold,
             signal: Arc::clone(&signal),
         };

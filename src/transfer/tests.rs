@@ -41,7 +41,15 @@ impl Pair {
     fn write_byte(&self, local: usize, remote: usize, notification: Option<&[u8]>) -> Result<Transfer> {
         let (direction, pieces) = (Direction::Write, Pieces::contiguous(1));
         let (local_offset, remote_offset, after) = (local, remote, Vec::new());
-        let request = TransferRequest { direction, pieces, local_offset, remote_offset, notification, after };
+        let request = TransferRequest {
+            direction,
+            pieces,
+            local_offset,
+            remote_offset,
+            notification,
+            after,
+            is_duplex: false,
+        };
         self.source.post(&self.remote, request)
     }
 

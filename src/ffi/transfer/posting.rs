@@ -62,6 +62,7 @@ unsafe fn post(
             .map_or_else(|| Pieces::contiguous(memory.span().len()), |list| Pieces::List(Arc::clone(&list))),
         local_offset: options.local_offset,
         remote_offset: options.remote_offset,
+        is_duplex: false,
         notification: (!options.notification.is_null()).then_some(bytes),
         after: handle::get_optional(options.after)?
             .iter()

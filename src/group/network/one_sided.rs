@@ -15,7 +15,9 @@ use crate::device::{self, Access, Device, Span, Storage};
 use crate::error::Result;
 use crate::group::buffer::Buffer;
 use crate::sync::wait::Deadline;
-use crate::transfer::{Direction, Memory, Pieces, Publication, Remote, Rights, Transfer, TransferRequest};
+use crate::transfer::{
+    Direction, Memory, Pieces, Publication, Remote, Rights, Transfer, TransferRequest, Transport,
+};
 
 /// Between ranks of one host, less is quicker in frames.
 const LOCAL_FROM: usize = 256 << 10;
@@ -135,14 +137,16 @@ pub struct OneSided {
     connections: Arc<Connections>,
     device: &'static Device,
     last_key: u64,
+    /// What reaches other hosts.
+    network: Option<Transport>,
     pub registrations: u64,
 }
 
 impl OneSided {
-    pub fn new(connections: &Arc<Connections>, device: &'static Device) -> Self {
+    pub fn new(connections: &Arc<Connections>, device: &'static Device, network: Option<Transport>) -> Self {
         let (cache, remotes, connections) =
             (FxHashMap::default(), FxHashMap::default(), Arc::clone(connections));
-        Self { cache, remotes, swept_remotes: 0, connections, device, last_key: 0, registrations: 0 }
+        Self { cache, remotes, swept_remotes: 0, connections, device, last_key: 0, network, registrations: 0 }
     }
 
     /// Whether a peer's reading `buffer` beats sending it in frames.
@@ -156,8 +160,16 @@ impl OneSided {
         self.connections.used().map(|peer| peer.counters().bytes_staged).sum()
     }
 
-    pub fn is_registered(&self, buffer: &Buffer) -> bool {
-        cacheable(buffer).is_some_and(|span| self.cache.contains_key(&(Arc::as_ptr(&span.storage) as usize)))
+    /// The most bytes of such a buffer that reach another host sooner in frames, which go in small pieces, than by a
+    /// read.
+    pub fn max_in_frames(&self, buffer: &Buffer) -> usize {
+        let is_cached = |span: &Span| self.cache.contains_key(&(Arc::as_ptr(&span.storage) as usize));
+        match self.network {
+            _ if cacheable(buffer).is_some_and(is_cached) => 12 << 10,
+            // Over TCP each piece is a system call, so it pays sooner to register, above all if that is kept.
+            Some(Transport::Libfabric) => cacheable(buffer).map_or(48 << 10, |_| 24 << 10),
+            _ => usize::MAX,
+        }
     }
 
     /// For memory that will be sent many times.
@@ -289,6 +301,7 @@ impl OneSided {
         [key, offset]: [u64; 2],
         buffer: &Buffer,
         direction: Direction,
+        is_duplex: bool,
     ) -> Option<RemoteAccess> {
         let (memory, local_offset, is_cached) = match cacheable(buffer) {
             Some(span) => (Arc::clone(&or_log(self.cached(span))?.memory), span.bytes.start, true),
@@ -309,6 +322,7 @@ impl OneSided {
             direction,
             pieces: Pieces::contiguous(buffer.bytes.len()),
             after: Vec::new(),
+            is_duplex,
         };
         let transfer = or_log(memory.post(&remote, request))?;
         if is_lasting(key) {

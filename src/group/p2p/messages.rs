@@ -14,11 +14,10 @@ use crate::group::buffer::{Buffer, Bytes};
 use crate::group::channels::Channels;
 use crate::group::frame::{Arrival, FrameKind, Header, Ring};
 use crate::group::local::Neighbour;
+use crate::group::team::is_collective;
 use crate::transfer::Direction;
 
 const MAX_EAGER: usize = 64 << 10;
-/// A network takes a frame in small pieces, so beyond this a read is quicker.
-const MAX_EAGER_IF_REGISTERED: usize = 12 << 10;
 /// What a peer may have to keep of our messages before it has their receives.
 const MAX_EAGER_BYTES: usize = 4 * MAX_EAGER;
 
@@ -51,13 +50,9 @@ fn misfit(
 
 #[inline]
 fn max_eager(channels: &Channels, peer: usize, buffer: &Buffer) -> usize {
-    let is_registered =
-        || channels.one_sided.as_ref().is_some_and(|one_sided| one_sided.is_registered(buffer));
-    if !channels.mailboxes.has(peer) && peer != channels.rank() && is_registered() {
-        MAX_EAGER_IF_REGISTERED
-    } else {
-        MAX_EAGER.min(channels.max_payload(peer))
-    }
+    let is_far = !channels.mailboxes.has(peer) && peer != channels.rank();
+    let one_sided = channels.one_sided.as_ref().filter(|_| is_far);
+    one_sided.map_or(MAX_EAGER, |it| it.max_in_frames(buffer).min(MAX_EAGER)).min(channels.max_payload(peer))
 }
 
 /// The key and the offset by which `peer` can read `buffer`, if that beats frames.
@@ -270,7 +265,7 @@ impl PointToPoint {
         let open = self.open.get_mut(&id).expect("a receive that waits is open");
         let target = open.buffer.part(0..open.receive.len / open.buffer.dtype.size());
         open.receive.has_begun = true;
-        match channels.access(key.peer, place, &target, Direction::Read) {
+        match channels.access(key.peer, place, &target, Direction::Read, is_collective(key.context)) {
             Some(access) => self.accesses.push((id, access)),
             None => self.ask(channels, key, FrameKind::AcceptFrames)?,
         }

@@ -74,7 +74,7 @@ impl PointToPoint {
             let direction =
                 if open.transfer.access() == Access::Read { Direction::Write } else { Direction::Read };
             let place = [target.key, target.offset as u64];
-            match is_direct.then(|| channels.access(peer, place, &open.buffer, direction)).flatten() {
+            match is_direct.then(|| channels.access(peer, place, &open.buffer, direction, false)).flatten() {
                 Some(access) => {
                     queue.direct = Some(id);
                     self.accesses.push((id, access));

@@ -145,6 +145,26 @@ impl ControlLink {
         self.with_tcp(TcpStream::local_addr).map_or(Ipv4Addr::LOCALHOST.into(), |own| own.ip().to_canonical())
     }
 
+    /// The shortest that TCP has measured.
+    pub fn round_trip(&self) -> Option<Duration> {
+        // SAFETY: the struct is plain numbers, and the kernel writes at most `len` bytes of it.
+        let (code, info) = unsafe {
+            let (mut info, mut len) =
+                (std::mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as u32);
+            (
+                libc::getsockopt(
+                    self.fd(),
+                    libc::IPPROTO_TCP,
+                    libc::TCP_INFO,
+                    (&raw mut info).cast(),
+                    &mut len,
+                ),
+                info,
+            )
+        };
+        (code == 0).then(|| Duration::from_micros(info.tcpi_min_rtt.into()))
+    }
+
     pub fn is_connected(&self) -> bool {
         self.process.is_some() || self.with_tcp(TcpStream::peer_addr).is_ok()
     }

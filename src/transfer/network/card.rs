@@ -89,8 +89,8 @@ pub trait Card: Send {
     fn registers_per_lane(&self) -> bool {
         false
     }
-    /// Whether a few segments cost it a system call, which is more than copying small ones together.
-    fn prefers_packing(&self) -> bool {
+    /// TCP takes a system call for every few segments, which costs more than copying small ones together.
+    fn is_tcp(&self) -> bool {
         false
     }
     /// Gives `Unsupported` for memory that has to be staged.

@@ -14,7 +14,7 @@ use std::net::IpAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use card::{AccessScope, Completion, MAX_SEGMENTS, MemoryKeys};
+pub use card::{AccessScope, Completion, MAX_SEGMENTS, MAX_SLICES, MemoryKeys};
 use card::{Card, CardRegistration, LaneId};
 #[cfg(any(test, fuzzing))]
 pub use puppet::Puppeteer;

@@ -88,7 +88,7 @@ impl Card for PuppetCard {
         self.is_libfabric
     }
 
-    fn prefers_packing(&self) -> bool {
+    fn is_tcp(&self) -> bool {
         self.is_libfabric
     }
 

@@ -112,6 +112,8 @@ pub struct Session {
     pub unsent: Vec<ControlMessage>,
     /// Why no better transport is used.
     pub obstacles: Vec<String>,
+    /// If its lanes are TCP connections.
+    pub tcp_round_trip: Option<Duration>,
 }
 
 impl Session {
@@ -159,6 +161,7 @@ impl Session {
             next_lane: 0,
             unsent: Vec::new(),
             obstacles: Vec::new(),
+            tcp_round_trip: None,
         }))
     }
 
@@ -169,8 +172,8 @@ impl Session {
         }
     }
 
-    pub fn prefers_packing(&self, network: &Network) -> bool {
-        network.cards[self.lanes[0].card].inner.prefers_packing()
+    pub fn is_tcp(&self, network: &Network) -> bool {
+        network.cards[self.lanes[0].card].inner.is_tcp()
     }
 
     pub fn lane_count(&self) -> usize {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{PeerState, Resources};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::transfer::Transport;
-use crate::transfer::control::{CardInfo, ControlMessage, Dialer, Greeted};
+use crate::transfer::control::{CardInfo, ControlLink, ControlMessage, Dialer, Greeted};
 use crate::transfer::network::Session;
 use crate::transfer::shm::ShmChannel;
 
@@ -144,6 +144,11 @@ impl PeerState {
                 )? {
                     Some(mut session) => {
                         session.obstacles = negotiation.obstacles;
+                        session.tcp_round_trip = self
+                            .link
+                            .as_ref()
+                            .filter(|_| session.is_tcp(&resources.network))
+                            .and_then(ControlLink::round_trip);
                         return self.start(Carrier::Network(Box::new(session)), resources);
                     }
                     None => {

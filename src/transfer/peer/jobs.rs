@@ -36,6 +36,7 @@ pub struct TransferJob {
     pub notification: Option<Vec<u8>>,
     /// The stream work that has to end before it starts.
     pub after: Vec<Fence>,
+    pub is_duplex: bool,
     pub _hold: Hold,
     pub signal: Arc<Signal>,
 }

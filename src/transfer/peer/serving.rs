@@ -50,7 +50,7 @@ impl Carrier {
             (Self::Network(session), _) => {
                 let memory =
                     remote_keys(session.keys(id, span, AccessScope::Remote(published.rights), network)?);
-                let slots = session.prefers_packing(network).then(|| session.staging_keys(true, network));
+                let slots = session.is_tcp(network).then(|| session.staging_keys(true, network));
                 let slots = remote_keys(slots.transpose()?.unwrap_or_default());
                 Ok((AccessGrant::Keys { memory, slots }, AccessPath::Keys(session.transport)))
             }

@@ -5,7 +5,7 @@
 //! and on one host both sides use the same slot and no card.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
@@ -17,12 +17,13 @@ use crate::device::Fence;
 use crate::error::{Result, error};
 use crate::transfer::copy::{gpu_of, host};
 use crate::transfer::frame::{self, MAX_RANGES, Serve};
-use crate::transfer::network::{AccessScope, Completion, MAX_SEGMENTS};
+use crate::transfer::network::{AccessScope, Completion, MAX_SEGMENTS, MAX_SLICES};
 use crate::transfer::pieces::PieceCursor;
 use crate::transfer::{Direction, Piece, SLOT_BYTES, SLOTS};
 
 /// Small enough to share out between cards, and to be soon over after a cancel.
 const DIRECT_BYTES: usize = 1 << 20;
+const DUPLEX_BYTES: usize = 512 << 10;
 /// A short transfer still takes a few slots, so that both sides copy at once.
 const LEAST_STAGED_BYTES: usize = 16 << 10;
 const MAX_LAUNCHES: usize = 32;
@@ -135,6 +136,19 @@ impl Slices {
     }
 }
 
+impl Carrier {
+    /// How many slices of [`DUPLEX_BYTES`] keep a TCP connection busy, unless that takes all that a lane can have.
+    ///
+    /// Each side's requests wait behind its answers to the other's, so with more the two directions take turns.
+    fn duplex_window(&self) -> Option<usize> {
+        /// Less than a slice takes on any link.
+        const SLICE_TIME: Duration = Duration::from_micros(20);
+        let Self::Network(session) = self else { return None };
+        Some(1 + session.tcp_round_trip?.div_duration_f32(SLICE_TIME) as usize)
+            .filter(|&slices| slices < MAX_SLICES)
+    }
+}
+
 impl Running {
     fn stages(&self) -> (bool, bool) {
         match self.route {
@@ -207,12 +221,15 @@ impl PeerState {
         let running = self.jobs.all.get_mut(&id).expect("the job is ready");
         let (stages, job) = (running.stages(), &running.job);
         let slot = self.slices.slots.iter().position(Option::is_none).filter(|_| stages != (false, false));
+        let window = self.carrier.duplex_window().filter(|_| job.is_duplex && stages == (false, false));
         let max_bytes = match &self.carrier {
             Carrier::Network(session)
                 if !session.has_room_for_slice() || !self.slices.without_lane.is_empty() =>
             {
                 return 0;
             }
+            _ if window.is_some_and(|window| running.slices >= window) => return 0,
+            _ if window.is_some() => DUPLEX_BYTES,
             _ if stages == (false, false) => DIRECT_BYTES,
             _ if slot.is_none() => return 0,
             Carrier::Shm(_) if gpu_of(&job.memory.span).is_none() => {

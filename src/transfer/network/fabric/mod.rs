@@ -453,7 +453,7 @@ impl Card for FabricCard {
         self.lanes.remove(&lane);
     }
 
-    fn prefers_packing(&self) -> bool {
+    fn is_tcp(&self) -> bool {
         self.is_ordered
     }
 
