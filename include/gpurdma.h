@@ -5181,7 +5181,7 @@ gpurdma_status gpurdma_tensor_set_name(struct gpurdma_scope *scope,
  *
  * Reading a tensor does this automatically. Call it to compute several results together, or to compute a
  * long-lived result only once. Blocks only while kernels compile, and on the CPU to run kernels that take
- * about a millisecond or less.
+ * a few milliseconds at most.
  *
  * If it fails, the calling thread's deferred assignments are dropped, and the message says how many. Other
  * threads' assignments either still run, or those threads get their own error.
@@ -5266,7 +5266,7 @@ gpurdma_status gpurdma_tensor_write(struct gpurdma_scope *scope,
  * The write is deferred, so that an optimiser's many updates can be fused. It is launched by the context's
  * next evaluation, scope reset or synchronize, or when anything else in the library uses the memory. If the
  * memory was imported, exported or registered, the write starts immediately, and on the CPU the call waits
- * for it. Otherwise the call blocks only while kernels compile.
+ * for it. Otherwise the call blocks only as gpurdma_tensor_eval() does.
  *
  * Errors: SHAPE; WRONG_STATE if `tensor` was computed from a tensor that requires a gradient, except in
  * no-grad mode; those of gpurdma_tensor_eval().
@@ -5978,7 +5978,7 @@ gpurdma_status gpurdma_tensor_zero_grad(struct gpurdma_scope *scope, struct gpur
  *
  * `upstream` is the gradient of `output`, and has its shape. Null means all ones. `flags` may be
  * GPURDMA_GRAD_KEEP_GRAPH. The gradients are only recorded here. They run at the next evaluation, fused with
- * the forward pass. Blocks only in custom ops and collectives, and while kernels compile.
+ * the forward pass. Blocks only in custom ops and collectives, and as gpurdma_tensor_eval() does.
  *
  * Errors: WRONG_STATE if `output` does not depend on any tensor that requires a gradient, or an earlier pass
  * has freed the graph; SHAPE; CALLBACK; those of gpurdma_tensor_eval().
@@ -6469,7 +6469,7 @@ gpurdma_status gpurdma_scope_fail(struct gpurdma_scope *scope, const char *messa
  * Ends a step: destroys the scope's tensors, then enqueues pending gradients and deferred assignments.
  *
  * It returns and clears the first error since the last reset, so one check covers the whole step. Blocks
- * only while kernels compile. Errors: that error, or those of gpurdma_tensor_eval().
+ * only as gpurdma_tensor_eval() does. Errors: that error, or those of gpurdma_tensor_eval().
  */
 gpurdma_status gpurdma_scope_reset(struct gpurdma_scope *scope);
 
@@ -7702,8 +7702,8 @@ gpurdma_status gpurdma_optimizer_backward(struct gpurdma_scope *scope,
 
 /**
  * Enqueues the pending backward pass and the update of every weight that has a gradient, and clears the
- * gradients. Changing the learning rate does not recompile anything. It waits only until the device has
- * checked the indices that the gradients depend on.
+ * gradients. Changing the learning rate does not recompile anything. It blocks as gpurdma_tensor_eval()
+ * does, and until the device has checked the indices that the gradients depend on.
  *
  * If the arguments are rejected, an index is out of range or memory runs out, the weights and the state are
  * unchanged, but the gradients may have been cleared. With sharded state, the call blocks until every rank has

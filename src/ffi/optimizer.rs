@@ -170,8 +170,8 @@ pub extern "C" fn gpurdma_optimizer_backward(
 }
 
 /// Enqueues the pending backward pass and the update of every weight that has a gradient, and clears the
-/// gradients. Changing the learning rate does not recompile anything. It waits only until the device has
-/// checked the indices that the gradients depend on.
+/// gradients. Changing the learning rate does not recompile anything. It blocks as gpurdma_tensor_eval()
+/// does, and until the device has checked the indices that the gradients depend on.
 ///
 /// If the arguments are rejected, an index is out of range or memory runs out, the weights and the state are
 /// unchanged, but the gradients may have been cleared. With sharded state, the call blocks until every rank has

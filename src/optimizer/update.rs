@@ -9,7 +9,7 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::Primitive::{Add, Div, Equal, LessEqual, Maximum, Minimum, Mul, Sqrt};
 use crate::shape::{Axes, Dims};
-use crate::tensor::{AssignmentRecorder, Binding, Tensor};
+use crate::tensor::{AssignmentRecorder, BoundTensor, Tensor};
 
 /// What the weights with one type, equal settings and one count share.
 struct SharedScalars {
@@ -42,7 +42,7 @@ impl<'a, 'b> UpdateRecorder<'a, 'b> {
         self.condition = Some(self.recorder.store(both));
     }
 
-    fn assign(&mut self, to: &Binding, value: &Var) {
+    fn assign(&mut self, to: &BoundTensor, value: &Var) {
         let value = value.cast(to.value.dtype());
         let value = self.condition.iter().fold(value, |new, condition| condition.select(&new, &to.value));
         self.recorder.assign(to, &value);
@@ -89,7 +89,7 @@ impl<'a, 'b> UpdateRecorder<'a, 'b> {
         let (given, master) = (bind(slot.own_weights())?, slot.master.as_ref().map(&mut bind).transpose()?);
         let earlier = slot.moments.iter().map(bind).collect::<Result<Vec<_>>>()?;
         // Where the two disagree, the caller has written the weights since the last step.
-        let weights = master.iter().fold(given.value.widened(), |widened, Binding { value, .. }| {
+        let weights = master.iter().fold(given.value.widened(), |widened, BoundTensor { value, .. }| {
             value.cast(given.value.dtype()).with(Equal, &given.value).select(value, &widened)
         });
         let mut moments: Vec<_> = earlier.iter().map(|moment| moment.value.widened()).collect();

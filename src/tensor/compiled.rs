@@ -47,7 +47,7 @@ pub struct AssignmentRecorder<'a> {
 }
 
 /// A tensor that the assignments read or overwrite.
-pub struct Binding {
+pub struct BoundTensor {
     pub value: Var,
     place: Place,
     input: usize,
@@ -65,11 +65,11 @@ impl<'a> AssignmentRecorder<'a> {
     }
 
     /// No two tensors share an element, and none is asked for twice.
-    pub fn bind(&mut self, tensor: &Tensor) -> Result<Binding> {
+    pub fn bind(&mut self, tensor: &Tensor) -> Result<BoundTensor> {
         let place = tensor.claim(self.context)?;
         let (node, value) = Node::in_place(&place);
         self.inputs.push((node, Source::Fixed(place.span.clone(), Access::Read)));
-        Ok(Binding { value: value.into(), place, input: self.inputs.len() - 1 })
+        Ok(BoundTensor { value: value.into(), place, input: self.inputs.len() - 1 })
     }
 
     /// The elements at `layout` of the argument at `position`, which has the form of `example`.
@@ -87,7 +87,7 @@ impl<'a> AssignmentRecorder<'a> {
     }
 
     /// `value` is broadcast and cast.
-    pub fn assign(&mut self, to: &Binding, value: &Var) {
+    pub fn assign(&mut self, to: &BoundTensor, value: &Var) {
         let (earlier, source) = &mut self.inputs[to.input];
         if to.place.span.len() > 0 {
             let value = value.node.cast(to.place.dtype).view(&View::Broadcast(to.place.layout.shape)).copy();

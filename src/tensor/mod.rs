@@ -39,7 +39,7 @@ mod watch;
 
 pub use archive::Archive;
 pub use attention::AttentionOptions;
-pub use compiled::{ArgumentForm, AssignmentRecorder, Binding, CompiledAssignments};
+pub use compiled::{ArgumentForm, AssignmentRecorder, BoundTensor, CompiledAssignments};
 pub use context::Context;
 pub use create::Distribution;
 pub use custom::CustomOp;

@@ -266,7 +266,9 @@ impl JobQueue {
 
     pub fn wait(&self, ticket: u64, deadline: &Deadline) -> Result<()> {
         if !self.is_past(ticket) {
-            self.run_withheld(&mut self.state.lock());
+            if !deadline.is_poll() {
+                self.run_withheld(&mut self.state.lock());
+            }
             let start = Instant::now();
             while !self.is_past(ticket) && start.elapsed() < Self::SPIN {
                 std::hint::spin_loop();

@@ -110,7 +110,7 @@ pub unsafe extern "C" fn gpurdma_tensor_set_name(
 ///
 /// Reading a tensor does this automatically. Call it to compute several results together, or to compute a
 /// long-lived result only once. Blocks only while kernels compile, and on the CPU to run kernels that take
-/// about a millisecond or less.
+/// a few milliseconds at most.
 ///
 /// If it fails, the calling thread's deferred assignments are dropped, and the message says how many. Other
 /// threads' assignments either still run, or those threads get their own error.
@@ -248,7 +248,7 @@ pub unsafe extern "C" fn gpurdma_tensor_write(
 /// The write is deferred, so that an optimiser's many updates can be fused. It is launched by the context's
 /// next evaluation, scope reset or synchronize, or when anything else in the library uses the memory. If the
 /// memory was imported, exported or registered, the write starts immediately, and on the CPU the call waits
-/// for it. Otherwise the call blocks only while kernels compile.
+/// for it. Otherwise the call blocks only as gpurdma_tensor_eval() does.
 ///
 /// Errors: SHAPE; WRONG_STATE if `tensor` was computed from a tensor that requires a gradient, except in
 /// no-grad mode; those of gpurdma_tensor_eval().

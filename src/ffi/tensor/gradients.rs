@@ -92,7 +92,7 @@ pub extern "C" fn gpurdma_tensor_zero_grad(
 ///
 /// `upstream` is the gradient of `output`, and has its shape. Null means all ones. `flags` may be
 /// GPURDMA_GRAD_KEEP_GRAPH. The gradients are only recorded here. They run at the next evaluation, fused with
-/// the forward pass. Blocks only in custom ops and collectives, and while kernels compile.
+/// the forward pass. Blocks only in custom ops and collectives, and as gpurdma_tensor_eval() does.
 ///
 /// Errors: WRONG_STATE if `output` does not depend on any tensor that requires a gradient, or an earlier pass
 /// has freed the graph; SHAPE; CALLBACK; those of gpurdma_tensor_eval().

@@ -17,14 +17,14 @@ const LEADER: usize = 0;
 const PIECES_IN_A_TURN: usize = DEPTH - 1;
 
 /// Of one turn: each piece of the input, with that of the output.
-type Pieces = SmallVec<[(Bytes, Bytes); PIECES_IN_A_TURN]>;
+type CopyPairs = SmallVec<[(Bytes, Bytes); PIECES_IN_A_TURN]>;
 
 impl CollectiveRun<'_> {
     /// `rounds` cut the whole buffer into slots.
     pub(super) fn all_reduce_by_leader(&mut self, reduction: ReduceOp, rounds: Rounds) -> Result<()> {
         let (input, output) = (self.collective.input.bytes, self.collective.output.bytes);
         for first in (0..rounds.count).step_by(PIECES_IN_A_TURN) {
-            let pieces: Pieces = (first..rounds.count.min(first + PIECES_IN_A_TURN))
+            let pieces: CopyPairs = (first..rounds.count.min(first + PIECES_IN_A_TURN))
                 .map(|round| (rounds.piece(input, 0, round), rounds.piece(output, 0, round)))
                 .collect();
             self.steps += 2;
@@ -66,7 +66,7 @@ impl CollectiveRun<'_> {
     fn receive_pieces(
         &self,
         senders: std::ops::Range<usize>,
-        pieces: &Pieces,
+        pieces: &CopyPairs,
     ) -> Result<Vec<(usize, Arrival)>> {
         let wanted = pieces.iter().flat_map(|(own, _)| senders.clone().map(|peer| (peer, own.len())));
         wanted.map(|(peer, len)| Ok((peer, self.receive(peer, Some(len))?))).collect()

@@ -166,7 +166,7 @@ impl OneSided {
         let is_cached = |span: &Span| self.cache.contains_key(&(Arc::as_ptr(&span.storage) as usize));
         match self.network {
             _ if cacheable(buffer).is_some_and(is_cached) => 12 << 10,
-            // Over TCP each piece is a system call, so it pays sooner to register, above all if that is kept.
+            // It mostly means TCP, where each piece is a system call. A registration that is kept pays soonest.
             Some(Transport::Libfabric) => cacheable(buffer).map_or(48 << 10, |_| 24 << 10),
             _ => usize::MAX,
         }

@@ -32,11 +32,11 @@ impl HeadStart {
     }
 }
 
-type Side<'a> = Option<(MatchKey, &'a Buffer)>;
+type KeyedBuffer<'a> = Option<(MatchKey, &'a Buffer)>;
 
 /// The send and the receive, if there is at most one of each and they suit the short cut.
 #[inline]
-fn sides<'a>(channels: &Channels, transfers: &'a [(TransferKind, Buffer)]) -> Option<[Side<'a>; 2]> {
+fn sides<'a>(channels: &Channels, transfers: &'a [(TransferKind, Buffer)]) -> Option<[KeyedBuffer<'a>; 2]> {
     let mut sides = [None, None];
     for (transfer, buffer) in transfers {
         let (side, key) = match *transfer {

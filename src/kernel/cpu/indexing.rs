@@ -13,7 +13,7 @@ const TASK_ELEMENTS: usize = 1 << 15;
 const CHUNK: usize = 256;
 
 /// The type of a sum. Floats sum in f64, since one sum may have millions of terms.
-trait Sum: Copy + Default {
+trait Summable: Copy + Default {
     fn plus(self, other: Self) -> Self;
     /// Calls `take` with each of `count` elements and its number.
     ///
@@ -27,7 +27,7 @@ trait Sum: Copy + Default {
 
 macro_rules! sum {
     ($sum:ty, $plus:path, $($dtype:ident: $stored:ty, $widen:expr, $narrow:expr;)+) => {
-        impl Sum for $sum {
+        impl Summable for $sum {
             fn plus(self, other: Self) -> Self {
                 $plus(self, other)
             }
@@ -83,7 +83,7 @@ fn in_tasks(count: usize, elements: usize, work: impl Fn(usize) -> Result<()> + 
 /// # Safety
 /// The buffers hold what `scan` describes, and nothing else uses the result meanwhile.
 pub unsafe fn scan(scan: &Scan, buffers: [usize; 2]) -> Result<()> {
-    unsafe fn typed<S: Sum>(
+    unsafe fn typed<S: Summable>(
         &Scan { dtype, outer, length, inner }: &Scan,
         [from, to]: [usize; 2],
     ) -> Result<()> {
@@ -166,7 +166,7 @@ pub unsafe fn sort(
 ///
 /// # Safety
 /// All are rows as `scatter` describes, and nothing else uses the one at `to`.
-unsafe fn add_rows<S: Sum>(scatter: &Scatter, to: usize, sources: impl Iterator<Item = usize> + Clone) {
+unsafe fn add_rows<S: Summable>(scatter: &Scatter, to: usize, sources: impl Iterator<Item = usize> + Clone) {
     let &Scatter { from: source_type, to: dtype, width, has_base, .. } = scatter;
     let mut room = [S::default(); CHUNK / 4];
     for first in (0..width as usize).step_by(room.len()) {

@@ -3,7 +3,7 @@
 use super::isa::Level;
 use super::program::Program;
 use super::rows::RowProgram;
-use super::schedule::{Grain, fits_tiles};
+use super::schedule::{Grain, fits_tiles, steps_per_element};
 use super::{convolution, indexing, matmul, pool};
 use crate::error::Result;
 use crate::fuse::{Kernel, Work};
@@ -26,18 +26,20 @@ fn cost(work: &Work) -> i64 {
     const PER_BYTE: i64 = 8;
     let of_kernel = |kernel: &Kernel| {
         let bytes: i64 = kernel.operands().map(|operand| operand.bytes(&kernel.shape) as i64).sum();
-        kernel.shape.count().saturating_mul(kernel.values.len() as i64).saturating_add(PER_BYTE * bytes)
+        kernel.shape.count().saturating_mul(steps_per_element(kernel)).saturating_add(PER_BYTE * bytes)
     };
     match work {
         Work::Kernel(kernel) => of_kernel(kernel),
         Work::Batch(kernels) => kernels.iter().map(of_kernel).fold(0, i64::saturating_add),
-        Work::Matmul(product) => (product.batch.count() * product.m * product.n).saturating_mul(product.k),
+        Work::Matmul(product) => {
+            (product.batch.count() * product.m * product.n).saturating_mul(2 * product.k)
+        }
         Work::Convolution(sizes) => (sizes.output.iter().chain(&sizes.weight))
             .fold(sizes.batch * sizes.groups, |cost, &size| cost.saturating_mul(size))
-            .saturating_mul(sizes.channels * sizes.filters),
-        Work::Scan(scan) => 16 * scan.outer * scan.length * scan.inner,
-        Work::Sort(sort) => 256 * sort.rows * sort.length,
-        Work::Scatter(scatter) => 4 * scatter.count * (scatter.width + 16),
+            .saturating_mul(2 * sizes.channels * sizes.filters),
+        Work::Scan(scan) => (scan.outer * scan.length * scan.inner).saturating_mul(256),
+        Work::Sort(sort) => (sort.rows * sort.length).saturating_mul(8192),
+        Work::Scatter(scatter) => (scatter.count * (scatter.width + 16)).saturating_mul(64),
         Work::Attention(_) | Work::Output { .. } => 0,
     }
 }

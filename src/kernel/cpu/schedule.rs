@@ -262,7 +262,7 @@ pub fn steps_of(instruction: &Instruction) -> i64 {
     }
 }
 
-fn steps_per_element(kernel: &Kernel) -> i64 {
+pub fn steps_per_element(kernel: &Kernel) -> i64 {
     kernel.values.iter().map(|value| steps_of(&value.instruction)).sum::<i64>() + kernel.outputs.len() as i64
 }
 

@@ -162,7 +162,7 @@ impl ControlLink {
                 info,
             )
         };
-        (code == 0).then(|| Duration::from_micros(info.tcpi_min_rtt.into()))
+        (code == 0 && info.tcpi_min_rtt > 0).then(|| Duration::from_micros(info.tcpi_min_rtt.into()))
     }
 
     pub fn is_connected(&self) -> bool {

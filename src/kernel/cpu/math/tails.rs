@@ -55,13 +55,13 @@ pub fn gelu_tanh_slope<I: Isa, T: Real>(x: T) -> T {
 
 /// exp(-rate * x^2), where `rate` is a power of two.
 #[derive(Clone, Copy)]
-struct Bell<T> {
+struct Gaussian<T> {
     x: T,
     rate: f64,
 }
 
-impl<T: Real> Bell<T> {
-    /// `instead` is for where the bell is 0.
+impl<T: Real> Gaussian<T> {
+    /// `instead` is for where it is 0.
     #[inline(always)]
     fn unless_vanished(self, value: T, instead: T) -> T {
         let reach = (T::Format::EXP_RANGE[0].into() / -self.rate).sqrt();
@@ -73,7 +73,7 @@ impl<T: Real> Bell<T> {
         self.unless_vanished(self.x.absolute(), T::constant(0.0))
     }
 
-    /// The bell at `distance`, times `factor`. Only the last step can underflow.
+    /// Its value at `distance`, times `factor`. Only the last step can underflow.
     #[inline(always)]
     fn times<I: Isa>(self, distance: T, factor: T) -> T {
         // Rounding the square would cost the exponential as many units as the square is large.
@@ -101,12 +101,12 @@ fn normal_tail<I: Isa, T: Real>(distance: T) -> (T, T) {
 
 #[inline(always)]
 pub fn erfc<I: Isa, T: Ieee>(x: T) -> T {
-    let bell = Bell { x, rate: 1.0 };
-    let (distance, root) = (bell.distance(), T::of(SQRT_2));
+    let gaussian = Gaussian { x, rate: 1.0 };
+    let (distance, root) = (gaussian.distance(), T::of(SQRT_2));
     let sum = mul_add::<I, T>(distance, root, T::NORMAL_CENTRE) * T::of(0.5);
     let centred = mul_add::<I, T>(distance, root, -T::NORMAL_CENTRE) * T::of(0.25) / sum;
-    let tail = bell.unless_vanished(
-        bell.times::<I>(distance, polynomial::<I, T>(centred, T::NORMAL_TAIL) / sum),
+    let tail = gaussian.unless_vanished(
+        gaussian.times::<I>(distance, polynomial::<I, T>(centred, T::NORMAL_TAIL) / sum),
         T::ZERO,
     );
     let far = select(x < T::ZERO, T::of(2.0) - tail, tail);
@@ -117,21 +117,21 @@ pub fn erfc<I: Isa, T: Ieee>(x: T) -> T {
 
 #[inline(always)]
 pub fn gelu<I: Isa, T: Real>(x: T) -> T {
-    let (bell, zero) = (Bell { x, rate: 0.5 }, T::constant(0.0));
-    let distance = bell.distance();
+    let (gaussian, zero) = (Gaussian { x, rate: 0.5 }, T::constant(0.0));
+    let distance = gaussian.distance();
     let (share, tail) = normal_tail::<I, T>(distance);
-    let shortfall = bell.times::<I>(distance, share * tail);
+    let shortfall = gaussian.times::<I>(distance, share * tail);
     x * zero.if_below(x, T::constant(1.0), zero) - shortfall
 }
 
 #[inline(always)]
 pub fn gelu_slope<I: Isa, T: Real>(x: T) -> T {
-    let (bell, unit) = (Bell { x, rate: 0.5 }, 1.0 / T::Format::NORMAL_CENTRE.into());
-    let distance = bell.distance();
+    let (gaussian, unit) = (Gaussian { x, rate: 0.5 }, 1.0 / T::Format::NORMAL_CENTRE.into());
+    let distance = gaussian.distance();
     let (share, tail) = normal_tail::<I, T>(distance);
     let ratio = tail * mul_add::<I, T>(share, T::constant(-unit), T::constant(unit));
     let factor = mul_add::<I, T>(distance, T::constant(-NORMAL_PEAK), ratio);
     // An infinite argument gives NaN, as in PyTorch and on a GPU.
-    let on_the_left = bell.unless_vanished(bell.times::<I>(distance, factor), x * T::constant(0.0));
+    let on_the_left = gaussian.unless_vanished(gaussian.times::<I>(distance, factor), x * T::constant(0.0));
     T::constant(0.0).if_below(x, T::constant(1.0) - on_the_left, on_the_left)
 }
