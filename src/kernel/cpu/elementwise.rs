@@ -9,12 +9,7 @@ use super::math::double::LARGEST_ANGLE;
 use super::number::{ComputeNumber, Float, integer_power, random_bits};
 use super::op::{BLOCK, Extent, StepCode, StepFn, StepOperand, block, map_blocks};
 use crate::dtype::{ComputeType, DType};
-use crate::graph::{Class, Primitive, primitives};
-
-/// Whether its step takes two more addresses, of as many elements, to prefetch. Memory would idle while it computes.
-pub const fn prefetches(primitive: Primitive) -> bool {
-    primitive.arity() == 1 && matches!(primitive.class(), Class::Float)
-}
+use crate::graph::{Primitive, primitives};
 
 /// Implements `StepCode` for a row of the table, in the compute types that its class allows.
 macro_rules! implement_primitive {
@@ -51,7 +46,7 @@ macro_rules! implement_primitive {
             unsafe fn run<I: Isa>(out: isize, operands: [StepOperand; 3], extent: &Extent) {
                 // SAFETY: the addresses cover `extent`, and the CPU has `I`.
                 unsafe {
-                    map_blocks::<$type, $type, { Primitive::$name.arity() }, { prefetches(Primitive::$name) }>(out, operands, extent.len, #[inline(always)] |[a, b, c]| {
+                    map_blocks::<$type, $type, { Primitive::$name.arity() }>(out, operands, extent.len, #[inline(always)] |[a, b, c]| {
                         block(#[inline(always)] |lane| $name::element::<I, $type>([a[lane], b[lane], c[lane]]))
                     });
                     if const { matches!(Primitive::$name, Primitive::Sin | Primitive::Cos) && size_of::<$type>() == 8 } {
@@ -86,7 +81,7 @@ unsafe fn redo_large_angles(primitive: Primitive, out: isize, angles: StepOperan
     let is_large = |angle: f64| angle.abs() > LARGEST_ANGLE;
     // SAFETY: the result and the operands hold `len` elements, and at least a block.
     unsafe {
-        map_blocks::<f64, f64, 2, false>(
+        map_blocks::<f64, f64, 2>(
             out,
             [angles, StepOperand::dense(out), angles],
             len,
@@ -165,7 +160,7 @@ impl<From: Cast<To>, To: Copy> StepCode for Convert<From, To> {
     unsafe fn run<I: Isa>(out: isize, operands: [StepOperand; 3], extent: &Extent) {
         // SAFETY: the addresses cover `extent`, and the CPU has `I`.
         unsafe {
-            map_blocks::<From, To, 1, false>(
+            map_blocks::<From, To, 1>(
                 out,
                 operands,
                 extent.len,
@@ -184,7 +179,7 @@ impl<T: Cast<Narrow>, Narrow: Cast<T>> StepCode for Rounded<T, Narrow> {
     unsafe fn run<I: Isa>(out: isize, operands: [StepOperand; 3], extent: &Extent) {
         // SAFETY: the addresses cover `extent`, and the CPU has `I`.
         unsafe {
-            map_blocks::<T, T, 1, false>(
+            map_blocks::<T, T, 1>(
                 out,
                 operands,
                 extent.len,

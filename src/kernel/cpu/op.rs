@@ -2,8 +2,6 @@
 
 use super::isa::Isa;
 use super::pattern::Pattern;
-use super::prefetch::fetch_line;
-use super::scratch::LINE;
 use super::shuffle::ShuffleWindow;
 
 /// Elements that a step handles at once. Every register holds at least one block.
@@ -138,12 +136,10 @@ pub fn cover<const N: usize>(len: usize, mut body: impl FnMut(usize)) {
 
 /// Writes `len` elements at `out`, in blocks as [`cover`] does, each computed from the blocks of `ARITY` operands.
 ///
-/// With `PREFETCHES`, the other two operands are only brought into the cache.
-///
 /// # Safety
 /// All hold `len` elements, and at least a block.
 #[inline(always)]
-pub unsafe fn map_blocks<From: Copy, To: Copy, const ARITY: usize, const PREFETCHES: bool>(
+pub unsafe fn map_blocks<From: Copy, To: Copy, const ARITY: usize>(
     out: isize,
     mut operands: [StepOperand; 3],
     len: usize,
@@ -154,16 +150,11 @@ pub unsafe fn map_blocks<From: Copy, To: Copy, const ARITY: usize, const PREFETC
     let mut out = StepOperand::dense(out);
     let skip = |out: &mut StepOperand, operands: &mut [StepOperand; 3], count: isize| {
         out.skip::<To>(count);
-        for operand in &mut operands[..if PREFETCHES { 3 } else { ARITY }] {
+        for operand in &mut operands[..ARITY] {
             operand.skip::<From>(count);
         }
     };
     loop {
-        if PREFETCHES {
-            for line in (0..BLOCK * size_of::<From>()).step_by(LINE) {
-                operands[1..].iter().for_each(|ahead| fetch_line(ahead.address + line as isize));
-            }
-        }
         // SAFETY: the result and the operands hold `len` elements, and at least a block.
         unsafe {
             let blocks = [operands[0].read(), operands[1 % ARITY].read(), operands[2 % ARITY].read()];

@@ -68,7 +68,7 @@ pub unsafe fn fetch(lines: &[Lines], cursors: &[isize]) {
 }
 
 #[inline(always)]
-pub fn fetch_line(address: isize) {
+fn fetch_line(address: isize) {
     // SAFETY: a prefetch is only a hint, and never faults.
     unsafe {
         #[cfg(target_arch = "x86_64")]

@@ -65,14 +65,7 @@ impl RoutineBuilder {
             homes.push(operand.home);
             *mask = if operand.is_uniform { 0 } else { usize::MAX };
         }
-        self.drafts.push(Draft {
-            phase: self.phase,
-            op,
-            homes,
-            prefetched: SmallVec::new(),
-            extent,
-            formula: None,
-        });
+        self.drafts.push(Draft { phase: self.phase, op, homes, extent, formula: None });
     }
 
     /// With an `action`, the step has a formula if `to` is dense.

@@ -3,11 +3,10 @@
 use super::builder::{ReductionInput, RoutineBuilder, TileMemory};
 use super::join::join;
 use super::registers::place_registers;
-use super::{Draft, Phase, Routine, RoutinePart};
+use super::{Phase, Routine, RoutinePart};
 use crate::dtype::DType;
 use crate::fuse::{Instruction, Kernel, Output};
 use crate::graph::Primitive;
-use crate::kernel::cpu::elementwise::prefetches;
 use crate::kernel::cpu::isa::Level;
 use crate::kernel::cpu::jit;
 use crate::kernel::cpu::non_temporal;
@@ -17,7 +16,7 @@ use crate::kernel::cpu::pattern::Pattern;
 use crate::kernel::cpu::prefetch;
 use crate::kernel::cpu::reduce::Reducer;
 use crate::kernel::cpu::schedule::{Schedule, as_stored, memory_order};
-use crate::kernel::cpu::step::{Action, FIRST_STREAM, Formula, OperandLocation, Tile};
+use crate::kernel::cpu::step::{Action, FIRST_STREAM, OperandLocation, Tile};
 use crate::shape::Dims;
 use smallvec::SmallVec;
 
@@ -145,11 +144,9 @@ impl Lowering<'_> {
             .map(|stream| OperandLocation::Cursor(FIRST_STREAM + stream))
             .collect();
         let passes = 1 + self.kernel.depths().into_iter().max().unwrap_or(0);
-        let mut drafts = drafts.clone();
-        self.prefetch_in_long_steps(&mut drafts, jit, &mut far);
         let pieces = match jit {
-            Some(set) => join(set, &drafts, self.in_place, passes, &mut far),
-            None => drafts.into_iter().map(|draft| (draft.phase, RoutinePart::Step(draft))).collect(),
+            Some(set) => join(set, drafts, self.in_place, passes, &mut far),
+            None => drafts.iter().map(|draft| (draft.phase, RoutinePart::Step(draft.clone()))).collect(),
         };
         let lines = far.into_iter().flat_map(|home| {
             let (cursor, stream) = (home.cursor() as usize, home.cursor() as usize - FIRST_STREAM);
@@ -157,30 +154,6 @@ impl Lowering<'_> {
             prefetch::lines(cursor, strides, &self.extent, axis, self.is_non_temporal(stream))
         });
         place_registers(pieces, register_sizes, lines.collect())
-    }
-
-    /// Moves dense streams from `far` to the steps that can prefetch while they compute.
-    fn prefetch_in_long_steps(
-        &self,
-        drafts: &mut [Draft],
-        jit: Option<jit::JitIsa>,
-        far: &mut Vec<OperandLocation>,
-    ) {
-        for draft in drafts.iter_mut().filter(|draft| draft.phase == Phase::EachTile) {
-            let Some(formula @ Formula { action: Action::Apply(primitive), out, .. }) = &draft.formula else {
-                continue;
-            };
-            if prefetches(*primitive)
-                && !out.is_uniform
-                && jit.is_none_or(|set| !jit::can_translate(set, formula))
-            {
-                let is_alike = |home: &mut OperandLocation| {
-                    let stream = home.cursor() as usize - FIRST_STREAM;
-                    self.memory(stream, out.dtype).as_tile().is_some() && !self.is_non_temporal(stream)
-                };
-                draft.prefetched = far.extract_if(.., is_alike).take(2).collect();
-            }
-        }
     }
 
     fn memory(&self, stream: usize, dtype: DType) -> TileMemory {

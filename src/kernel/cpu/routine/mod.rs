@@ -30,8 +30,6 @@ struct Draft {
     op: StepFn,
     /// The result, then the operands.
     homes: SmallVec<[OperandLocation; 4]>,
-    /// Streams whose next tiles it takes as further operands.
-    prefetched: SmallVec<[OperandLocation; 2]>,
     extent: Extent,
     formula: Option<Formula>,
 }
@@ -61,8 +59,8 @@ struct RoutineStep {
 
 #[expect(clippy::large_enum_variant, reason = "a box would cost each step a load")]
 enum StepCall {
-    /// The places are the result's, then the operands'. If it `prefetches`, the last two are in the next tile.
-    Op { op: StepFn, places: [CursorOffset; 4], prefetches: bool, extent: Extent },
+    /// The places are the result's, then the operands'.
+    Op { op: StepFn, places: [CursorOffset; 4], extent: Extent },
     /// In the routine's code.
     Loop { offset: usize },
 }
@@ -90,18 +88,11 @@ impl Routine {
             unsafe {
                 prefetch::fetch(self.lines.get_unchecked(lines.start as usize..lines.end as usize), ahead);
                 match call {
-                    &StepCall::Op { op, places: [out, a, b, c], prefetches, ref extent } => {
-                        let address = |cursors: &[isize], CursorOffset { cursor, offset }| {
+                    StepCall::Op { op, places, extent } => {
+                        let [out, a, b, c] = places.map(|CursorOffset { cursor, offset }| {
                             cursors.get_unchecked(cursor as usize).wrapping_add(offset as isize)
-                        };
-                        let last = if prefetches { ahead } else { cursors };
-                        op(
-                            address(cursors, out),
-                            address(cursors, a),
-                            address(last, b),
-                            address(last, c),
-                            extent,
-                        );
+                        });
+                        op(out, a, b, c, extent);
                     }
                     &StepCall::Loop { offset } => {
                         self.code.as_ref().unwrap_unchecked().entry(offset)(cursors.as_ptr(), ahead.as_ptr());

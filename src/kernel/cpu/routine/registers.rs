@@ -63,16 +63,10 @@ pub fn place_registers(
         let registers = piece.registers();
         let call = match piece {
             RoutinePart::Step(draft) => {
-                let mut homes = draft.homes.iter().chain(&draft.prefetched);
-                let places = std::array::from_fn(|_| {
-                    homes.next().map_or_else(CursorOffset::default, |&home| places.of(home))
+                let places = std::array::from_fn(|at| {
+                    draft.homes.get(at).map_or_else(CursorOffset::default, |&home| places.of(home))
                 });
-                StepCall::Op {
-                    op: draft.op,
-                    places,
-                    prefetches: !draft.prefetched.is_empty(),
-                    extent: draft.extent,
-                }
+                StepCall::Op { op: draft.op, places, extent: draft.extent }
             }
             RoutinePart::Loop(unlinked) => {
                 let offset = code.len().next_multiple_of(LINE);
