@@ -107,7 +107,7 @@ def on_cpu(page: str) -> list[Comparison]:
             [mpi / ours for _, ours, mpi in collectives],
         ),
         Comparison(
-            "All-reduce over TCP",
+            "All-reduce over TCP, with BBR",
             "the best of Open MPI and Gloo",
             speedups(sizes, ["malloc memory"], ["Open MPI", "Gloo"]),
         ),
