@@ -11,7 +11,7 @@
 /* clang-format off */
 EXPECT_RACES(SHM_DEVICE_ACCESS RACE_IN("kernel::cpu::op::entry") RACE_IN("queue::PlainJob>::run")
              RACE_IN("tensor::transfer::upload::{closure") RACE_IN("exchange::bulk::copy::<*{closure")
-             RACE_IN("group::buffer::Copier>::copy"))
+             RACE_IN("group::buffer::BlockingCopier>::copy"))
 /* clang-format on */
 
 enum { THREADS = 8, MOST_ACTIONS = 128 };
