@@ -158,9 +158,11 @@ fn brief_kernels_run_in_order_on_the_thread_that_offers() {
     let (queue, (sender, runs)) = (Arc::new(cpu::JobQueue::default()), channel());
     let push = |number: u32, cost: i64| {
         let sender = sender.clone();
-        queue
-            .push_kernel(cost, move || Ok(sender.send((number, std::thread::current().id())).unwrap()))
-            .unwrap();
+        let job = move || {
+            sender.send((number, std::thread::current().id())).unwrap();
+            Ok(())
+        };
+        queue.push_kernel(cost, job).unwrap();
     };
     let finish = || queue.wait(queue.last_ticket(), &Deadline::after(PATIENCE)).unwrap();
     let ran =

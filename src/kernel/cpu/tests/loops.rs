@@ -95,9 +95,9 @@ fn totals_of_rows_are_right_and_the_same_everywhere() {
         let mut terms: Vec<_> =
             (0..5 * len).map(|at| rng.f32() + if at < len { -2.0 } else { 1.0 }).collect();
         [2 * len, 4 * len - 1, 4 * len + rng.usize(..len)].into_iter().for_each(|at| terms[at] = f32::NAN);
-        let kinds: [(_, fn(f64, f64) -> f64); 3] =
-            [(Reduction::Sum, |a, b| a + b), (Reduction::Max, f64::max), (Reduction::Min, f64::min)];
-        for (reduction, combine) in kinds {
+        let exactly: [fn(f64, f64) -> f64; 3] = [|a, b| a + b, f64::max, f64::min];
+        for (reduction, combine) in [Reduction::Sum, Reduction::Max, Reduction::Min].into_iter().zip(exactly)
+        {
             let ways = Level::available()
                 .flat_map(|level| [(level, EAGER), (level, Grain { jit_from: i64::MAX, ..EAGER })]);
             let all: Vec<_> =
