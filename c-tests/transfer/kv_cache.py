@@ -32,6 +32,8 @@ with ExitStack() as processes:
         prefill = start(processes, "prefill", port)
         await_line(decode, "has its cache")
         prefill.kill()
+        # Its peer can notice the death before the kernel has closed its port.
+        prefill.wait()
         await_line(decode, "asking again")
     prefill = start(processes, "prefill", port)
     await_line(decode, "has its cache")
