@@ -227,8 +227,9 @@ static void the_descriptor_wakes_when_a_full_queue_has_room(void) {
   }
 }
 
-/* The pauses let the devices' threads fall asleep, so that posting and polling have to wake them. */
-static void *exchange_messages_while_cancelled(void *rounds) {
+/* The pauses let the devices' threads fall asleep, so that posting and polling have to wake them.
+ * A cancelled thread would leave AddressSanitizer's marks on its stack, which then trip that itself. */
+__attribute__((no_sanitize_address)) static void *exchange_messages_while_cancelled(void *rounds) {
   static gpurdma_completion got;
   static size_t count;
   CHECK(!pthread_cancel(pthread_self()));

@@ -54,7 +54,7 @@ class [[nodiscard]] Transfer : public Handle<gpurdma_transfer, gpurdma_transfer_
 class TransferOptions {
  public:
   TransferOptions &offsets(size_t local, size_t remote) { return local_ = local, remote_ = remote, *this; }
-  TransferOptions &notify(std::string_view bytes) { return notification_ = bytes, *this; }
+  TransferOptions &notify(std::string_view bytes) { return notification_ = bytes, notifies_ = true, *this; }
   /// Starts the transfer after the work that is queued on `stream` when you post it. The stream must still
   /// exist then.
   TransferOptions &after(const Stream &stream) { return after_ = StreamRef(stream).get(), *this; }
@@ -63,14 +63,16 @@ class TransferOptions {
   gpurdma_transfer_options raw() const {
     auto options = sized<gpurdma_transfer_options>();
     options.local_offset = local_, options.remote_offset = remote_, options.after = after_;
-    if (notification_)
-      options.notification = notification_->data(), options.notification_bytes = notification_->size();
+    if (notifies_)
+      options.notification = notification_.data(), options.notification_bytes = notification_.size();
     return options;
   }
 
  private:
   size_t local_ = 0, remote_ = 0;
-  std::optional<std::string> notification_;
+  // With std::optional, GCC 12 warns of an uninitialised value in sanitizer builds.
+  std::string notification_;
+  bool notifies_ = false;
   gpurdma_stream *after_ = nullptr;
 };
 
