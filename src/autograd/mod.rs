@@ -8,6 +8,7 @@ mod convolution;
 mod indexing;
 mod layers;
 mod pooling;
+mod product;
 mod rearrange;
 mod rules;
 mod softmax;
