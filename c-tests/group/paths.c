@@ -66,6 +66,31 @@ static void reduce_gradients_in_steps(void) {
 
 static void gradients_are_registered_once(void) { run_group(2, reduce_gradients_in_steps); }
 
+static void allocate_in_place_of_the_buckets(void) {
+  const size_t count = 2000003;
+  gpurdma_tensor *w = gpurdma_op_parameter(scope, gpurdma_op_ones(scope, GPURDMA_F32, GPURDMA_DIMS(2000003)));
+  OK(gpurdma_scope_keep(scope, w));
+  for (int step = 0; step < 2; step++) {
+    OK(gpurdma_tensor_backward(scope, gpurdma_op_mul(scope, w, gpurdma_op_scalar(scope, 3)), NULL, 0));
+    OK(gpurdma_group_reduce_gradients(scope, group, &w, 1, GPURDMA_REDUCE_SUM, 1));
+    CHECK(least_of(gpurdma_op_grad(scope, w)) == 6);
+    OK(gpurdma_scope_reset(scope));
+    gpurdma_pool_info pool = {.struct_size = sizeof pool};
+    OK(gpurdma_pool_query(context, GPURDMA_POOL_DEVICE, &pool));
+    /* There is room for another tensor only once the gradient's has come back. */
+    OK(gpurdma_pool_set_memory_limit(context, GPURDMA_POOL_DEVICE, pool.bytes_in_use + count));
+    OK(gpurdma_tensor_zero_grad(scope, w));
+    gpurdma_tensor *other = gpurdma_op_add(scope, gpurdma_op_detach(scope, w), gpurdma_op_scalar(scope, 1));
+    OK(gpurdma_tensor_eval(scope, &other, 1));
+    CHECK(least_of(other) == 2);
+    OK(gpurdma_scope_reset(scope));
+    OK(gpurdma_pool_set_memory_limit(context, GPURDMA_POOL_DEVICE, SIZE_MAX));
+  }
+  OK(gpurdma_tensor_destroy(w));
+}
+
+static void spare_buckets_go_when_memory_is_short(void) { run_group(2, allocate_in_place_of_the_buckets); }
+
 /* Each host has a rank on either card, and no packet passes between the cards. */
 static void sum_across_rails(void) {
   setenv("GPURDMA_NIC", rank % 2 ? "rxe1" : "rxe0", 1);
@@ -215,6 +240,7 @@ int main(int argc, char **argv) {
                              CASE(a_window_needs_no_thread_of_its_owner),
                              CASE(a_rank_that_wakes_lands_no_late_byte_and_goes_on),
                              CASE(gradients_are_registered_once),
+                             CASE(spare_buckets_go_when_memory_is_short),
                              CASE(cards_that_do_not_reach_each_other_are_left_out),
                              CASE(sixty_four_ranks_have_few_connections)};
   return run_cases(cases, COUNT(cases), argc, argv);

@@ -9,6 +9,7 @@ mod gate;
 mod hazard;
 mod pool;
 mod ranges;
+mod shortage;
 mod storage;
 mod stream;
 
@@ -24,6 +25,7 @@ pub use gate::{Gate, Hold};
 pub use hazard::{Access, Mark};
 pub use pool::Pool;
 pub use ranges::Ranges;
+pub use shortage::SpareKeeper;
 pub use storage::{MemoryKind, Span, Storage, Watcher};
 pub use stream::{CopyKind, Fence, Queue, Stream};
 

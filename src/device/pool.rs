@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 
 use super::cpu::Sharing;
 use super::hazard::{Access, Hazards};
+use super::shortage::with_spare_memory;
 use super::{Device, MemoryKind, Stream, cpu};
 use crate::diagnostics::fault::{self, FaultSite};
 use crate::error::{Result, Status, bail, error};
@@ -112,6 +113,16 @@ impl Pool {
         if bytes > Self::LARGEST_BLOCK {
             bail!(OutOfMemory, "cannot allocate {bytes} bytes: no memory is that large");
         }
+        with_spare_memory(|| self.try_take(device, bytes, is_for_peers, stream))
+    }
+
+    fn try_take(
+        &self,
+        device: &Device,
+        bytes: usize,
+        is_for_peers: bool,
+        stream: Option<&Stream>,
+    ) -> Result<Block> {
         if let (MemoryKind::Pinned, Some(gpu)) = (self.memory, device.gpu()) {
             // A reset has unmapped the cached blocks, and the host writes them before any driver call.
             gpu.check_not_reset()?;

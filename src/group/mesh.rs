@@ -13,6 +13,7 @@ use super::control::{Control, Need};
 use super::local::{Doorbell, MailboxLayout};
 use super::nccl::Nccl;
 use super::p2p::PointToPoint;
+use crate::device::SpareKeeper;
 use crate::error::{Result, catch_panic};
 use crate::sync::spin_lock::{SpinGuard, SpinLock};
 use crate::sync::wait::{self, Deadline};
@@ -329,7 +330,9 @@ impl Mesh {
             }
             let has_moved = plane.channels.events != before;
             let cache = plane.channels.one_sided.as_mut().filter(|one_sided| one_sided.has_cached());
-            let has_cache = cache.map(|one_sided| (!has_moved).then(|| one_sided.trim())).is_some();
+            let has_cache = cache
+                .map(|one_sided| (!has_moved || SpareKeeper::is_memory_short()).then(|| one_sided.trim()))
+                .is_some();
             let is_needed = is_active || is_watching || (noticed.is_some() && !is_broken);
             idle_naps = if is_needed || has_cache { 0 } else { idle_naps + 1 };
             self.is_parked.store(idle_naps > IDLE_NAPS, Relaxed);

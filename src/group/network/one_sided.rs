@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::Connections;
-use crate::device::{self, Access, Device, Span, Storage};
+use crate::device::{self, Access, Device, Span, SpareKeeper, Storage};
 use crate::error::Result;
 use crate::group::buffer::Buffer;
 use crate::sync::wait::Deadline;
@@ -130,6 +130,8 @@ impl Drop for RemoteAccess {
 pub struct OneSided {
     /// By the address of the storage's record.
     cache: FxHashMap<usize, Cached>,
+    /// From the first use of the cache on.
+    keeper: Option<SpareKeeper>,
     /// By peer and key.
     remotes: FxHashMap<(usize, u64), Remote>,
     /// How many remotes there were after the revoked ones were last dropped.
@@ -146,7 +148,17 @@ impl OneSided {
     pub fn new(connections: &Arc<Connections>, device: &'static Device, network: Option<Transport>) -> Self {
         let (cache, remotes, connections) =
             (FxHashMap::default(), FxHashMap::default(), Arc::clone(connections));
-        Self { cache, remotes, swept_remotes: 0, connections, device, last_key: 0, network, registrations: 0 }
+        Self {
+            cache,
+            keeper: None,
+            remotes,
+            swept_remotes: 0,
+            connections,
+            device,
+            last_key: 0,
+            network,
+            registrations: 0,
+        }
     }
 
     /// Whether a peer's reading `buffer` beats sending it in frames.
@@ -183,10 +195,10 @@ impl OneSided {
 
     /// Lets go of storage that has no other owner left, or has long been unused.
     pub fn trim(&mut self) {
-        let now = Instant::now();
+        let (now, keeps_spares) = (Instant::now(), !SpareKeeper::is_memory_short());
         self.cache.retain(|_, cached| {
-            cached.is_in_use()
-                || ((cached.has_owner() || cached.is_recycled) && now - cached.used < CACHE_TIME)
+            let is_wanted = cached.has_owner() || cached.is_recycled && keeps_spares;
+            cached.is_in_use() || is_wanted && now - cached.used < CACHE_TIME
         });
     }
 
@@ -238,6 +250,7 @@ impl OneSided {
     fn cached(&mut self, span: &Span) -> Result<&mut Cached> {
         let (key, used) = (Arc::as_ptr(&span.storage) as usize, Instant::now());
         if !self.cache.contains_key(&key) {
+            self.keeper.get_or_insert_with(SpareKeeper::new);
             self.trim();
             let oldest = self.cache.iter().min_by_key(|(_, cached)| cached.used).map(|(&key, _)| key);
             oldest.filter(|_| self.cache.len() >= MAX_CACHED).map(|oldest| self.cache.remove(&oldest));
