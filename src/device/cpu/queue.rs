@@ -89,6 +89,12 @@ struct JobQueueState {
     withheld: i64,
 }
 
+impl JobQueueState {
+    fn is_idle(&self) -> bool {
+        !self.running && self.jobs.is_empty()
+    }
+}
+
 /// While it lives, brief kernels on an idle stream do not wake the worker. Dropping it runs them.
 pub struct WorkOffer<'a>(&'a JobQueue);
 
@@ -142,11 +148,9 @@ impl JobQueue {
         job: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let mut state = self.state.lock();
-        let is_idle = !state.running && state.jobs.is_empty();
+        let is_idle = state.is_idle();
         if is_idle && cost < Self::SHORT {
-            self.submitted.fetch_add(1, Ordering::AcqRel);
-            self.run(&mut state, job);
-            self.pass_on(&state);
+            self.run_at_once(&mut state, job);
             return self.check_health();
         }
         let (job, total) = (StreamJob::Kernel(Box::new(job)), state.withheld.saturating_add(cost));
@@ -168,13 +172,17 @@ impl JobQueue {
     /// The job's memory stays valid until it has run, and a copy's ranges lie apart.
     pub(in crate::device) unsafe fn submit_plain(self: &Arc<Self>, job: PlainJob) -> Result<()> {
         let mut state = self.state.lock();
-        if state.running || !state.jobs.is_empty() || !job.is_short() {
+        if !state.is_idle() || !job.is_short() {
             return self.hand_over(state, StreamJob::Plain(job));
         }
-        self.submitted.fetch_add(1, Ordering::AcqRel);
-        self.run(&mut state, || job.run());
-        self.pass_on(&state);
+        self.run_at_once(&mut state, || job.run());
         Ok(())
+    }
+
+    fn run_at_once(&self, state: &mut MutexGuard<JobQueueState>, job: impl FnOnce() -> Result<()>) {
+        self.submitted.fetch_add(1, Ordering::AcqRel);
+        self.run(state, job);
+        self.pass_on(state);
     }
 
     fn hand_over(self: &Arc<Self>, mut state: MutexGuard<JobQueueState>, job: StreamJob) -> Result<()> {

@@ -65,12 +65,12 @@ impl Job {
         fn all<const N: usize>(buffers: &[usize]) -> [usize; N] {
             buffers.try_into().expect("a call has its buffers")
         }
+        /// Less than this is over before other threads have woken up.
+        const SHARED_FROM: i64 = 8 * Grain::TUNED.task_work;
         // SAFETY: each of these asks for that promise and no other.
         unsafe {
             match &self.prepared {
-                Prepared::Kernels(programs)
-                    if programs.len() == 1 || self.cost < 8 * Grain::TUNED.task_work =>
-                {
+                Prepared::Kernels(programs) if programs.len() == 1 || self.cost < SHARED_FROM => {
                     programs.iter().try_for_each(|program| program.run(buffers, scalars))
                 }
                 Prepared::Kernels(programs) => {

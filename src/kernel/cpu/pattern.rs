@@ -19,7 +19,7 @@ pub struct Run {
 }
 
 /// Nested runs, innermost first, and as few as possible.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Pattern {
     rank: usize,

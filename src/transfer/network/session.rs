@@ -112,8 +112,8 @@ pub struct Session {
     pub unsent: Vec<ControlMessage>,
     /// Why no better transport is used.
     pub obstacles: Vec<String>,
-    /// If its lanes are TCP connections.
-    pub tcp_round_trip: Option<Duration>,
+    /// The most slices of a two-way exchange under way, if its lanes are short TCP connections.
+    pub duplex_window: Option<usize>,
 }
 
 impl Session {
@@ -161,7 +161,7 @@ impl Session {
             next_lane: 0,
             unsent: Vec::new(),
             obstacles: Vec::new(),
-            tcp_round_trip: None,
+            duplex_window: None,
         }))
     }
 

@@ -144,11 +144,12 @@ impl PeerState {
                 )? {
                     Some(mut session) => {
                         session.obstacles = negotiation.obstacles;
-                        session.tcp_round_trip = self
+                        session.duplex_window = self
                             .link
                             .as_ref()
                             .filter(|_| session.is_tcp(&resources.network))
-                            .and_then(ControlLink::round_trip);
+                            .and_then(ControlLink::round_trip)
+                            .and_then(super::slices::duplex_window);
                         return self.start(Carrier::Network(Box::new(session)), resources);
                     }
                     None => {

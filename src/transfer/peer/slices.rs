@@ -136,17 +136,13 @@ impl Slices {
     }
 }
 
-impl Carrier {
-    /// How many slices of [`DUPLEX_BYTES`] keep a TCP connection busy, unless that takes all that a lane can have.
-    ///
-    /// Each side's requests wait behind its answers to the other's, so with more the two directions take turns.
-    fn duplex_window(&self) -> Option<usize> {
-        /// Less than a slice takes on any link.
-        const SLICE_TIME: Duration = Duration::from_micros(20);
-        let Self::Network(session) = self else { return None };
-        Some(1 + session.tcp_round_trip?.div_duration_f32(SLICE_TIME) as usize)
-            .filter(|&slices| slices < MAX_SLICES)
-    }
+/// How many slices of [`DUPLEX_BYTES`] keep a TCP connection busy, unless that takes all that a lane can have.
+///
+/// Each side's requests wait behind its answers to the other's, so with more the two directions take turns.
+pub(super) fn duplex_window(round_trip: Duration) -> Option<usize> {
+    /// Less than a slice takes on any link.
+    const SLICE_TIME: Duration = Duration::from_micros(20);
+    Some(1 + round_trip.div_duration_f32(SLICE_TIME) as usize).filter(|&slices| slices < MAX_SLICES)
 }
 
 impl Running {
@@ -221,7 +217,10 @@ impl PeerState {
         let running = self.jobs.all.get_mut(&id).expect("the job is ready");
         let (stages, job) = (running.stages(), &running.job);
         let slot = self.slices.slots.iter().position(Option::is_none).filter(|_| stages != (false, false));
-        let window = self.carrier.duplex_window().filter(|_| job.is_duplex && stages == (false, false));
+        let window = match &self.carrier {
+            Carrier::Network(session) if job.is_duplex && stages == (false, false) => session.duplex_window,
+            _ => None,
+        };
         let max_bytes = match &self.carrier {
             Carrier::Network(session)
                 if !session.has_room_for_slice() || !self.slices.without_lane.is_empty() =>
