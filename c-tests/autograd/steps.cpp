@@ -2,6 +2,7 @@
 // result.
 #include <cmath>
 #include <functional>
+#include <utility>
 
 #include "check.hpp"
 
@@ -150,6 +151,59 @@ static void checkpoints_save_memory_and_keep_the_gradients() {
   CHECK(held(checkpoint) < held(unmarked) / 4);
 }
 
+static void checkpoints_hold_one_layer_whatever_is_in_it() {
+  Context context;
+  const Tensor up = parameter(noise(context, {8, 512}, 1)), down = parameter(noise(context, {512, 8}, 2));
+  auto peak = [&](int layers, const Mark &middle) {
+    return peak_of(context, [&] {
+      Tensor x = checkpoint(noise(context, {1024, 8}, 0));
+      for (int layer = 0; layer < layers; layer++) x = checkpoint(tanh(matmul(middle(matmul(x, up)), down)));
+      x.sum().backward(), flush(context);
+      up.zero_grad(), down.zero_grad();
+    });
+  };
+  const Mark shifted = [](const Tensor &h) { return concat({h.slice(0, 0, 1), h}, 0).slice(0, 0, -1); };
+  const Mark pooled = [](const Tensor &h) {
+    return max_pool(h.unsqueeze(0), 3, PoolingOptions().stride(1).padding(1)).squeeze(0);
+  };
+  for (const Mark &middle : {shifted, pooled}) CHECK(peak(16, middle) < peak(4, middle) * 3 / 2);
+}
+
+static void accumulating_gradients_holds_one_pass_at_a_time() {
+  Context context;
+  const Transformer model(context, 4);
+  auto peak = [&](int passes) {
+    return peak_of(context, [&] {
+      for (int pass = 0; pass < passes; pass++) {
+        const Tensor loss = model.loss(32, pass);
+        loss.backward();
+      }
+      flush(context);
+      for (const Tensor &weight : model.weights) weight.zero_grad();
+    });
+  };
+  CHECK(peak(3) < peak(1) * 5 / 4);
+
+  // Here each pass brings an input that is worth freeing.
+  Tensors weights;
+  for (int layer = 0; layer < 8; layer++)
+    weights.push_back(parameter(noise(context, {256, 256}, layer) / 16));
+  const Floats rows(4096 * 256, 1);
+  auto peak_with_inputs = [&](int passes) {
+    return peak_of(context, [&] {
+      for (int pass = 0; pass < passes; pass++) {
+        Tensor x = from_host(context, {4096, 256}, rows);
+        for (const Tensor &weight : weights) x = sin(matmul(x, weight));
+        const Tensor loss = std::exchange(x, {}).sum();
+        loss.backward();
+      }
+      flush(context);
+      for (const Tensor &weight : weights) weight.zero_grad();
+    });
+  };
+  CHECK(peak_with_inputs(3) < peak_with_inputs(1) * 5 / 4);
+}
+
 static void inference_holds_one_layer_at_a_time() {
   Context context;
   NoGrad off(context);
@@ -166,6 +220,15 @@ static void attention_takes_memory_that_is_linear_in_the_length() {
                    [&] { attention(x, x, x, AttentionOptions().causal()).sum().backward(), flush(context); });
   };
   CHECK(peak(4096) < 5 * peak(1024));
+
+  // Here backward has work for every block that needs nothing to be computed again.
+  auto peak_across = [&](int64_t length) {
+    const Tensor x = parameter(noise(context, {1, 2, length, 8}, 0)), memory = parameter(x);
+    return peak_of(context, [&] {
+      checkpoint(attention(tanh(checkpoint(x)), memory, memory)).sum().backward(), flush(context);
+    });
+  };
+  CHECK(peak_across(4096) < 5 * peak_across(1024));
 }
 
 // On a GPU, cuDNN's backward pass gets these scores in squares.
@@ -245,6 +308,8 @@ int main(int argc, char **argv) {
                              CASE(equal_layers_compile_once),
                              CASE(a_repeated_step_follows_its_inputs_rates_seeds_and_shapes),
                              CASE(checkpoints_save_memory_and_keep_the_gradients),
+                             CASE(checkpoints_hold_one_layer_whatever_is_in_it),
+                             CASE(accumulating_gradients_holds_one_pass_at_a_time),
                              CASE(inference_holds_one_layer_at_a_time),
                              CASE(attention_takes_memory_that_is_linear_in_the_length),
                              CASE(long_attention_agrees_with_attention_in_blocks),

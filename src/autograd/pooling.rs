@@ -102,7 +102,8 @@ impl Var {
                 wins.select(&positions.windows(all, f64::INFINITY).0, &positions.constant(f64::INFINITY))
                     .reduce(Reduction::Min, axes, pooled)
             });
-            Self::custom(peaks.reshape(pooled).node, &[input], Arc::new(Pooling { all: all.into(), winners }))
+            let saved: Vec<_> = [input].into_iter().chain(&winners).collect();
+            Self::custom(peaks.reshape(pooled).node, &saved, Arc::new(Pooling { all: all.into() }))
         })
     }
 
@@ -111,7 +112,7 @@ impl Var {
         self.pooled(all, |input, all| {
             let (windows, axes) = input.windows(all, 0.0);
             let sums = windows.widened().sum(axes, windows.shape().without(axes));
-            Self::custom(sums.node, &[input], Arc::new(Pooling { all: all.into(), winners: None }))
+            Self::custom(sums.node, &[input], Arc::new(Pooling { all: all.into() }))
         })
     }
 
@@ -146,10 +147,9 @@ fn positions(shape: &Dims, all: &[Windows]) -> Var {
     })
 }
 
+/// Its step's inputs are what was pooled and, except for a sum, the position of each maximum.
 struct Pooling {
     all: Vec<Windows>,
-    /// The position of each maximum. A sum has none.
-    winners: Option<Var>,
 }
 
 impl CustomRule for Pooling {
@@ -168,7 +168,7 @@ impl CustomRule for Pooling {
             axes.iter().map(|(own, cut)| (own.axis, [-cut.first, cut.periods + cut.last - own.count]));
         let tails = axes.iter().map(|(own, cut)| (own.axis, [0, cut.periods * cut.period - shape[own.axis]]));
         let (space, gradients) = (split(shape, true), upstream.framed(margins.clone(), 0.0).widened());
-        let contest = self.winners.as_ref().map(|winners| {
+        let contest = inputs.get(1).map(|winners| {
             let own = positions(shape, &self.all).framed(tails.clone(), -1.0);
             (winners.framed(margins, -1.0), own.reshape(split(own.shape(), true)))
         });

@@ -2,6 +2,7 @@
 
 use super::batch::batched;
 use super::lower::{Obstacle, Store, lower};
+use super::order::{Moment, moments};
 use super::rewrite::rewritten;
 use super::roles::{Role, Roles};
 use super::schedule::{TaskGroup, schedule};
@@ -53,7 +54,7 @@ pub struct Plan {
 
 struct Planner<'a> {
     key: &'a GraphKey,
-    times: Vec<u64>,
+    moments: Vec<Moment>,
     roles: Roles<'a>,
     lasts: Vec<bool>,
     is_brief: Vec<bool>,
@@ -129,7 +130,7 @@ impl<'a> Planner<'a> {
         let mut finished = vec![false; nodes.len()];
         let (mut steps, mut obstacles, mut kernels_computing) =
             (Vec::new(), Vec::new(), vec![0; nodes.len()]);
-        for group in schedule(&self.roles, &tasks, &self.times, |node| self.in_place[node].is_some()) {
+        for group in schedule(&self.roles, &tasks, &self.moments, |node| self.in_place[node].is_some()) {
             let members = || group.tasks.iter().map(|&number| &tasks[number]);
             members().flat_map(|task| &task.cone).for_each(|&node| users[node] -= 1);
             let mut step = match self.step(&tasks, &group, &finished, &users, &mut kernels_computing) {
@@ -280,12 +281,11 @@ impl<'a> Planner<'a> {
 impl Plan {
     /// No root is empty. With `has_epilogues`, a matrix product can add a bias.
     pub fn new(key: &GraphKey, capture: &Capture, has_epilogues: bool) -> Self {
-        let times = capture.nodes.iter().map(|node| node.time).collect();
         let (nodes, count) = (rewritten(key, has_epilogues), key.nodes.len());
         let roles = Roles::new(&nodes, key.roots.iter().map(|root| root.node));
         let mut planner = Planner {
             key,
-            times,
+            moments: moments(capture),
             roles,
             lasts: Vec::new(),
             is_brief: vec![false; count],

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
-use super::order::{Priority, TaskPriority, priorities};
+use super::order::{Moment, Priority, TaskPriority, priorities};
 use super::roles::{Cone, Roles, union};
 use super::tasks::{Target, Task};
 use crate::shape::{Axes, Dims, common_refinement};
@@ -69,7 +69,7 @@ impl<'a> Scheduler<'a> {
     fn new(
         roles: &'a Roles,
         tasks: &'a [Task],
-        times: &[u64],
+        moments: &[Moment],
         is_assignment: impl Fn(usize) -> bool,
     ) -> Self {
         let (mut gates, mut gate_of) = (Vec::<Prerequisite>::new(), Vec::new());
@@ -93,7 +93,7 @@ impl<'a> Scheduler<'a> {
             node if is_assignment(node) => TaskPriority::Assignment,
             _ => TaskPriority::Free,
         };
-        let priorities = priorities(roles, tasks, times, urgency);
+        let priorities = priorities(roles, tasks, moments, urgency);
         let (ready, by_count, by_use) = Default::default();
         let mut peers = FxHashMap::default();
         tasks
@@ -143,10 +143,12 @@ impl<'a> Scheduler<'a> {
     }
 
     /// An assignment does not join what others wait for, since they may still need what it overwrites.
+    /// And no part of a recomputation comes early, which would give its result memory until it is due.
     fn may_follow(&self, first: usize, other: usize) -> bool {
-        let (first, other) = (self.priorities[first].urgency, self.priorities[other].urgency);
-        (first, other) != (TaskPriority::Awaited, TaskPriority::Assignment)
-            && other != TaskPriority::Recomputation
+        let (first, other) = (self.priorities[first], self.priorities[other]);
+        (first.urgency, other.urgency) != (TaskPriority::Awaited, TaskPriority::Assignment)
+            && other.urgency != TaskPriority::Recomputation
+            && !(other.is_twin && other.epoch > first.epoch)
     }
 
     /// `group` with the tasks that wait for nothing but its rows, if `reduction` can be one of those.
@@ -235,10 +237,10 @@ impl<'a> Scheduler<'a> {
 pub fn schedule(
     roles: &Roles,
     tasks: &[Task],
-    times: &[u64],
+    moments: &[Moment],
     is_assignment: impl Fn(usize) -> bool,
 ) -> Vec<TaskGroup> {
-    let mut scheduler = Scheduler::new(roles, tasks, times, is_assignment);
+    let mut scheduler = Scheduler::new(roles, tasks, moments, is_assignment);
     for task in 0..tasks.len() {
         if scheduler.awaited[task] == 0 {
             scheduler.set_ready(task, true);

@@ -38,7 +38,8 @@ impl Recomputed {
     }
 
     fn add(&mut self, node: &Arc<Node>, op: Op, inputs: Inputs) {
-        let twin = Node::lazy(op, inputs, node.shape, node.dtype);
+        let mut twin = Node::lazy(op, inputs, node.shape, node.dtype);
+        Arc::get_mut(&mut twin).expect("it is new").is_twin = true;
         self.0.insert(Arc::as_ptr(node), (Arc::clone(node), twin));
     }
 

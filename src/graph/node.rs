@@ -41,7 +41,7 @@ pub enum Op {
     /// Over a source and i64 indices, which are in range and broadcast to the node's shape. An element
     /// lies where the layout says, plus its index times the step.
     Gather(Box<(Layout, i64)>),
-    /// A copy that always gets memory. One that is made `again`, for a backward pass, waits as long as it can.
+    /// A copy that always gets memory. One that is made `again`, for a backward pass, waits until that needs it.
     Checkpoint {
         again: bool,
     },
@@ -121,7 +121,9 @@ pub struct Node {
     pub time: u64,
     /// Whether a layer was among those unevaluated nodes.
     follows_layer: bool,
-    pub(super) is_checkpoint: bool,
+    pub is_checkpoint: bool,
+    /// It computes again, for a backward pass, what lies after a checkpoint.
+    pub is_twin: bool,
     /// The most elements in any stored node that it is computed from.
     largest_source: i64,
     /// The same, also behind reductions and products, and of the whole storage that such a node lies in.
@@ -204,6 +206,7 @@ impl Node {
             time,
             follows_layer,
             is_checkpoint: matches!(op, Op::Checkpoint { .. }),
+            is_twin: false,
             depth: depth.into(),
             largest_source,
             largest_input,
@@ -220,6 +223,7 @@ impl Node {
             time: 0,
             follows_layer: false,
             is_checkpoint: false,
+            is_twin: false,
             depth: 0.into(),
             largest_source: shape.count(),
             largest_input: (span.storage.len() / dtype.size()) as i64,

@@ -6,7 +6,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use super::Context;
 use super::handle::Base;
@@ -115,15 +116,19 @@ impl Context {
         drop(evaluator);
         drop(capture);
 
-        let (mut gain, mut wanted) = (shares[bases.len()..].iter().sum::<f64>(), Vec::new());
-        for (root, share) in roots.into_iter().zip(shares).take(bases.len()) {
+        let expected = FxHashSet::from_iter(self.agenda.lock().expected.iter().map(Weak::as_ptr));
+        let (mut gain, mut wanted) = (shares[bases.len()..].iter().sum::<f64>(), SmallVec::new());
+        // One gradient by itself would leave the activations in memory for the others.
+        let mut has_gradient = false;
+        for ((root, share), base) in roots.into_iter().zip(shares).zip(&bases) {
             let Some(root) = root.into_work() else { continue };
             let bytes = root.bytes() as f64;
             if share >= 2.0 * bytes {
                 gain += share - bytes;
+                has_gradient |= expected.contains(&Arc::as_ptr(base));
                 wanted.push(root);
             }
         }
-        if gain < (MIN_MARGIN / 2) as f64 { Ok(()) } else { self.store(&wanted) }
+        if gain < (MIN_MARGIN / 2) as f64 { Ok(()) } else { self.evaluate_nodes(wanted, has_gradient) }
     }
 }

@@ -174,14 +174,15 @@ impl Tensor {
         let pass = BackwardPass { wanted: Wanted::Sinks, keep_graph, differentiable: false };
         let gradients =
             pass.run(&self.root_tape()?, &self.upstream(context, upstream)?, context as &dyn Evaluate)?;
-        // A loss is nearly always read, and then costs nothing beside its gradients.
-        if self.shape().count() == 1 {
-            context.expect(&self.base);
-        }
         let _accumulating = ACCUMULATING.lock();
         let mut totals = smallvec::SmallVec::<[_; 8]>::new();
         for (sink, gradient) in gradients.sinks() {
             totals.push(sink.total_with(Arc::clone(gradient))?);
+        }
+        // A loss is nearly always read, and then costs nothing beside its gradients. It comes after the
+        // totals, which evaluate the pass before, or both passes' activations would be in memory at once.
+        if self.shape().count() == 1 {
+            context.expect(&self.base);
         }
         gradients.sinks().zip(totals).for_each(|((sink, _), total)| sink.keep(total));
         gradients.finish();
