@@ -9,7 +9,7 @@ import binding
 import torch
 import torch.nn.functional as nn
 from comparison import compare, orders_for, ours, random, refuse
-from tensors import Tensor, op, run
+from tensors import Tensor, from_torch, op, run, to_torch
 
 
 def along(name, axis):
@@ -41,6 +41,19 @@ def by_index(dtype):
                 given,
             )
         same("scatter", along("scatter", axis), lambda x, at, one: x.scatter(axis, at, one), x, picks, 1)
+    for axis, distinct in (0, (7, 1, 1)), (1, (1, 7, 3)), (2, (4, 1, 1)):
+        x, picks = random(dtype, 4, 5, 3), torch.randint(3, distinct)
+        picked = [7 if own == axis else size for own, size in enumerate(x.shape)]
+        spread, values = ours("broadcast_to", picked), random(dtype, *picked)
+        for name, given in ("gather", []), ("scatter", [values]), ("scatter_add", [values]):
+            same(
+                f"{name} by broadcast indices",
+                lambda x, at, *rest: along(name, axis)(x, spread(at), *rest),
+                lambda x, at, *rest: getattr(x, name)(axis, at.expand(picked), *rest),
+                x,
+                picks,
+                *given,
+            )
     for shape, axis, count in (
         ((5, 3), 0, 9),
         ((2, 3, 4), -2, 1),
@@ -175,6 +188,12 @@ def awkward_values():
             lambda x: x.argsort(dim=1, descending=descending, stable=True),
             x,
         )
+    for dtype, descending in itertools.product([torch.float32, torch.float64, torch.int64], [False, True]):
+        many = torch.cat([torch.randn(3000) * 100, x.detach()[0]]).to(dtype)
+        their_sort = partial(torch.argsort, descending=descending, stable=True)
+        compare("long argsort", ours("argsort", 0, descending), their_sort, many)
+    rising = to_torch(ours("cumsum", 1)(from_torch(torch.randn(4, 50257).mul(4).softmax(1))))
+    assert (rising.diff() >= 0).all()
     compare("tril", ours("tril", 0), torch.tril, x)
     compare("tril", ours("tril", 2**63 - 1), torch.clone, x)
     compare("gather", along("gather", 1), lambda x, at: x.gather(1, at), x, torch.tensor([[5], [1]]))

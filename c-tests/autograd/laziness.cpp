@@ -259,6 +259,23 @@ static void loops_take_the_memory_of_a_few_steps() {
             return buffer.sum();
           }) == (reads ? steps * (steps + 1) / 2 : steps) * side);
 
+  for (int64_t axis : {0, 1})
+    CHECK(gradient_sum("reading earlier slices", 8, [&](const Tensor &w) {
+            Tensor buffer = w * 1;
+            for (int at = 2; at < steps; at++)
+              buffer = slice_update(buffer, axis, at, at + 1,
+                                    buffer.slice(axis, at - 2, at - 1) * buffer.slice(axis, at + 1, at + 2));
+            return buffer.sum();
+          }) == ((steps / 2) * (steps / 2 + 1) + side - steps) * side);
+  takes_at_most(context, 8, "versions that are all held", [&] {
+    std::vector<Tensor> versions = {zeros(context, {side, side})};
+    for (int at = 0; at < steps; at++) versions.push_back(slice_update(versions.back(), 0, at, at + 1, row));
+    CHECK(versions.back().sum().item() == steps * side);
+    row.assign(row * 2), flush(context);
+    CHECK(versions[9].sum().item() == 9 * side);
+    row.assign(row / 2);
+  });
+
   auto filled = [&](const char *name, auto update) {
     return gradient_sum(name, 16, [&](const Tensor &w) {
       Tensor buffer = zeros(context, {side, side});

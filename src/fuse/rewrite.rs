@@ -41,6 +41,7 @@ impl Rewriter<'_> {
     }
 
     /// Slice updates in a row share one copy of the buffer, until together they are as large as that.
+    /// A version in between that is held from outside stays unevaluated.
     fn fold_updates(&mut self, last: usize) {
         let as_update = |node: &KeyNode| match &node.op {
             Op::Concat { parts, overwrites: true, .. } => Some((parts[1].layout, node.inputs[1])),
@@ -52,7 +53,6 @@ impl Rewriter<'_> {
         while let Some(update) = as_update(&self.nodes[base])
             && update.0.shape.count() <= room
             && self.is_private(base)
-            && !self.key.is_held(base)
         {
             room -= update.0.shape.count();
             updates.push(update);

@@ -136,13 +136,16 @@ impl Node {
         let padded = |node: Arc<Self>, start, length| {
             let shape = node.shape.replaced(Axes::one(1), length);
             let part = Layout::dense(shape).slice(1, start, node.shape[1], 1);
-            if shape == node.shape { node } else { Self::concat_at(shape, self.dtype, [(node, part)]) }
+            if shape == node.shape { node } else { Self::concat_at(shape, node.dtype, [(node, part)]) }
         };
         let pieces = (length + SCAN_PIECE - 1) / SCAN_PIECE;
         let within =
             padded(lines, 0, pieces * SCAN_PIECE).reshaped([outer, pieces, SCAN_PIECE, inner]).cumsum(2);
-        let totals = slice(&slice(&within, 2, SCAN_PIECE - 1, 1), 1, 0, pieces - 1).cumsum(1);
-        let sums = within.with(Add, &padded(totals, 1, pieces)).reshaped([outer, pieces * SCAN_PIECE, inner]);
+        // If the totals were rounded to f32, sums of positive terms could fall from one piece to the next.
+        let wide = if self.dtype.is_float() { DType::F64 } else { self.dtype };
+        let totals = slice(&slice(&within, 2, SCAN_PIECE - 1, 1), 1, 0, pieces - 1).cast(wide).cumsum(1);
+        let sums = within.cast(wide).with(Add, &padded(totals, 1, pieces)).cast(self.dtype);
+        let sums = sums.reshaped([outer, pieces * SCAN_PIECE, inner]);
         slice(&sums, 1, 0, length).reshaped(self.shape)
     }
 

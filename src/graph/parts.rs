@@ -156,14 +156,32 @@ impl Node {
         Self::lazy(Op::Concat { parts, gaps: false, overwrites: true }, inputs, self.shape, self.dtype)
     }
 
-    /// The values that it has just put at `window`, if it is an unevaluated update.
-    pub(super) fn written_at(&self, window: &Layout) -> Option<Arc<Self>> {
+    /// The base, the place and the values of an unevaluated update.
+    fn as_update(&self) -> Option<(Arc<Self>, Layout, Arc<Self>)> {
         match &*self.state.lock() {
             NodeState::Lazy { op: Op::Concat { parts, overwrites: true, .. }, inputs } => {
-                (parts[1].layout.collapsed() == window.collapsed()).then(|| Arc::clone(&inputs[1]))
+                Some((Arc::clone(&inputs[0]), parts[1].layout, Arc::clone(&inputs[1])))
             }
             _ => None,
         }
+    }
+
+    /// The elements at `window`, from where they were before the unevaluated updates that did not touch them.
+    pub(super) fn pick_past_updates(&self, window: &Layout) -> Option<Arc<Self>> {
+        let (mut update, mut earlier) = (self.as_update(), None);
+        while let Some((base, written, values)) = update.filter(|_| window.shape.count() > 0) {
+            let (own, theirs) = (window.extent(), written.extent());
+            if own.start < theirs.end && theirs.start < own.end {
+                if written.collapsed() == window.collapsed() {
+                    return Some(values.reshaped(window.shape));
+                }
+                if !are_apart(&self.shape, &[written, *window]) {
+                    break;
+                }
+            }
+            (update, earlier) = (base.as_update(), Some(base));
+        }
+        Some(earlier?.pick(window))
     }
 }
 

@@ -153,9 +153,9 @@ impl Node {
 
     /// [`Node::window`] for any node.
     pub fn pick(self: &Arc<Self>, window: &Layout) -> Arc<Self> {
-        // A loop that reads back what it has just written then needs no copy of its buffer for each step.
-        if let Some(values) = self.written_at(window) {
-            return values.reshaped(window.shape);
+        // A loop that reads back what it has written then needs no copy of its buffer for each step.
+        if let Some(values) = self.pick_past_updates(window) {
+            return values;
         }
         match self.as_view().and_then(|(viewed, layout)| Some((viewed, layout.through(window)?))) {
             Some((viewed, layout)) => viewed.window(layout),

@@ -8,7 +8,7 @@ use crate::autograd::Var;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::graph::{Node, Primitive, View};
-use crate::shape::{self, Axes, Dims};
+use crate::shape::{self, Axes, Dims, Layout};
 
 impl Tensor {
     /// Its elements as indices in `range`, under `shape`. Those in host memory are checked at once.
@@ -78,7 +78,16 @@ impl Tensor {
     /// The part that `indices` can reach along `axis`, and the positions there.
     fn reached(&self, context: &Arc<Context>, axis: usize, indices: &Self) -> Result<(Dims, Arc<Node>)> {
         self.check_covers(indices, Axes::one(axis))?;
-        let positions = self.positions(context, axis, indices, *indices.shape(), false)?;
+        // Indices that are broadcast along an axis move whole slices, which takes far less sorting.
+        let Layout { shape, strides, .. } = indices.layout();
+        let repeats = strides.axes_where(|stride| stride == 0) & shape.axes_where(|size| size > 1);
+        let mut distinct = None::<Arc<Self>>;
+        for axis in (repeats - Axes::one(axis)).iter() {
+            let first = View::Slice { axis, start: 0, count: 1, step: 1 };
+            distinct = Some(distinct.as_deref().unwrap_or(indices).view(indices.context(), first)?);
+        }
+        let distinct = distinct.as_deref().unwrap_or(indices);
+        let positions = self.positions(context, axis, distinct, *distinct.shape(), false)?;
         Ok((indices.shape().replaced(Axes::one(axis), self.shape()[axis]), positions))
     }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::{Context, Tensor};
-use crate::autograd::Var;
 use crate::error::{Result, ensure};
 
 impl Tensor {
@@ -29,10 +28,7 @@ impl Tensor {
             Shape,
             "cannot take {count} elements along axis {axis} of {self}"
         );
-        let (sorted, positions) = self.var(context)?.sort(index, descending);
-        let first = |all: Var| {
-            Self::from_var(context, if count < size { all.narrow(index, 0, count).copy() } else { all })
-        };
-        Ok([first(sorted)?, first(positions.into())?])
+        let (sorted, positions) = self.var(context)?.sort(index, descending, count);
+        Ok([Self::from_var(context, sorted)?, Self::from_var(context, positions.into())?])
     }
 }

@@ -24,7 +24,7 @@ impl Tensor {
         Ok(self.alias(context, None))
     }
 
-    fn view(&self, context: &Arc<Context>, view: View) -> Result<Arc<Self>> {
+    pub(super) fn view(&self, context: &Arc<Context>, view: View) -> Result<Arc<Self>> {
         self.check_device(context)?;
         let place = self.place();
         let own = place.as_ref().map_or_else(

@@ -3,14 +3,16 @@
 use half::{bf16, f16};
 
 use super::pool;
+use super::radix::{self, Entry};
 use super::scratch::{Purpose, Scratch};
 use crate::dtype::{ComputeType, DType, RoundToOdd};
 use crate::error::Result;
 use crate::fuse::{Scan, Scatter, Sort};
 
 const TASK_ELEMENTS: usize = 1 << 15;
-/// The columns whose sums are held at once.
+/// The columns whose sums are held at once. Short lines get less room, since clearing it takes time.
 const CHUNK: usize = 256;
+const SHORT_CHUNK: usize = 8;
 
 /// The type of a sum. Floats sum in f64, since one sum may have millions of terms.
 trait Summable: Copy + Default {
@@ -83,7 +85,7 @@ fn in_tasks(count: usize, elements: usize, work: impl Fn(usize) -> Result<()> + 
 /// # Safety
 /// The buffers hold what `scan` describes, and nothing else uses the result meanwhile.
 pub unsafe fn scan(scan: &Scan, buffers: [usize; 2]) -> Result<()> {
-    unsafe fn typed<S: Summable>(
+    unsafe fn typed<S: Summable, const CHUNK: usize>(
         &Scan { dtype, outer, length, inner }: &Scan,
         [from, to]: [usize; 2],
     ) -> Result<()> {
@@ -114,10 +116,28 @@ pub unsafe fn scan(scan: &Scan, buffers: [usize; 2]) -> Result<()> {
     }
     // SAFETY: the buffers hold what `scan` describes, and nothing else uses the result.
     unsafe {
-        if scan.dtype.compute_type() == ComputeType::I64 {
-            typed::<i64>(scan, buffers)
-        } else {
-            typed::<f64>(scan, buffers)
+        match (scan.dtype.compute_type(), scan.length * scan.inner < CHUNK as i64 / 2) {
+            (ComputeType::I64, true) => typed::<i64, SHORT_CHUNK>(scan, buffers),
+            (ComputeType::I64, false) => typed::<i64, CHUNK>(scan, buffers),
+            (_, true) => typed::<f64, SHORT_CHUNK>(scan, buffers),
+            (_, false) => typed::<f64, CHUNK>(scan, buffers),
+        }
+    }
+}
+
+/// Single elements take no call of `memcpy`.
+///
+/// # Safety
+/// Both ranges are valid and apart, and nothing else uses the one at `to`.
+#[inline(always)]
+unsafe fn copy(from: usize, to: usize, len: usize) {
+    let (from, to) = (from as *const u8, to as *mut u8);
+    // SAFETY: each arm copies those `len` bytes.
+    unsafe {
+        match len {
+            4 => to.copy_from_nonoverlapping(from, 4),
+            8 => to.copy_from_nonoverlapping(from, 8),
+            _ => to.copy_from_nonoverlapping(from, len),
         }
     }
 }
@@ -135,27 +155,27 @@ pub unsafe fn sort(
     [from, to]: [usize; 2],
 ) -> Result<()> {
     let (length, size, flip) = (length as usize, dtype.size(), if descending { u64::MAX } else { 0 });
+    // A narrower float leaves the last bits of an f64's mantissa empty.
+    let used_bits = if dtype.compute_type() == ComputeType::F32 { u64::MAX << 29 } else { u64::MAX };
     in_tasks(rows as usize, length * 8, |row| {
-        let mut scratch = Scratch::take(Purpose::Task, length * size_of::<u128>())?;
+        let mut scratch = Scratch::take(Purpose::Task, 2 * length * size_of::<Entry>())?;
         let (from, elements) =
             (from + row * length * size, to + sort.elements_offset() + row * length * size);
         // SAFETY: the scratch is initialised, aligned and this long. The row lies in the matrix and in both
         // results, and belongs to this task alone.
         unsafe {
-            // A key, and below it the position, which keeps equal elements in their order.
-            let entries = std::slice::from_raw_parts_mut(scratch.address() as *mut u128, length);
-            let mut enter = |at: usize, key: u64| entries[at] = u128::from(key ^ flip) << 64 | at as u128;
+            let both = std::slice::from_raw_parts_mut(scratch.address() as *mut Entry, 2 * length);
+            let (entries, spare) = both.split_at_mut(length);
+            let mut enter = |at: usize, key: u64| entries[at] = radix::entry((key ^ flip) & used_bits, at);
             match dtype.compute_type() {
                 ComputeType::I64 => {
                     i64::read(dtype, from, length, |at, value| enter(at, (value ^ i64::MIN) as u64))
                 }
                 _ => f64::read(dtype, from, length, |at, value| enter(at, float_key(value))),
             }
-            entries.sort_unstable();
-            for (at, &entry) in entries.iter().enumerate() {
+            for (at, &entry) in radix::sorted(entries, spare).iter().enumerate() {
                 (to as *mut i64).add(row * length + at).write(entry as i64);
-                ((elements + at * size) as *mut u8)
-                    .copy_from_nonoverlapping((from + entry as usize * size) as _, size);
+                copy(from + entry as usize * size, elements + at * size, size);
             }
         }
         Ok(())
@@ -166,11 +186,15 @@ pub unsafe fn sort(
 ///
 /// # Safety
 /// All are rows as `scatter` describes, and nothing else uses the one at `to`.
-unsafe fn add_rows<S: Summable>(scatter: &Scatter, to: usize, sources: impl Iterator<Item = usize> + Clone) {
+unsafe fn add_rows<S: Summable, const CHUNK: usize>(
+    scatter: &Scatter,
+    to: usize,
+    sources: impl Iterator<Item = usize> + Clone,
+) {
     let &Scatter { from: source_type, to: dtype, width, has_base, .. } = scatter;
-    let mut room = [S::default(); CHUNK / 4];
+    let mut room = [S::default(); CHUNK];
     for first in (0..width as usize).step_by(room.len()) {
-        let sums = &mut room[..(CHUNK / 4).min(width as usize - first)];
+        let sums = &mut room[..CHUNK.min(width as usize - first)];
         let base = has_base.then_some((dtype, to));
         sums.fill(S::default());
         for (dtype, row) in base.into_iter().chain(sources.clone().map(|row| (source_type, row))) {
@@ -205,11 +229,13 @@ pub unsafe fn scatter(scatter: &Scatter, [keys, order, values, result]: [usize; 
         // SAFETY: keys and positions are in range, and only the first entry of a key writes its row.
         unsafe {
             if !adds || rows.len() == 1 && from == to && !has_base {
-                (target as *mut u8).copy_from_nonoverlapping(source(&rows[rows.len() - 1]) as _, to_bytes)
+                copy(source(&rows[rows.len() - 1]), target, to_bytes)
             } else if to.compute_type() == ComputeType::I64 {
-                add_rows::<i64>(scatter, target, rows.iter().map(source))
+                add_rows::<i64, { CHUNK / 4 }>(scatter, target, rows.iter().map(source))
+            } else if width == 1 {
+                add_rows::<f64, 1>(scatter, target, rows.iter().map(source))
             } else {
-                add_rows::<f64>(scatter, target, rows.iter().map(source))
+                add_rows::<f64, { CHUNK / 4 }>(scatter, target, rows.iter().map(source))
             }
         }
         Ok(())

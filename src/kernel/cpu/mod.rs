@@ -18,6 +18,7 @@ mod elementwise;
 mod jit;
 mod movement;
 mod non_temporal;
+mod radix;
 mod reduce;
 mod shuffle;
 

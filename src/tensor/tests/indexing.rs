@@ -51,7 +51,7 @@ fn check_sort(context: &Arc<Context>, rng: &mut Rng) {
     let number =
         |_| *special.get(rng.usize(..30)).filter(|_| dtype.is_float()).unwrap_or(&f64::from(rng.i8(..)));
     let values: Vec<_> = (0..shape.count()).map(number).collect();
-    let (sorted, positions) = upload(context, dtype, shape, &values).sort(axis, descending);
+    let (sorted, positions) = upload(context, dtype, shape, &values).sort(axis, descending, shape[axis]);
     let (sorted, positions) = (download(context, sorted), download(context, positions.into()));
     for line in lines(shape, axis) {
         let mut order: Vec<_> = (0..line.len()).collect();
