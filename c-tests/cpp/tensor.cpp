@@ -163,6 +163,11 @@ static void windows_and_channels() {
   HOLDS(convolution(w, w, {}, ConvolutionOptions().stride(2).transposed(1)), 1, 10, 10, 100, 0);
   HOLDS(convolution(w, w.reshape({2, 1, 1}), {}, ConvolutionOptions().groups(2).channels_last()), 1, 100);
   HOLDS(max_pool(x, 2, PoolingOptions().round_up()), 2, 4, 5);
+  THROWS_WITH(convolution(x, w, {}, ConvolutionOptions().padding({0, 1})), SHAPE, "each spatial axis");
+  THROWS_WITH(max_pool(x, 2, PoolingOptions().stride({1, 1, 1})), SHAPE, "each spatial axis");
+  THROWS_WITH(PoolingOptions().stride({1, 1}).padding({1, 1, 1}), SHAPE, "differ");
+  const Tensor pair = w.reshape({2, 1});
+  HOLDS(attention(pair, pair, pair, AttentionOptions().scale(0)), 5.5, 5.5);
   HOLDS(avg_pool(x, 2, PoolingOptions().padding(1).exclude_padding()), 1, 2.5, 4.5);
   Tensor mean = zeros(context, 1), variance = zeros(context, 1);
   HOLDS(batch_norm(x, {}, {}, mean, variance, true, 1, 0.5, 2), -1, -0.5, 0, 0.5, 1);

@@ -3,6 +3,8 @@
 #ifndef GPURDMA_LAYERS_HPP
 #define GPURDMA_LAYERS_HPP
 
+#include <limits>
+
 #include "tensor.hpp"
 
 namespace gpurdma {
@@ -47,9 +49,19 @@ class SlidingOptions {
 
   const Raw *get() const noexcept { return &raw_; }
 
+  /// Like get(), but first checks that each list of numbers has one for every spatial axis of `input`.
+  const Raw *get(const Tensor &input) const {
+    if (list_length_ && list_length_ + 2 != input.info().rank)
+      throw Error(GPURDMA_ERROR_SHAPE, "an option needs one number for each spatial axis, or one for all");
+    return &raw_;
+  }
+
  protected:
   Self &set(int64_t (&field)[3], const Dims &values) {
     if (values.size() > 3) throw Error(GPURDMA_ERROR_SHAPE, "there are at most 3 spatial axes");
+    if (values.size() > 1 && list_length_ && values.size() != list_length_)
+      throw Error(GPURDMA_ERROR_SHAPE, "two options differ in their number of spatial axes");
+    if (values.size() > 1) list_length_ = values.size();
     for (size_t i = 0; i < 3; i++)
       field[i] = values.size() == 1 ? values[0] : i < values.size() ? values[i] : 0;
     return with(0);
@@ -60,6 +72,7 @@ class SlidingOptions {
   }
 
   Raw raw_ = sized<Raw>();
+  size_t list_length_ = 0;
 };
 
 }  // namespace detail
@@ -82,15 +95,15 @@ struct PoolingOptions : detail::SlidingOptions<PoolingOptions, gpurdma_pooling_o
 
 inline Tensor convolution(const Tensor &a, const Tensor &weight, const Tensor &bias = {},
                           const ConvolutionOptions &options = {}) {
-  return a.apply(gpurdma_op_convolution, weight.get(), bias.get(), options.get());
+  return a.apply(gpurdma_op_convolution, weight.get(), bias.get(), options.get(a));
 }
 
 /// `window` has a size for each spatial axis.
 inline Tensor max_pool(const Tensor &a, const Dims &window, const PoolingOptions &options = {}) {
-  return a.apply(gpurdma_op_max_pool, window.data(), window.size(), options.get());
+  return a.apply(gpurdma_op_max_pool, window.data(), window.size(), options.get(a));
 }
 inline Tensor avg_pool(const Tensor &a, const Dims &window, const PoolingOptions &options = {}) {
-  return a.apply(gpurdma_op_avg_pool, window.data(), window.size(), options.get());
+  return a.apply(gpurdma_op_avg_pool, window.data(), window.size(), options.get(a));
 }
 
 /// Chain the setters, as in `AttentionOptions().causal().dropout(0.1, seed)`.
@@ -101,7 +114,10 @@ class AttentionOptions {
   }
   /// Bools that are true where a query sees a key, or floats that are added to the scores.
   AttentionOptions &mask(const Tensor &mask) { return mask_ = mask, *this; }
-  AttentionOptions &scale(double factor) { return raw_.scale = factor, *this; }
+  AttentionOptions &scale(double factor) {
+    // In the C struct, 0 selects the default. This factor has the effect of 0.
+    return raw_.scale = factor == 0 ? std::numeric_limits<double>::min() : factor, *this;
+  }
   AttentionOptions &dropout(double probability, uint64_t seed) {
     return raw_.dropout = probability, raw_.seed = seed, *this;
   }
