@@ -42,6 +42,12 @@ struct Flags : std::map<std::string, std::string> {
     throw std::invalid_argument(name + " takes a number from " + std::to_string(int(least)) + " to " +
                                 std::to_string(int(most)));
   }
+
+  int64_t whole(const std::string &name, int64_t least, int64_t most = 1e9) const {
+    const double value = number(name, least, most);
+    if (value != std::floor(value)) throw std::invalid_argument(name + " takes a whole number");
+    return value;
+  }
 };
 
 class Gpt2 {
@@ -168,13 +174,13 @@ int main(int argc, char **argv) try {
   const Text text(Archive(flags.at("--tokens")));
   const Gpt2 model(context, Archive(flags.at("--weights")),
                    flags.at("--dtype") == "bf16" ? GPURDMA_BF16 : GPURDMA_F32);
-  const int64_t steps = flags.number("--steps", 0), batch = flags.number("--batch", group.size()),
-                length = flags.number("--length", 1, model.places.shape()[0]),
-                samples = flags.number("--sample", 0), log_every = flags.number("--log", 1),
-                save_every = flags.number("--save", 1);
+  const int64_t steps = flags.whole("--steps", 0), batch = flags.whole("--batch", group.size()),
+                length = flags.whole("--length", 1, model.places.shape()[0]),
+                samples = flags.whole("--sample", 0), log_every = flags.whole("--log", 1),
+                save_every = flags.whole("--save", 1);
   const double rate = flags.number("--rate", 0, 1);
 
-  const bool shards = flags.number("--shard", 0, 1);
+  const bool shards = flags.whole("--shard", 0, 1);
   OptimizerOptions options = OptimizerOptions().clip(1);
   Optimizer optimizer = Optimizer::adamw(context, shards ? options.shard(group) : options);
   for (const auto &[name, weights] : model.named)
@@ -187,6 +193,8 @@ int main(int argc, char **argv) try {
     throw std::runtime_error("the ranks see different checkpoints; --out must be a folder that they share");
   if (leads)
     printf("from step %ld, on %s with %u rank(s)\n", step, context.info().product_name, group.size());
+  if (leads && step > 0 && step >= steps)
+    puts("the checkpoint has had all its steps; raise --steps to train further");
 
   const int64_t first_row = batch * group.rank() / group.size(),
                 rows = batch * (group.rank() + 1) / group.size() - first_row;
@@ -215,8 +223,8 @@ int main(int argc, char **argv) try {
     if ((leads || shards) && (step % save_every == 0 || step == steps)) optimizer.save(checkpoint);
   }
   if (leads) save(folder + "/model.safetensors", model.named, {{"format", "pt"}});
-  if (leads && samples) sample(context, model, text, length, samples);
   group.barrier();
+  if (leads && samples) sample(context, model, text, length, samples);
 } catch (const std::exception &failure) {
   fprintf(stderr, "gpt2: %s\n", failure.what());
   return 1;

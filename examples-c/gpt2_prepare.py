@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -13,6 +14,41 @@ from tokenizers import Tokenizer
 
 # What transformers needs beside the trained weights.
 SETTINGS = ["config.json", "tokenizer.json"]
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+# The network that gpt2.cpp implements. Each of these is also what transformers assumes if it is left out.
+IMPLEMENTED = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+    "head size": 64,
+}
+
+
+def read_config(folder: Path) -> dict[str, object]:
+    config = json.loads((folder / "config.json").read_bytes())
+    return {**config, "head size": config.get("n_embd", 768) // config.get("n_head", 12)}
+
+
+def check_model(folder: Path, out: Path) -> None:
+    config = read_config(folder)
+    for name, value in IMPLEMENTED.items():
+        if config.get(name, value) != value:
+            raise ValueError(f"its {name} is {config[name]}, but the example implements only {value}")
+    is_resumed = (out / "checkpoint.safetensors").exists() and (out / "config.json").exists()
+    if is_resumed and read_config(out) != config:
+        raise ValueError(f"{out} holds a run of another model; give the same --model, or another --out")
+
+
+def read_text(file: Path) -> str:
+    try:
+        if "\0" not in (text := file.read_text("utf-8-sig")):
+            return text
+    except UnicodeDecodeError:
+        pass
+    raise ValueError("it is not text in UTF-8; save it again with that encoding")
 
 
 def spellings(tokenizer: Tokenizer) -> list[bytes]:
@@ -27,8 +63,9 @@ def spellings(tokenizer: Tokenizer) -> list[bytes]:
 
 
 def prepare(model: str, text: str, out: Path) -> Path:
-    files = [*SETTINGS, "model.safetensors"]
+    files = [*SETTINGS, WEIGHTS, INDEX, "model-*.safetensors"]
     folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files))
+    check_model(folder, out)
     out.mkdir(parents=True, exist_ok=True)
     for name in SETTINGS:
         shutil.copyfile(folder / name, out / name)
@@ -40,7 +77,7 @@ def prepare(model: str, text: str, out: Path) -> Path:
         "bytes": np.frombuffer(b"".join(words), np.uint8),
     }
     save_file(arrays, out / "tokens.safetensors")
-    return folder / "model.safetensors"
+    return folder / (INDEX if (folder / INDEX).exists() else WEIGHTS)
 
 
 def main() -> None:
@@ -50,7 +87,7 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="the folder for tokens.safetensors and the model's settings")
     options = parser.parse_args()
     try:
-        print(prepare(options.model, options.text.read_text("utf-8"), options.out))
+        print(prepare(options.model, read_text(options.text), options.out))
     except (OSError, ValueError) as cause:
         sys.exit(f"cannot prepare {options.text} for {options.model}: {cause}")
 

@@ -239,6 +239,7 @@ def errors_change_nothing():
     before = own.saved()
     for message, contents in {
         'no tensor "optimizer.exp_avg.w4"': {k: v for k, v in earlier.items() if k != "optimizer.exp_avg.w4"},
+        '"w5", which has not been added': earlier | {"w5": torch.ones(4)},
         "is F32 [4], which does not match": earlier | {"w4": torch.ones(4)},
         "is F64 [3], which does not match": earlier | {"w4": earlier["w4"].double()},
     }.items():
@@ -254,6 +255,15 @@ def errors_change_nothing():
     matrix = from_torch(torch.ones(3, 2))
     for column in 0, 1:
         add(f"column {column}".encode(), op("slice", matrix, 1, column, column + 1, 1), 0.0, 1.0)
+
+
+def loading_drops_the_gradients():
+    own, unharmed = Run(torch.float32), Run(torch.float32)
+    before = own.saved()
+    own.backward(0, math.nan)
+    own.load(before)
+    own.step(0), unharmed.step(0)
+    assert own.saved() == unharmed.saved()
 
 
 def lack_of_memory_changes_nothing():
@@ -287,5 +297,6 @@ SECTIONS = [
     only_writing_a_gradient_counts,
     extreme_gradients_leave_the_weights_finite,
     errors_change_nothing,
+    loading_drops_the_gradients,
     lack_of_memory_changes_nothing,
 ]

@@ -4,6 +4,7 @@ Whole models against PyTorch. `gpt2` and `distilgpt2` run examples-c/gpt2.cpp. `
 published weights, and are skipped without the download. `gpt2` and `narrow_resnet` use random ones.
 """
 
+import json
 import math
 import re
 import subprocess
@@ -125,9 +126,40 @@ def gpt2(work):
     assert len({(work / out / "checkpoint.safetensors").read_bytes() for out in ("whole", "resumed")}) == 1
 
     assert "--length takes a number from 1 to 32" in fine_tune(file, work, "bad", status=1, length=33)
+    assert "--batch takes a whole number" in fine_tune(file, work, "bad", status=1, batch=2.5)
+    save_file({name: own for name, own in saved.items() if not name.startswith("h.1.")}, file)
+    assert "has not been added" in fine_tune(file, work, "whole", status=1, steps=STEPS + 1)
     del saved["h.1.mlp.c_fc.bias"]
     save_file(saved, file)
     assert 'no tensor "h.1.mlp.c_fc.bias"' in fine_tune(file, work, "bad", status=1)
+
+
+def check_preparation_refuses(folder, work):
+    """`work` holds a finished run of the model in `folder`."""
+    from gpt2_prepare import prepare, read_text
+
+    def refusal(action, *arguments):
+        try:
+            action(*arguments)
+        except ValueError as cause:
+            return str(cause)
+        return ""
+
+    config, other = (folder / "config.json").read_text(), work / "other"
+    other.mkdir()
+    for words, change in {
+        "head size is 32": {"n_head": 24},
+        "tie_word_embeddings is False": {"tie_word_embeddings": False},
+        "a run of another model": {"n_layer": 2},
+    }.items():
+        (other / "config.json").write_text(json.dumps(json.loads(config) | change))
+        assert words in refusal(prepare, str(other), "text", work)
+    assert (work / "config.json").read_text() == config
+    (other / "text").write_text("crème\r\n", "utf-8-sig")
+    assert read_text(other / "text") == "crème\n"
+    for encoding in "utf-16", "utf-16-le", "cp1252":
+        (other / "text").write_text("crème", encoding)
+        assert "not text in UTF-8" in refusal(read_text, other / "text")
 
 
 def distilgpt2(work):
@@ -144,6 +176,7 @@ def distilgpt2(work):
     output = fine_tune(weights, work, ".", ranks=2, sample=8)
     check_losses(output, expected)
     assert words[:12] in output
+    check_preparation_refuses(folder, work)
     model, report = GPT2LMHeadModel.from_pretrained(work, output_loading_info=True)
     assert not any(report.values()), report
     assert math.isclose(

@@ -227,12 +227,13 @@ pub unsafe extern "C" fn gpurdma_optimizer_save(
     guard(|| unsafe { handle::get(optimizer)?.save(parse_path(path)?, &parse_metadata(options)?) })
 }
 
-/// Restores the optimiser's tensors and state from a file that gpurdma_optimizer_save() wrote. Later steps
-/// are bit-identical to those of the run that saved it.
+/// Restores the optimiser's tensors and state from a file that gpurdma_optimizer_save() wrote, and clears
+/// their gradients. Later steps are bit-identical to those of the run that saved it.
 ///
 /// Everything is first read into host memory, so a bad file changes nothing. Blocks while it reads.
 ///
-/// Errors: INVALID_ARGUMENT if the file lacks a tensor; SHAPE if a shape or type differs; IO; OUT_OF_MEMORY.
+/// Errors: INVALID_ARGUMENT if the file lacks a tensor, or has one that was not added; SHAPE if a shape or
+/// type differs; IO; OUT_OF_MEMORY.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_optimizer_load(
     optimizer: *mut gpurdma_optimizer,

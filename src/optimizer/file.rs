@@ -4,11 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::shard::{self, Content};
 use super::{Optimizer, PREFIX, StepCounters, Weight, counter};
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::tensor::Archive;
 
 impl Optimizer {
@@ -62,6 +62,14 @@ impl Optimizer {
 
     pub fn load(&self, archive: &Archive) -> Result<()> {
         let mut slots = self.slots.lock();
+        // The next save would lose it.
+        let added = FxHashSet::from_iter(slots.iter().map(|slot| slot.name.as_str()));
+        if let Some(extra) = archive.names().find(|name| !name.starts_with(PREFIX) && !added.contains(name)) {
+            bail!(
+                InvalidArgument,
+                "the file has the tensor \"{extra}\", which has not been added to this optimiser"
+            );
+        }
         let loaded =
             slots.iter().map(|slot| self.fitted(slot.clone(), archive)).collect::<Result<Vec<_>>>()?;
         self.with_contents(&loaded, |contents| {
@@ -75,6 +83,7 @@ impl Optimizer {
             archive.restore(&self.context, &parts.collect::<Vec<_>>())
         })?;
         (*slots, *self.compiled.lock()) = (loaded, None);
+        slots.iter().try_for_each(|slot| slot.weights.set_grad(None))?;
         let updates = self.read(&self.counters.updates)? as u64;
         self.has_stepped.store(updates > 0, Relaxed);
         let mut shared = FxHashMap::from_iter([(updates, Arc::clone(&self.counters.updates))]);
