@@ -1,4 +1,6 @@
 /* What the counters say of the data's way: no staging, few registrations and few connections. */
+#include <sys/resource.h>
+
 #include "arrays.h"
 
 static gpurdma_traffic_counters traffic(void) {
@@ -90,6 +92,28 @@ static void allocate_in_place_of_the_buckets(void) {
 }
 
 static void spare_buckets_go_when_memory_is_short(void) { run_group(2, allocate_in_place_of_the_buckets); }
+
+static int spare_descriptors;
+
+static void connect_with_few_descriptors(void) {
+  join(60000);
+  struct rlimit before, tight;
+  CHECK(!getrlimit(RLIMIT_NOFILE, &before));
+  int lowest_free = dup(0);
+  close(lowest_free);
+  tight = before, tight.rlim_cur = lowest_free + spare_descriptors;
+  CHECK(!rank || !setrlimit(RLIMIT_NOFILE, &tight));
+  gpurdma_status status = gpurdma_group_barrier(group, NULL);
+  CHECK(!setrlimit(RLIMIT_NOFILE, &before));
+  CHECK(status != GPURDMA_ERROR_TIMEOUT);
+  if (status && rank && !strstr(gpurdma_last_error(), "ulimit -n")) FAIL("%s", gpurdma_last_error());
+  leave();
+}
+
+static void a_lack_of_descriptors_is_named(void) {
+  for (spare_descriptors = 4; spare_descriptors < 10; spare_descriptors++)
+    run_processes(2, 0, connect_with_few_descriptors);
+}
 
 /* Each host has a rank on either card, and no packet passes between the cards. */
 static void sum_across_rails(void) {
@@ -241,6 +265,7 @@ int main(int argc, char **argv) {
                              CASE(a_rank_that_wakes_lands_no_late_byte_and_goes_on),
                              CASE(gradients_are_registered_once),
                              CASE(spare_buckets_go_when_memory_is_short),
+                             CASE(a_lack_of_descriptors_is_named),
                              CASE(cards_that_do_not_reach_each_other_are_left_out),
                              CASE(sixty_four_ranks_have_few_connections)};
   return run_cases(cases, COUNT(cases), argc, argv);

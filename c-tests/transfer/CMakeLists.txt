@@ -41,7 +41,8 @@ gpurdma_test(transfer-links test-transfer-links
   ARGS reads_and_staged_transfers_outlast_a_link transfers_finish_on_the_other_card_when_a_link_fails
   ON verbs ENVIRONMENT GPURDMA_TRANSPORT=verbs)
 set_tests_properties(transfer-links.verbs PROPERTIES RUN_SERIAL ON)
-gpurdma_test(transfer-namespaces test-transfer-links ARGS two_hosts_on_plain_ethernet_outlast_a_short_outage ON cpu
+gpurdma_test(transfer-namespaces test-transfer-links
+  ARGS the_first_connection_outlasts_a_short_outage two_hosts_on_plain_ethernet_outlast_a_short_outage ON cpu
   NEEDS command:ip)
 
 if(TARGET stand-in-verbs)

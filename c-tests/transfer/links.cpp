@@ -130,14 +130,35 @@ static void transfers_finish_on_the_other_card_when_a_link_fails() {
   CHECK(near.peer.counters().errors == 0);
 }
 
-static void two_hosts_on_plain_ethernet_outlast_a_short_outage() {
+static void enter_own_network() {
   if (unshare(CLONE_NEWNET)) skip("namespaces", "this user may not make network namespaces");
   unsetenv("GPURDMA_LISTEN");
-  Process target;
+}
+
+static void link_to(const Process &target) {
   target.run([] { CHECK(!unshare(CLONE_NEWNET)); });
   shell("ip link add here type veth peer name there netns " + std::to_string(target.pid));
   shell("ip addr add 192.0.2.1/24 dev here && ip link set here up");
   target.run([] { shell("ip addr add 192.0.2.2/24 dev there && ip link set there up"); });
+}
+
+static void the_first_connection_outlasts_a_short_outage() {
+  enter_own_network();
+  Process target;
+  link_to(target);
+  auto options = sized<gpurdma_endpoint_options>();
+  options.listen = "here";
+  Side near("near", "library", options);
+  const gpurdma_endpoint_address address = target.start();
+  shell("ip link set here down; (sleep 1; ip link set here up) &");
+  near.meet(address);
+  write_through(near, target, 1, [] {});
+}
+
+static void two_hosts_on_plain_ethernet_outlast_a_short_outage() {
+  enter_own_network();
+  Process target;
+  link_to(target);
   auto options = sized<gpurdma_endpoint_options>();
   options.outage_ms = 4000;
   Side near("near", "library", options);
@@ -155,6 +176,7 @@ int main(int argc, char **argv) {
   const test_case cases[] = {
       CASE(reads_and_staged_transfers_outlast_a_link),
       CASE(transfers_finish_on_the_other_card_when_a_link_fails),
+      CASE(the_first_connection_outlasts_a_short_outage),
       CASE(two_hosts_on_plain_ethernet_outlast_a_short_outage),
   };
   return run_transfer_cases(cases, COUNT(cases), argc, argv);

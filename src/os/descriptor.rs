@@ -106,3 +106,11 @@ impl Bell {
         self.0.as_fd()
     }
 }
+
+/// Whether this process could open `count` more descriptors.
+pub fn has_room_for(count: usize) -> bool {
+    // SAFETY: it only reads a number.
+    let limit = unsafe { libc::sysconf(libc::_SC_OPEN_MAX) }.clamp(0, RawFd::MAX.into()) as RawFd;
+    // SAFETY: it only asks. The highest numbers are taken last.
+    (0..limit).rev().filter(|&fd| unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0).take(count).count() == count
+}

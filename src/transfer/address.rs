@@ -40,7 +40,17 @@ pub struct EndpointAddress {
 
 impl EndpointAddress {
     pub const BYTES: usize = 256;
-    pub(super) const MAX_INTERFACES: usize = 7;
+    /// For seven IPv6 addresses or 23 of IPv4, each after its family.
+    const INTERFACE_BYTES: usize = 7 * 17;
+
+    /// How many of `interfaces` an address has room for.
+    pub(super) fn room_for(interfaces: &[IpAddr]) -> usize {
+        let ends = interfaces.iter().scan(0, |end, ip| {
+            *end += if ip.is_ipv4() { 5 } else { 17 };
+            Some(*end)
+        });
+        ends.take_while(|&end| end <= Self::INTERFACE_BYTES).count()
+    }
 
     pub fn name(&self) -> &str {
         &self.name
@@ -80,7 +90,7 @@ impl EndpointAddress {
         );
         let is_sound = |address: &Self| {
             sum == checksum(body)
-                && address.interfaces.len() <= Self::MAX_INTERFACES
+                && address.interfaces.len() == Self::room_for(&address.interfaces)
                 && check_name(&address.name, "").is_ok()
         };
         let address = postcard::from_bytes(&body[4..]).ok().filter(is_sound);
@@ -97,8 +107,11 @@ fn the_longest_address_fits_and_any_flipped_bit_is_refused() {
         secret: [2; 16],
         host: u64::MAX,
         port: u16::MAX,
-        interfaces: vec![[0xff_u8; 16].into(); EndpointAddress::MAX_INTERFACES],
+        interfaces: vec![[0xff_u8; 16].into(); 7],
     };
+    let many = EndpointAddress { interfaces: vec![[0xff_u8; 4].into(); 23], ..address.clone() };
+    assert_eq!(EndpointAddress::from_bytes(&many.to_bytes()).unwrap(), many);
+    assert_eq!(EndpointAddress::room_for(&[many.interfaces.clone(), many.interfaces].concat()), 23);
     let bytes = address.to_bytes();
     assert_eq!(EndpointAddress::from_bytes(&bytes).unwrap(), address);
     for bit in 0..8 * bytes.len() {

@@ -37,7 +37,7 @@ impl Transport {
 pub struct Config {
     pub name: String,
     pub transport: Option<Transport>,
-    /// The host name or IP address to listen on, in place of all.
+    /// The interface, host name or IP address to listen on, in place of all.
     pub listen: Option<String>,
     pub port: u16,
     /// Whoever knows it can ask for the address.

@@ -58,7 +58,7 @@ pub struct gpurdma_endpoint_options {
     pub transport: gpurdma_transport,
     /// The TCP port to listen on. 0 means any free port.
     pub port: u32,
-    /// The host name or IP address to listen on. Null means GPURDMA_LISTEN, or else all interfaces.
+    /// The interface, host name or IP address to listen on. Null means GPURDMA_LISTEN, or else all.
     pub listen: *const c_char,
     /// The secret that both sides of gpurdma_endpoint_connect() must share. Null means GPURDMA_TOKEN, or else
     /// no token.

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::listener::interfaces;
 use super::message::Proof;
 use super::{ControlLink, ControlMessage, DialAddress};
 use crate::error::{Error, Result, Status, bail, ensure, error};
@@ -20,6 +21,14 @@ use crate::transfer::{EndpointAddress, Transport};
 /// For one interface of a host that has others to try.
 const CONNECT_LIMIT: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(20);
+/// For a host that has never answered. A wrong address looks the same, and deserves its error in good time.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(30);
+const OUTAGE_PAUSE: Duration = Duration::from_millis(250);
+
+fn is_outage(kind: ErrorKind) -> bool {
+    use ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
+    matches!(kind, HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut)
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
@@ -69,6 +78,13 @@ pub struct Dialer {
     /// A busy endpoint hangs up on callers that are slow to greet it.
     second_chances: u32,
     failures: Vec<String>,
+    /// The ways of this round that led to no host.
+    unreachable: VecDeque<DialAddress>,
+    /// Whether the attempt under way has shown that.
+    is_out_of_reach: bool,
+    /// Whether the peer's host has turned us away.
+    is_refused: bool,
+    first_try: Option<Instant>,
 }
 
 impl Dialer {
@@ -84,8 +100,19 @@ impl Dialer {
                 .map(DialAddress::Tcp)
                 .collect()
         };
-        let (start, failures) = (Instant::now(), Vec::new());
-        Self { address, untried, link: None, start, challenges: None, second_chances: 2, failures }
+        Self {
+            address,
+            untried,
+            link: None,
+            start: Instant::now(),
+            challenges: None,
+            second_chances: 2,
+            failures: Vec::new(),
+            unreachable: VecDeque::new(),
+            is_out_of_reach: false,
+            is_refused: false,
+            first_try: None,
+        }
     }
 
     pub fn has_said_hello(&self) -> bool {
@@ -100,6 +127,10 @@ impl Dialer {
         token: u64,
         outage: Duration,
     ) -> Result<Option<Greeted>> {
+        if self.first_try.is_none() {
+            self.start_over(Duration::ZERO);
+        }
+        let first_try = *self.first_try.get_or_insert(self.start);
         while let Some(destination) = self.untried.front().cloned() {
             match self.attempt(&destination, own, poller, token, outage) {
                 Err(cause)
@@ -110,12 +141,21 @@ impl Dialer {
                         self.second_chances -= 1;
                     } else {
                         self.failures.push(format!("{destination}: {cause}"));
-                        self.untried.pop_front();
+                        self.give_up_on_way();
                     }
                     self.start_over(Duration::ZERO);
                 }
                 outcome => return outcome,
             }
+        }
+        if !self.is_refused
+            && !self.unreachable.is_empty()
+            && first_try.elapsed() < outage.min(LONGEST_OUTAGE)
+        {
+            self.untried = std::mem::take(&mut self.unreachable);
+            self.failures.clear();
+            self.start_over(OUTAGE_PAUSE);
+            return Ok(None);
         }
         ensure!(!self.failures.is_empty(), PeerLost, "it is on another host, and listens on no network");
         bail!(
@@ -123,6 +163,17 @@ impl Dialer {
             "it cannot be reached, or has restarted and has a new address ({})",
             self.failures.join("; ")
         )
+    }
+
+    fn give_up_on_way(&mut self) {
+        let Some(way @ DialAddress::Tcp(at)) = self.untried.pop_front() else { return };
+        let has_no_route = self.link.as_ref().and_then(|link| link.failure).is_some_and(is_outage);
+        if std::mem::take(&mut self.is_out_of_reach) || has_no_route {
+            self.unreachable.push_back(way);
+        } else {
+            // Some addresses, such as that of Docker's bridge, are the same on every host.
+            self.is_refused |= interfaces().iter().all(|(_, own)| *own != at.ip());
+        }
     }
 
     fn start_over(&mut self, pause: Duration) {
@@ -144,7 +195,10 @@ impl Dialer {
                 Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
                     return Err(Error::os("dial", cause));
                 }
-                Err(cause) => bail!(PeerLost, "{cause}"),
+                Err(cause) => {
+                    self.is_out_of_reach = is_outage(cause.kind());
+                    bail!(PeerLost, "{cause}")
+                }
             }
         }
         let (Some(link), secret) = (&mut self.link, &self.address.secret) else { return Ok(None) };
@@ -171,8 +225,9 @@ impl Dialer {
                 _ => bail!(Format, "it is not the endpoint that the address names"),
             }
         }
-        let limit = if self.untried.len() > 1 { CONNECT_LIMIT } else { outage };
-        ensure!(self.start.elapsed() < limit || link.is_connected(), PeerLost, "no answer");
+        let limit = if self.untried.len() + self.unreachable.len() > 1 { CONNECT_LIMIT } else { outage };
+        self.is_out_of_reach = self.start.elapsed() >= limit && !link.is_connected();
+        ensure!(!self.is_out_of_reach, PeerLost, "no answer");
         Ok(None)
     }
 }

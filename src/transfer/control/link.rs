@@ -77,6 +77,8 @@ pub struct ControlLink {
     is_blocked: bool,
     /// The other side has closed its socket, or has died.
     pub has_hung_up: bool,
+    /// Why reading failed, if it did.
+    pub failure: Option<ErrorKind>,
     poller: Arc<Poller>,
     token: u64,
 }
@@ -117,6 +119,7 @@ impl ControlLink {
             unsent_files: VecDeque::new(),
             is_blocked: false,
             has_hung_up: false,
+            failure: None,
             poller: Arc::clone(poller),
             token,
         })
@@ -220,6 +223,7 @@ impl ControlLink {
             if len < 0 && cause.kind() == ErrorKind::WouldBlock {
                 return Ok(false);
             }
+            self.failure = (len < 0).then(|| cause.kind());
             ensure!(len == 0 || cause.kind() == ErrorKind::ConnectionReset, PeerLost, "{cause}");
             self.has_hung_up = true;
             bail!(PeerLost, "it has exited or died");

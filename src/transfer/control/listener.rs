@@ -52,14 +52,20 @@ pub fn interfaces() -> Vec<(String, IpAddr)> {
 /// Those by which other hosts may reach this one.
 fn outward_addresses(with_ipv6: bool) -> Vec<IpAddr> {
     let all = interfaces().into_iter().map(|(_, ip)| ip);
-    all.filter(|ip| !ip.is_loopback() && (with_ipv6 || ip.is_ipv4()))
-        .take(EndpointAddress::MAX_INTERFACES)
-        .collect()
+    let mut all: Vec<_> = all.filter(|ip| !ip.is_loopback() && (with_ipv6 || ip.is_ipv4())).collect();
+    let left_out = all.split_off(EndpointAddress::room_for(&all));
+    if !left_out.is_empty() {
+        log::warn!("the endpoint's address has no room for {left_out:?}; GPURDMA_LISTEN picks an interface");
+    }
+    all
 }
 
 fn bind(config: &Config) -> io::Result<TcpListener> {
     match &config.listen {
-        Some(host) => TcpListener::bind((host.as_str(), config.port)),
+        Some(host) => match interfaces().into_iter().find(|(name, _)| name == host) {
+            Some((_, ip)) => TcpListener::bind((ip, config.port)),
+            None => TcpListener::bind((host.trim_matches(['[', ']']), config.port)),
+        },
         None => TcpListener::bind((Ipv6Addr::UNSPECIFIED, config.port))
             .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, config.port))),
     }

@@ -11,6 +11,7 @@ use super::card::*;
 use super::messages::{DeliveryState, HEADER_BYTES, MESSAGE_BYTES, Messages, WINDOW};
 use crate::device::{Device, MemoryKind, Span, Storage};
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::os::descriptor;
 use crate::os::pages;
 use crate::transfer::control::{CardInfo, ControlMessage, RemoteKey};
 use crate::transfer::copy::Slots;
@@ -23,6 +24,11 @@ const STANDBY_LANES: usize = 2;
 /// While other lanes work, the pause doubles with each failure in a row, this many times.
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const MAX_DOUBLINGS: u32 = 4;
+/// The last lane is tried again at once, this many times in a row.
+const PROMPT_RETRIES: u32 = 4;
+/// libfabric does not say when it lacks descriptors, so we look once no lane has worked for this long.
+const SHORTAGE_AFTER: Duration = Duration::from_secs(2);
+const DESCRIPTORS_OF_A_LANE: usize = 8;
 
 /// A tag is one of these, and an index.
 const SLICE: u32 = 1 << 16;
@@ -344,8 +350,11 @@ impl Session {
                 }
                 // The peer's keys would be void on a new lane.
                 ensure!(!network.cards[self.lanes[lane].card].inner.registers_per_lane(), Network, "{why}");
-                let doublings = if self.down_since.is_some() { 0 } else { self.lanes[lane].failures - 1 };
-                let until = Instant::now() + RETRY_PAUSE * (1 << doublings.min(MAX_DOUBLINGS));
+                let pauses = match (self.down_since, self.lanes[lane].failures) {
+                    (Some(_), failures) => u32::from(failures > PROMPT_RETRIES),
+                    (None, failures) => 1 << (failures - 1).min(MAX_DOUBLINGS),
+                };
+                let until = Instant::now() + RETRY_PAUSE * pauses;
                 self.lanes[lane].state = LaneState::Down { until };
                 return Ok(Some(lane));
             }
@@ -386,8 +395,12 @@ impl Session {
     /// Offers the lanes that are down, and fails once none has been up for `outage`.
     pub fn maintain(&mut self, now: Instant, outage: Duration, network: &mut Network) -> Result<()> {
         for lane in 0..self.lanes.len() {
-            if self.is_dialer
-                && matches!(self.lanes[lane].state, LaneState::Down { until } if until <= now || (self.down_since.is_some() && until > now + RETRY_PAUSE))
+            // A long pause is cut short once the other lanes have failed too.
+            let is_due = |until: Instant| {
+                let pause = until.saturating_duration_since(now.max(Instant::now()));
+                pause.is_zero() || self.down_since.is_some() && pause > RETRY_PAUSE
+            };
+            if self.is_dialer && matches!(self.lanes[lane].state, LaneState::Down { until } if is_due(until))
             {
                 self.on_lane(lane, network, |session, network| {
                     let address = session.open_lane(lane, network)?;
@@ -397,7 +410,11 @@ impl Session {
                 });
             }
         }
-        if self.down_since.is_some_and(|since| now.saturating_duration_since(since) > outage) {
+        let down_for = self.down_since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since));
+        if down_for > SHORTAGE_AFTER && !descriptor::has_room_for(DESCRIPTORS_OF_A_LANE) {
+            return Err(Error::os("connect", std::io::Error::from_raw_os_error(libc::EMFILE)));
+        }
+        if down_for > outage {
             let cause = self.last_failure.take().unwrap_or_else(|| error!(Network, "nothing came back"));
             let (transport, waited) = (self.transport.name(), outage.as_millis());
             return Err(

@@ -207,8 +207,37 @@ fn search(library: &'static Libfabric, provider: &CStr, source: Option<&CStr>) -
     found
 }
 
+/// Each with whether it is TCP. In version 1.17, `net` is what later versions call `tcp`.
+const PROVIDERS: [(&CStr, bool); 4] = [(c"efa", false), (c"cxi", false), (c"net", true), (c"tcp", true)];
+const PROVIDER_HINT: &str = "TCP needs version 1.17 or newer, and an FI_PROVIDER that allows net and tcp";
+
+impl Infos {
+    /// Each description, with the names of its domain and its provider.
+    fn usable(&self) -> impl Iterator<Item = (&sys::Info, [String; 2])> {
+        // SAFETY: the list lives as long as this does.
+        let all = unsafe { std::iter::successors(self.0.as_ref(), |info| info.next.as_ref()) };
+        let named = all.map(|info| {
+            // SAFETY: each entry of the list has its domain and fabric, whose names are C strings.
+            let names =
+                unsafe { [(*info.domain).name, (*info.fabric).provider].map(|text| CStr::from_ptr(text)) };
+            (info, names.map(|text| text.to_string_lossy().into_owned()))
+        });
+        // It is all that older versions have for TCP, and it crashes when a lane is closed.
+        named.filter(|(_, [_, provider])| !provider.ends_with("ofi_rxm"))
+    }
+}
+
 pub fn check() -> Result<()> {
-    sys::keeping_signal_handlers(Libfabric::get).map(drop)
+    sys::keeping_signal_handlers(|| {
+        let library = Libfabric::get()?;
+        let is_there = |(provider, _)| search(library, provider, None).usable().next().is_some();
+        ensure!(
+            PROVIDERS.into_iter().any(is_there),
+            Unavailable,
+            "libfabric has no provider; {PROVIDER_HINT}"
+        );
+        Ok(())
+    })
 }
 
 /// The domains of EFA or Slingshot, and last TCP's.
@@ -216,20 +245,8 @@ pub fn open(ip: IpAddr, poller: &Arc<Poller>) -> Result<Opened> {
     let source = CString::new(ip.to_string()).expect("an IP address has no NUL");
     sys::keeping_signal_handlers(|| {
         let (library, mut cards) = (Libfabric::get()?, Opened::new());
-        // In version 1.17, `net` is what later versions call `tcp`.
-        for (provider, is_tcp) in [(c"efa", false), (c"cxi", false), (c"net", true), (c"tcp", true)] {
-            let found = search(library, provider, is_tcp.then_some(&source));
-            // SAFETY: the list lives until `found` is dropped, and its names are C strings.
-            for info in unsafe { std::iter::successors(found.0.as_ref(), |info| info.next.as_ref()) } {
-                // SAFETY: each entry of the list has its domain and fabric, whose names are C strings.
-                let [name, link] = unsafe {
-                    [(*info.domain).name, (*info.fabric).provider].map(|text| CStr::from_ptr(text))
-                }
-                .map(|text| text.to_string_lossy().into_owned());
-                // It is all that older versions have for TCP, and it crashes when a lane is closed.
-                if link.ends_with("ofi_rxm") {
-                    continue;
-                }
+        for (provider, is_tcp) in PROVIDERS {
+            for (info, [name, link]) in search(library, provider, is_tcp.then_some(&source)).usable() {
                 if cards.iter().all(|(known, _)| known.name != name) {
                     let card = FabricCard::open(library, info, is_tcp, poller)?;
                     let link = if link == "net" { "tcp".into() } else { link };
@@ -240,11 +257,7 @@ pub fn open(ip: IpAddr, poller: &Arc<Poller>) -> Result<Opened> {
                 }
             }
         }
-        ensure!(
-            !cards.is_empty(),
-            Unavailable,
-            "libfabric has no provider for {ip}; TCP needs version 1.17 or newer, and an FI_PROVIDER that allows net and tcp"
-        );
+        ensure!(!cards.is_empty(), Unavailable, "libfabric has no provider for {ip}; {PROVIDER_HINT}");
         Ok(cards)
     })
 }

@@ -328,7 +328,8 @@ impl Libfabric {
     }
 
     pub fn check(&self, code: c_int, action: &str) -> Result<()> {
-        ensure!(code >= 0, Network, "libfabric cannot {action}: {}", self.describe(code));
+        let remedy = if code == -libc::EMFILE { "; close some files or raise `ulimit -n`" } else { "" };
+        ensure!(code >= 0, Network, "libfabric cannot {action}: {}{remedy}", self.describe(code));
         Ok(())
     }
 }
