@@ -2885,7 +2885,7 @@ typedef struct gpurdma_endpoint_options {
    */
   uint32_t port;
   /**
-   * The host name or IP address to listen on. Null means GPURDMA_LISTEN, or else all interfaces.
+   * The interface, host name or IP address to listen on. Null means GPURDMA_LISTEN, or else all.
    */
   const char *listen;
   /**
@@ -7104,8 +7104,8 @@ gpurdma_status gpurdma_group_split(struct gpurdma_group *group,
                                    struct gpurdma_group **subgroup);
 
 /**
- * Destroys the handle. The rank leaves the group once its requests, windows and subgroups have been
- * destroyed too. A rank that exits without leaving counts as lost.
+ * Destroys the handle. The rank leaves the group once its requests and windows have been destroyed too,
+ * and disconnects once it has also left all subgroups. A rank that exits before that counts as lost.
  *
  * Blocks until everything that this rank has sent is delivered, or the group is broken. It also finalises
  * NCCL, which may wait for the other ranks on this host, for at most the group's timeout, and then up to 10
@@ -7571,8 +7571,8 @@ gpurdma_status gpurdma_group_receive_matching(struct gpurdma_group *group,
  * Starts a batch of sends and receives in order, and runs them concurrently, so that ranks that swap data
  * cannot deadlock. They can also match other ranks' single sends and receives.
  *
- * If any message has invalid arguments, none is started. The batch finishes when all its messages have, with
- * the status of the first that failed.
+ * A receive's memory must not overlap another message's. If any message has invalid arguments, none is
+ * started. The batch finishes when all its messages have, with the status of the first that failed.
  *
  * Blocks as gpurdma_group_send() does. Errors: as for that call; LIMIT for more than 65536 messages.
  */
@@ -7736,12 +7736,13 @@ gpurdma_status gpurdma_optimizer_save(struct gpurdma_optimizer *optimizer,
                                       const struct gpurdma_archive_save_options *options);
 
 /**
- * Restores the optimiser's tensors and state from a file that gpurdma_optimizer_save() wrote. Later steps
- * are bit-identical to those of the run that saved it.
+ * Restores the optimiser's tensors and state from a file that gpurdma_optimizer_save() wrote, and clears
+ * their gradients. Later steps are bit-identical to those of the run that saved it.
  *
  * Everything is first read into host memory, so a bad file changes nothing. Blocks while it reads.
  *
- * Errors: INVALID_ARGUMENT if the file lacks a tensor; SHAPE if a shape or type differs; IO; OUT_OF_MEMORY.
+ * Errors: INVALID_ARGUMENT if the file lacks a tensor, or has one that was not added; SHAPE if a shape or
+ * type differs; IO; OUT_OF_MEMORY.
  */
 gpurdma_status gpurdma_optimizer_load(struct gpurdma_optimizer *optimizer, struct gpurdma_archive *archive);
 

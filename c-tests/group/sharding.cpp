@@ -54,6 +54,16 @@ static void a_weight_that_no_rank_uses_is_not_updated(const Group &group) {
   for (size_t i = 0; i < after.size(); i++) CHECK((after[i] != before[i]) == (i < 2));
 }
 
+// It breaks the group.
+static void ranks_that_update_other_weights_disagree(const Group &group) {
+  const Context context = group.context();
+  const Optimizer optimizer = Optimizer::adamw(context, OptimizerOptions().shard(group));
+  const Tensor weights[] = {parameter(ones(context, 12)), parameter(ones(context, 12))};
+  optimizer.add("first", weights[0]), optimizer.add("second", weights[1]);
+  optimizer.backward(weights[group.rank() == 0].sum());
+  THROWS_WITH(optimizer.step(0.05), MISMATCH, "which weights have gradients");
+}
+
 int main() {
   Group group = Group::join();
   std::vector<int32_t> leader{getpid()};
@@ -78,4 +88,5 @@ int main() {
   }
   a_weight_that_no_rank_uses_is_not_updated(group);
   CHECK(!unlink(own_path.c_str()) && (group.rank() || !unlink(path.c_str())));
+  ranks_that_update_other_weights_disagree(group);
 }

@@ -122,8 +122,33 @@ static void lose_a_member(void) {
 
 static void a_shrunk_group_splits_again(void) { run_processes(4, 1 << 3, lose_a_member); }
 
+/* Rank 1 leaves the pair, and rank 2 the whole. Each stays connected through its other group. */
+static void leave_one_group_of_two(void) {
+  join(120000);
+  gpurdma_group *pair = split(group, rank / 2, 0), *all = split(group, 0, 0);
+  int64_t number = 0;
+  gpurdma_payload payload = {.data = &number, .count = 1, .dtype = GPURDMA_I64};
+  if (rank == 0) {
+    FAILS(gpurdma_group_receive_matching(pair, 0, 0, GPURDMA_RECEIVE_ANY_RANK, &payload, NULL, NULL),
+          PEER_LOST, "rank 1 has left");
+    FAILS(gpurdma_group_send(pair, 1, 0, &payload, NULL), PEER_LOST, "rank 1 has left");
+    FAILS(gpurdma_group_receive(group, 2, 0, &payload, NULL), PEER_LOST, "rank 2 has left");
+    FAILS(gpurdma_group_barrier(group, NULL), PEER_LOST, "rank 2 has left");
+  }
+  OK(gpurdma_group_destroy(pair));
+  if (rank == 2) leave();
+  OK(gpurdma_group_barrier(all, NULL));
+  OK(gpurdma_group_destroy(all));
+  if (rank != 2) leave();
+}
+
+static void nobody_waits_for_a_rank_that_has_left_one_group(void) {
+  run_processes(3, 0, leave_one_group_of_two);
+}
+
 int main(int argc, char **argv) {
   const test_case cases[] = {CASE(four_ranks), CASE(six_ranks), CASE(another_order_is_a_mismatch),
-                             CASE(a_shrunk_group_splits_again)};
+                             CASE(a_shrunk_group_splits_again),
+                             CASE(nobody_waits_for_a_rank_that_has_left_one_group)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

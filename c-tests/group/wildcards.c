@@ -103,6 +103,11 @@ static void a_batch_swaps_halos(void) {
     FAILS(gpurdma_group_send_receive(group, batch, COUNT(batch), NULL), INVALID_ARGUMENT,
           "message 3: there is no rank");
     batch[3].peer = previous;
+    for (int other = 1; other < 3 && COUNTS[c / 2]; other++) {
+      batch[3].payload = batch[other].payload;
+      FAILS(gpurdma_group_send_receive(group, batch, COUNT(batch), NULL), INVALID_ARGUMENT, "and 3 overlap");
+    }
+    batch[3].payload = left.payload;
     gpurdma_request *request;
     OK(gpurdma_group_send_receive(group, batch, COUNT(batch), c % 2 ? &request : NULL));
     if (c % 2) finish(request);

@@ -351,10 +351,10 @@ impl Mesh {
         }
     }
 
-    /// Delivers what was sent, says goodbye, and ends the progress thread's loop.
-    pub fn close(&self) {
+    /// Waits until `ranks` have what was sent to them, or are gone.
+    pub fn deliver(&self, ranks: impl Iterator<Item = usize>) {
         let deadline = Deadline::after(self.control.timeout);
-        for peer in (0..self.control.size()).filter(|&peer| peer != self.control.rank) {
+        for peer in ranks.filter(|&peer| peer != self.control.rank) {
             let _ = deadline.poll(|| {
                 self.control.check(Need::Peer(peer))?;
                 let mut plane = self.plane.lock();
@@ -364,6 +364,11 @@ impl Mesh {
                 Ok(plane.channels.fault(peer).is_some() || plane.channels.flush(peer))
             });
         }
+    }
+
+    /// Delivers what was sent, says goodbye, and ends the progress thread's loop.
+    pub fn close(&self) {
+        self.deliver(0..self.control.size());
         // The progress thread must not use a communicator that has been freed.
         self.plane.lock().is_closed = true;
         self.wake();

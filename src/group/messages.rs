@@ -10,7 +10,33 @@ use super::control::Need;
 use super::p2p::{Envelope, Filter, TransferKind};
 use super::request::{Request, RequestState};
 use super::{Group, check_rank};
-use crate::error::Result;
+use crate::device::Access;
+use crate::error::{Result, bail};
+
+/// They run at once, so none may write what another uses.
+fn check_apart(transfers: &[(TransferKind, Buffer)]) -> Result<()> {
+    let bytes = |number: usize| transfers[number].1.bytes;
+    let mut order: SmallVec<[_; 8]> =
+        (0..transfers.len()).filter(|&number| bytes(number).len() > 0).collect();
+    order.sort_unstable_by_key(|&number| bytes(number).address());
+    // Of those so far, the one that reaches furthest, and the same of those that write.
+    let (mut furthest, mut furthest_written) = (None::<usize>, None);
+    for number in order {
+        let writes = transfers[number].0.access() == Access::Write;
+        let rival = if writes { furthest } else { furthest_written };
+        if let Some(other) = rival.filter(|&other| bytes(other).overlaps(&bytes(number))) {
+            let (first, second) = (other.min(number), other.max(number));
+            bail!(
+                InvalidArgument,
+                "messages {first} and {second} overlap, and one receives; receive into other memory"
+            );
+        }
+        let end = |number: usize| bytes(number).address() + bytes(number).len();
+        furthest = furthest.filter(|&other| end(other) > end(number)).or(Some(number));
+        furthest_written = if writes { Some(number) } else { furthest_written };
+    }
+    Ok(())
+}
 
 impl Group {
     #[inline]
@@ -45,9 +71,12 @@ impl Group {
     /// Checks operations, and waits for the stream's earlier work.
     #[inline]
     fn make_ready(&self, transfers: &[(TransferKind, Buffer)]) -> Result<()> {
+        if transfers.len() > 1 {
+            check_apart(transfers)?;
+        }
         for (transfer, buffer) in transfers {
             // A receive from any rank may still find a message of one that has left, or of this one.
-            self.mesh().control.check(transfer.peer().map_or(Need::Anyone, Need::Peer))?;
+            self.mesh().control.check(transfer.peer().map_or(Need::Anyone, |_| transfer.need()))?;
             self.check_reach(buffer)?;
         }
         self.wait_for_stream()?;

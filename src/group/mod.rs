@@ -364,6 +364,11 @@ impl Drop for Group {
             nccl.wait(None, &Deadline::after(Duration::MAX));
             communicator.finalize();
         }
+        if Arc::strong_count(&self.shared) > 1 {
+            let (mesh, team) = (self.mesh(), &self.team);
+            mesh.deliver(team.joined_ranks.iter().copied());
+            mesh.control.leave_team(team.id, team.calls(&mesh.control));
+        }
     }
 }
 

@@ -32,6 +32,7 @@ impl Group {
             team.communicator =
                 color.map(connect).transpose().map_err(|cause| mesh.control.fail_here(cause))?;
         }
+        color.inspect(|_| mesh.control.enter_team(team.id, &team.joined_ranks));
         Ok(color.map(|_| Self {
             context: Arc::clone(&self.context),
             team: Arc::new(team),

@@ -43,6 +43,12 @@ pub fn is_collective(context: u32) -> bool {
     context % 2 == 1
 }
 
+/// The id of the team that has that context.
+#[inline]
+pub fn team_of(context: u32) -> u32 {
+    context / 2
+}
+
 /// The fewest nearly equal numbers, none above `max`, that add up to `total`.
 fn split_evenly(total: usize, max: usize) -> impl Iterator<Item = usize> {
     let count = total.div_ceil(max);
@@ -134,7 +140,7 @@ impl Team {
     pub fn need(&self, call: u64, peer: Option<usize>) -> Need {
         match (self.id, peer) {
             (0, _) => Need::Collective { call, peer },
-            (_, Some(peer)) => Need::Peer(self.joined_ranks[peer]),
+            (team, Some(peer)) => Need::Member { team, peer: self.joined_ranks[peer] },
             (_, None) => Need::Anyone,
         }
     }

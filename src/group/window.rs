@@ -76,11 +76,10 @@ impl GroupWindow {
 
     /// The oldest notification, after the rank that put it.
     pub fn wait(&self, deadline: &Deadline) -> Result<(usize, u64)> {
-        let mesh = self.group.mesh();
-        let found = mesh.poll(Need::Notification, deadline, |plane| {
-            Ok(plane.p2p.next_notification(self.context(), self.id))
-        })?;
-        let (peer, notification) = found.ok_or_else(|| mesh.control.suspect(Need::Notification, deadline))?;
+        let (mesh, need) = (self.group.mesh(), Need::Notification { team: self.group.team.id });
+        let found =
+            mesh.poll(need, deadline, |plane| Ok(plane.p2p.next_notification(self.context(), self.id)))?;
+        let (peer, notification) = found.ok_or_else(|| mesh.control.suspect(need, deadline))?;
         Ok((self.group.team.rank_of(peer), notification))
     }
 

@@ -9,6 +9,7 @@ use crate::device::Access;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::graph::Node;
+use crate::group::{Collective, Label};
 use crate::shape::Layout;
 use crate::tensor::{ArgumentForm, AssignmentRecorder, CompiledAssignments, Context, Tensor};
 
@@ -118,12 +119,13 @@ impl Optimizer {
         let mut slots = self.slots.lock();
         let updated = self.update(context, &mut slots, rate);
         let Some(group) = &self.settings.group else { return updated.map(drop) };
-        let gather = |slot: usize| {
-            let Weight { shard, weights, .. } = &slots[slot];
-            shard.iter().try_for_each(|shard| group.run(&shard.gathering(group, context, weights)))
+        let gather = |updated: Vec<usize>| {
+            let label = Label::of_update(&updated);
+            updated.iter().try_for_each(|&slot| {
+                let Weight { shard: Some(shard), weights, .. } = &slots[slot] else { return Ok(()) };
+                group.run(&shard.gathering(group, context, weights).map(|own| Collective { label, ..own }))
+            })
         };
-        updated
-            .and_then(|updated| updated.into_iter().try_for_each(gather))
-            .map_err(|cause| group.break_off(cause))
+        updated.and_then(gather).map_err(|cause| group.break_off(cause))
     }
 }

@@ -170,8 +170,8 @@ pub extern "C" fn gpurdma_group_split(
     })
 }
 
-/// Destroys the handle. The rank leaves the group once its requests, windows and subgroups have been
-/// destroyed too. A rank that exits without leaving counts as lost.
+/// Destroys the handle. The rank leaves the group once its requests and windows have been destroyed too,
+/// and disconnects once it has also left all subgroups. A rank that exits before that counts as lost.
 ///
 /// Blocks until everything that this rank has sent is delivered, or the group is broken. It also finalises
 /// NCCL, which may wait for the other ranks on this host, for at most the group's timeout, and then up to 10

@@ -166,8 +166,8 @@ pub struct gpurdma_message {
 /// Starts a batch of sends and receives in order, and runs them concurrently, so that ranks that swap data
 /// cannot deadlock. They can also match other ranks' single sends and receives.
 ///
-/// If any message has invalid arguments, none is started. The batch finishes when all its messages have, with
-/// the status of the first that failed.
+/// A receive's memory must not overlap another message's. If any message has invalid arguments, none is
+/// started. The batch finishes when all its messages have, with the status of the first that failed.
 ///
 /// Blocks as gpurdma_group_send() does. Errors: as for that call; LIMIT for more than 65536 messages.
 #[unsafe(no_mangle)]

@@ -8,7 +8,7 @@ use crate::dtype::DType;
 use crate::error::{Error, error};
 use crate::group::frame::{FrameKind, Header};
 use crate::group::reduce::ReduceOp;
-use crate::group::team::Team;
+use crate::group::team::{Team, team_of};
 
 /// Tells apart calls that move the same elements: the library's own, and ops on other shapes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,7 +19,13 @@ impl Label {
     pub const WINDOW: Self = Self(1);
     pub const GRADIENTS: Self = Self(2);
     pub const SPLIT: Self = Self(3);
+    const UPDATE: u16 = 1 << 14;
     const SHAPED: u16 = 1 << 15;
+
+    /// For a sharded optimiser that has updated the weights with these numbers.
+    pub fn of_update(weights: &[usize]) -> Self {
+        Self(rustc_hash::FxBuildHasher.hash_one(weights) as u16 % Self::UPDATE | Self::UPDATE)
+    }
 
     pub fn of_shape(shape: &[i64]) -> Self {
         match shape {
@@ -123,7 +129,8 @@ impl Signature {
     }
 
     fn number(&self) -> String {
-        let subgroup = Some(self.context / 2).filter(|&id| id != 0).map(|id| format!(" of subgroup {id}"));
+        let subgroup =
+            Some(team_of(self.context)).filter(|&id| id != 0).map(|id| format!(" of subgroup {id}"));
         format!("collective call {}{}", self.call, subgroup.unwrap_or_default())
     }
 
@@ -141,6 +148,12 @@ impl fmt::Display for Signature {
             Label::WINDOW => return out.write_str("the creation of a window"),
             Label::GRADIENTS => return out.write_str("a reduction of gradients"),
             Label::SPLIT => return out.write_str("a split"),
+            Label(digest @ Label::UPDATE..Label::SHAPED) => {
+                return write!(
+                    out,
+                    "an optimiser's step (digest {digest:04x} of which weights have gradients)"
+                );
+            }
             _ => out.write_str(OPERATIONS.get(operation as usize).unwrap_or(&"unknown"))?,
         }
         if let Some(reduction) = ReduceOp::ALL.get(reduction as usize) {

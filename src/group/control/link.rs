@@ -22,6 +22,8 @@ pub struct RankLink {
     limit: usize,
     /// When the last message came.
     pub heard: Instant,
+    /// A write that fails uses up the socket's error, after which a reset reads like an orderly end.
+    has_failed: bool,
 }
 
 impl RankLink {
@@ -35,7 +37,14 @@ impl RankLink {
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
         let limit = Self::STRANGER_LIMIT;
-        Ok(Self { socket, received: Vec::new(), unsent: VecDeque::new(), limit, heard: Instant::now() })
+        Ok(Self {
+            socket,
+            received: Vec::new(),
+            unsent: VecDeque::new(),
+            limit,
+            heard: Instant::now(),
+            has_failed: false,
+        })
     }
 
     pub fn trust(&mut self) {
@@ -74,7 +83,7 @@ impl RankLink {
             match (&*self.socket).write(self.unsent.make_contiguous()) {
                 Ok(written) => drop(self.unsent.drain(..written)),
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return false,
-                Err(_) => self.unsent.clear(),
+                Err(_) => (self.unsent, self.has_failed) = (VecDeque::new(), true),
             }
         }
         true
@@ -95,6 +104,9 @@ impl RankLink {
                 return message.map(Some).map_err(|cause| io::Error::new(ErrorKind::InvalidData, cause));
             }
             match (&*self.socket).take(missing as u64).read_to_end(&mut self.received) {
+                Ok(read) if read < missing && self.has_failed => {
+                    return Err(ErrorKind::ConnectionReset.into());
+                }
                 Ok(read) if read < missing => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok(_) => {}
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),

@@ -157,6 +157,14 @@ pub enum RankMessage {
         to: Option<usize>,
         text: String,
     },
+    /// It has destroyed one group, and goes on in others.
+    LeftTeam {
+        team: u32,
+        rank: usize,
+        calls: u64,
+        /// Sorted.
+        to: Vec<usize>,
+    },
 }
 
 /// "rank 2", or "ranks 1, 2 and 5", cut short when they are many.

@@ -15,6 +15,7 @@ mod standby;
 pub mod state;
 mod succession;
 mod survivors;
+mod teams;
 #[cfg(test)]
 mod tests;
 
@@ -52,9 +53,18 @@ pub enum Need {
         peer: Option<usize>,
     },
     Peer(usize),
-    Notification,
+    /// That peer, as long as it is in the team with this id.
+    Member {
+        team: u32,
+        peer: usize,
+    },
+    Notification {
+        team: u32,
+    },
     /// From any rank.
-    Message,
+    Message {
+        team: u32,
+    },
     Anyone,
 }
 
@@ -62,9 +72,9 @@ impl Need {
     #[inline]
     pub fn peer(self) -> Option<usize> {
         match self {
-            Self::Peer(peer) => Some(peer),
+            Self::Peer(peer) | Self::Member { peer, .. } => Some(peer),
             Self::Collective { peer, .. } => peer,
-            Self::Notification | Self::Message | Self::Anyone => None,
+            Self::Notification { .. } | Self::Message { .. } | Self::Anyone => None,
         }
     }
 }
@@ -378,6 +388,20 @@ impl Control {
             self.post(RankMessage::Failed(Verdict::new(failure, lost)));
         }
         self.state.lock().failure.clone().unwrap_or_else(|| failure.clone())
+    }
+
+    pub fn enter_team(&self, team: u32, members: &[usize]) {
+        self.state
+            .lock()
+            .teams
+            .enter(team, members.iter().copied().filter(|&rank| rank != self.rank).collect());
+    }
+
+    /// Tells the team's other ranks not to wait for this one, which has made that many collective `calls` in it.
+    pub fn leave_team(&self, team: u32, calls: u64) {
+        let mut to = self.state.lock().teams.leave(team);
+        to.sort_unstable();
+        self.post(RankMessage::LeftTeam { team, rank: self.rank, calls, to });
     }
 
     /// Says goodbye, but goes on hearing and passing on the news.

@@ -1,10 +1,12 @@
 //! What a rank knows of the others, and how messages change that.
 
 use std::collections::VecDeque;
+use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use super::link::RankLink;
 use super::message::{Member, RankMessage, Roll, Verdict, name_ranks};
+use super::teams::Teams;
 use super::{Activity, Need, report};
 use crate::error::{Error, error};
 use crate::sync::wait::Deadline;
@@ -36,6 +38,7 @@ pub struct ControlState {
     calls: Vec<u64>,
     roll: Roll,
     departures: Vec<Departure>,
+    pub teams: Teams,
     pub lost: Vec<bool>,
     /// Of those lost, the ones that have ended for certain.
     pub dead: Vec<bool>,
@@ -75,6 +78,7 @@ impl ControlState {
             calls: vec![0; members.len()],
             roll: Roll::default(),
             departures: Vec::new(),
+            teams: Teams::new(rank, members.len()),
             lost: vec![false; members.len()],
             dead: vec![false; members.len()],
             failure: None,
@@ -164,8 +168,12 @@ impl ControlState {
                         self.replace_hub();
                     }
                 }
-                // After a silence the network may have ended the link, and a new hub may never have taken it.
-                Err(_) => self.lose(peer, !self.is_silent(peer) && (peer != self.hub || peer == 0)),
+                // A reset may be a firewall's. After a silence the network may have ended the link, and a new hub
+                // may never have taken it.
+                Err(cause) => {
+                    let has_closed = cause.kind() == ErrorKind::UnexpectedEof && !self.is_silent(peer);
+                    self.lose(peer, has_closed && (peer != self.hub || peer == 0));
+                }
             }
         }
     }
@@ -173,9 +181,12 @@ impl ControlState {
     /// Breaks the group because `peer` has closed its sockets without a goodbye.
     pub fn lose(&mut self, peer: usize, is_certain: bool) {
         if self.links[peer].take().is_some() | self.backlogs[peer].take().is_some() {
-            let label = &self.labels[peer];
-            let failure =
-                error!(PeerLost, "rank {peer} ({label}) has died, or exited without destroying its group");
+            let (label, doubt) =
+                (&self.labels[peer], if is_certain { "" } else { ", or its connection was cut" });
+            let failure = error!(
+                PeerLost,
+                "rank {peer} ({label}) has died, or exited without destroying its group{doubt}"
+            );
             let mut verdict = Verdict::new(&failure, vec![peer]);
             verdict.are_dead = is_certain;
             self.route(self.rank, RankMessage::Failed(verdict));
@@ -210,6 +221,7 @@ impl ControlState {
         let is_for = |rank: usize| match message {
             RankMessage::Mail { from, to, .. } => to.map_or(rank != from, |to| rank == to),
             RankMessage::Relay { from, to, .. } => rank == from || rank == to,
+            RankMessage::LeftTeam { ref to, .. } => to.binary_search(&rank).is_ok(),
             RankMessage::Report { to, .. } => to.is_none_or(|to| rank == to),
             RankMessage::Beat { .. } | RankMessage::Activity(_) | RankMessage::AskForReport { .. } => {
                 rank == hub
@@ -251,7 +263,12 @@ impl ControlState {
 
     fn apply(&mut self, sender: usize, message: RankMessage) {
         let size = self.links.len();
-        if self.failure.is_none() && matches!(message, RankMessage::Failed(_) | RankMessage::Left { .. }) {
+        if self.failure.is_none()
+            && matches!(
+                message,
+                RankMessage::Failed(_) | RankMessage::Left { .. } | RankMessage::LeftTeam { .. }
+            )
+        {
             self.troubled_at = Instant::now();
         }
         match message {
@@ -281,6 +298,7 @@ impl ControlState {
                 let precedes_failure = self.failure.is_none();
                 self.departures.push(Departure { rank, calls, last_error, goes_on, precedes_failure });
             }
+            RankMessage::LeftTeam { team, rank, calls, .. } => self.teams.note_departure(team, rank, calls),
             _ => {}
         }
     }
@@ -316,25 +334,24 @@ impl ControlState {
     }
 
     pub fn is_troubled(&self) -> bool {
-        self.failure.is_some() || !self.departures.is_empty()
+        self.failure.is_some() || !self.departures.is_empty() || self.teams.has_departures()
     }
 
     pub fn trouble(&self, need: Need) -> Option<Error> {
         let is_missed = |departure: &&Departure| match need {
             Need::Collective { call, .. } => departure.calls < call,
-            Need::Peer(peer) => departure.rank == peer,
-            Need::Notification | Need::Message => {
-                departure.rank != self.rank && self.departures.len() + 1 >= self.links.len()
-            }
-            Need::Anyone => false,
+            Need::Peer(peer) | Need::Member { peer, .. } => departure.rank == peer,
+            Need::Notification { .. } | Need::Message { .. } | Need::Anyone => false,
         };
         let missed = self.departures.iter().find(is_missed);
-        let came_first =
-            matches!(need, Need::Peer(_)) && missed.is_some_and(|missed| missed.precedes_failure);
+        let came_first = matches!(need, Need::Peer(_) | Need::Member { .. })
+            && missed.is_some_and(|missed| missed.precedes_failure);
         self.failure.clone().filter(|_| !came_first).or_else(|| {
-            let Departure { rank, last_error, .. } = missed?;
-            let why =
-                last_error.as_ref().map(|cause| format!(" after an error: {cause}")).unwrap_or_default();
+            let rank = missed.map(|missed| missed.rank);
+            let rank = rank.or_else(|| self.teams.missed(need, |rank| self.has_left(rank)))?;
+            let last_error =
+                self.departures.iter().find(|own| own.rank == rank).and_then(|own| own.last_error.as_ref());
+            let why = last_error.map(|cause| format!(" after an error: {cause}")).unwrap_or_default();
             Some(error!(PeerLost, "rank {rank} has left the group{why}"))
         })
     }
@@ -353,9 +370,9 @@ impl ControlState {
             }
             Need::Collective { call, peer: Some(peer) } => format!("rank {peer} in collective call {call}"),
             Need::Collective { call, peer: None } => format!("collective call {call}"),
-            Need::Peer(peer) => format!("rank {peer}"),
-            Need::Notification => "a notification".into(),
-            Need::Message => "a message from any rank".into(),
+            Need::Peer(peer) | Need::Member { peer, .. } => format!("rank {peer}"),
+            Need::Notification { .. } => "a notification".into(),
+            Need::Message { .. } => "a message from any rank".into(),
             Need::Anyone => "the other ranks".into(),
         }
     }

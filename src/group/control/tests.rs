@@ -150,6 +150,19 @@ fn half_of_the_ranks_are_no_majority_unless_another_has_died() {
 }
 
 #[test]
+fn a_connection_that_is_reset_proves_no_death() {
+    let ranks = two_ranks(Duration::from_millis(400));
+    stop_listening(&ranks[1]);
+    // Closing a socket with input unread resets its connection.
+    ranks[0].mail(Some(1), &());
+    link::sleep_on(&mut ranks[1].state.lock().interests().1, TIMEOUT);
+    drop(ranks[1].state.lock().close());
+    let failure = ranks[0].collect::<()>(1).unwrap_err();
+    assert!(failure.to_string().contains("its connection was cut"), "{failure}");
+    assert_no_majority(ranks[0].meet_survivors());
+}
+
+#[test]
 fn ranks_that_leave_at_once_are_not_taken_for_dead() {
     for _ in 0..20 {
         let ranks = ranks::<6>(TIMEOUT);

@@ -5,6 +5,7 @@
 mod matching;
 mod messages;
 mod quick;
+mod wildcards;
 mod windows;
 
 use std::collections::VecDeque;
@@ -68,9 +69,11 @@ impl TransferKind {
 
     #[inline]
     pub fn need(&self) -> Need {
-        self.peer().map_or(Need::Message, Need::Peer)
+        let team = super::team::team_of(self.context());
+        self.peer().map_or(Need::Message { team }, |peer| Need::Member { team, peer })
     }
 
+    #[inline]
     pub fn context(&self) -> u32 {
         match *self {
             Self::Send { context, .. } => context,
