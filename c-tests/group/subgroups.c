@@ -146,9 +146,36 @@ static void nobody_waits_for_a_rank_that_has_left_one_group(void) {
   run_processes(3, 0, leave_one_group_of_two);
 }
 
+/* Ranks 0 and 1 are in a call of the whole when rank 2 leaves it, and then go on in their pair. */
+static void go_on_in_a_pair(void) {
+  join(120000);
+  gpurdma_group *pair = split(group, rank / 2, 0), *all = split(group, 0, 0), *survivors;
+  if (rank == 2) {
+    FAILS(gpurdma_group_broadcast(group, 7, NULL, NULL), INVALID_ARGUMENT, "");
+    usleep(100000), leave();
+  } else {
+    FAILS(gpurdma_group_barrier(group, NULL), PEER_LOST, "rank 2 has left");
+  }
+  for (int round = 0; round < 3; round++) OK(gpurdma_group_barrier(round == 1 ? all : pair, NULL));
+  OK(gpurdma_group_destroy(all));
+  if (rank == 2) {
+    EVENTUALLY(gpurdma_group_check(pair) != GPURDMA_OK, 60000);
+  } else {
+    OK(gpurdma_group_shrink(group, &survivors));
+    CHECK(describe(survivors).size == 2 && !gpurdma_group_destroy(survivors));
+    leave();
+  }
+  OK(gpurdma_group_destroy(pair));
+}
+
+static void a_call_that_a_rank_has_missed_harms_no_subgroup(void) { run_processes(3, 0, go_on_in_a_pair); }
+
 int main(int argc, char **argv) {
-  const test_case cases[] = {CASE(four_ranks), CASE(six_ranks), CASE(another_order_is_a_mismatch),
+  const test_case cases[] = {CASE(four_ranks),
+                             CASE(six_ranks),
+                             CASE(another_order_is_a_mismatch),
                              CASE(a_shrunk_group_splits_again),
+                             CASE(a_call_that_a_rank_has_missed_harms_no_subgroup),
                              CASE(nobody_waits_for_a_rank_that_has_left_one_group)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -219,6 +219,10 @@ impl Channels {
         self.peers[peer].steps.pop_front()
     }
 
+    pub fn put_step_back(&mut self, peer: usize, step: Arrival) {
+        self.peers[peer].steps.push_front(step);
+    }
+
     /// Whether something for `peer`, or for anyone, would stall if we stopped polling.
     #[inline]
     pub fn is_busy(&self, peer: Option<usize>) -> bool {

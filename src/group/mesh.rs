@@ -351,11 +351,11 @@ impl Mesh {
         }
     }
 
-    /// Waits until `ranks` have what was sent to them, or are gone.
-    pub fn deliver(&self, ranks: impl Iterator<Item = usize>) {
-        let deadline = Deadline::after(self.control.timeout);
-        for peer in ranks.filter(|&peer| peer != self.control.rank) {
-            let _ = deadline.poll(|| {
+    /// Waits until `ranks` have what was sent to them, and gives those that do.
+    pub fn deliver(&self, ranks: impl Iterator<Item = usize>, patience: Duration) -> Vec<usize> {
+        let deadline = Deadline::after(patience);
+        let has_all = |&peer: &usize| {
+            let delivered = deadline.poll(|| {
                 self.control.check(Need::Peer(peer))?;
                 let mut plane = self.plane.lock();
                 if plane.channels.is_busy(Some(peer)) {
@@ -363,12 +363,14 @@ impl Mesh {
                 }
                 Ok(plane.channels.fault(peer).is_some() || plane.channels.flush(peer))
             });
-        }
+            delivered.unwrap_or(true)
+        };
+        ranks.filter(|&peer| peer != self.control.rank).filter(has_all).collect()
     }
 
     /// Delivers what was sent, says goodbye, and ends the progress thread's loop.
     pub fn close(&self) {
-        self.deliver(0..self.control.size());
+        self.deliver(0..self.control.size(), self.control.timeout);
         // The progress thread must not use a communicator that has been freed.
         self.plane.lock().is_closed = true;
         self.wake();

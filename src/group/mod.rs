@@ -59,7 +59,7 @@ use crate::sync::wait::Deadline;
 use crate::tensor::Context;
 use announce::OpenWindows;
 use collective::{CollectiveRun, Signature, Workspace};
-use control::Need;
+use control::{Control, Need};
 use mesh::Mesh;
 use network::OneSided;
 use p2p::Outcome;
@@ -366,8 +366,10 @@ impl Drop for Group {
         }
         if Arc::strong_count(&self.shared) > 1 {
             let (mesh, team) = (self.mesh(), &self.team);
-            mesh.deliver(team.joined_ranks.iter().copied());
-            mesh.control.leave_team(team.id, team.calls(&mesh.control));
+            // Not for long, since what is held up may be another group's. A rank that might still lack a last
+            // message of this one is not told, and so does not give up on that.
+            let have_all = mesh.deliver(team.joined_ranks.iter().copied(), Control::GRACE);
+            mesh.control.leave_team(team.id, team.calls(&mesh.control), &have_all);
         }
     }
 }

@@ -314,8 +314,7 @@ impl<'a> CollectiveRun<'a> {
         })?;
         let theirs = Signature::from_header(&arrival.header);
         if theirs != self.signature {
-            let control = &self.mesh.control;
-            return Err(control.fail(&Signature::clash([(control.rank, self.signature), (joined, theirs)])));
+            return self.receive_past(peer, len, arrival);
         }
         ensure!(
             len.is_none_or(|len| arrival.header.len as usize == len),
@@ -323,6 +322,27 @@ impl<'a> CollectiveRun<'a> {
             "rank {joined} sent a malformed step"
         );
         Ok(arrival)
+    }
+
+    /// After the `step` of another call. The ranks disagree, unless one of the two is a call of the whole group that
+    /// some have given up because a rank has left.
+    #[cold]
+    fn receive_past(&self, peer: usize, len: Option<usize>, step: Arrival) -> Result<Arrival> {
+        let (control, joined) = (&self.mesh.control, self.team.joined_ranks[peer]);
+        let theirs = Signature::from_header(&step.header);
+        match (self.signature.call_of_whole(), theirs.call_of_whole()) {
+            (None, Some(call)) if control.await_absence(call).is_some() => {
+                return self.free(peer, &step).and_then(|()| self.receive(peer, len));
+            }
+            (Some(call), None) => {
+                if let Some(absence) = control.await_absence(call) {
+                    self.mesh.plane.lock().channels.put_step_back(joined, step);
+                    return Err(absence);
+                }
+            }
+            _ => {}
+        }
+        Err(control.fail(&Signature::clash([(control.rank, self.signature), (joined, theirs)])))
     }
 
     #[inline]

@@ -109,6 +109,11 @@ impl Signature {
         }
     }
 
+    /// Its number, unless it is a subgroup's.
+    pub fn call_of_whole(&self) -> Option<u64> {
+        (team_of(self.context) == 0).then_some(self.call.into())
+    }
+
     #[cold]
     pub fn clash(mut sides: [(usize, Self); 2]) -> Error {
         sides.sort_by_key(|&(rank, _)| rank);

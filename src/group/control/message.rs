@@ -162,7 +162,7 @@ pub enum RankMessage {
         team: u32,
         rank: usize,
         calls: u64,
-        /// Sorted.
+        /// Sorted, and with that rank among them.
         to: Vec<usize>,
     },
 }

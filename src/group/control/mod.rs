@@ -176,6 +176,9 @@ impl Control {
             }
             self.troubled.store(state.is_troubled(), Ordering::Release);
             self.changed.notify_all();
+            let reset = std::mem::take(&mut state.reset);
+            drop(state);
+            self.confirm_deaths(reset);
         }
     }
 
@@ -284,8 +287,21 @@ impl Control {
     /// [`Control::check`] for a wait that was too short to outlast the grace.
     pub fn check_lasting(&self, need: Need) -> Result<()> {
         self.check(need).or_else(|trouble| {
-            if self.state.lock().troubled_at.elapsed() < Self::GRACE { Ok(()) } else { Err(trouble) }
+            let state = self.state.lock();
+            let since = state.teams.latest_departure(need).into_iter().fold(state.troubled_at, Instant::max);
+            if since.elapsed() < Self::GRACE { Ok(()) } else { Err(trouble) }
         })
+    }
+
+    /// Why the whole group's collective `call` cannot take place, if a rank has left before it. That news may be
+    /// on its way, so it waits a moment.
+    pub fn await_absence(&self, call: u64) -> Option<Error> {
+        let (need, mut state) = (Need::Collective { call, peer: None }, self.state.lock());
+        if !state.teams.is_in(0) {
+            return Some(error!(PeerLost, "rank {} has left the group", self.rank));
+        }
+        self.changed.wait_while_for(&mut state, |state| state.trouble(need).is_none(), Self::GRACE);
+        state.trouble(need).filter(|_| state.failure.is_none())
     }
 
     /// Polls `ready` until it says yes, the group fails, or `deadline` passes, which gives false.
@@ -397,9 +413,19 @@ impl Control {
             .enter(team, members.iter().copied().filter(|&rank| rank != self.rank).collect());
     }
 
-    /// Tells the team's other ranks not to wait for this one, which has made that many collective `calls` in it.
-    pub fn leave_team(&self, team: u32, calls: u64) {
-        let mut to = self.state.lock().teams.leave(team);
+    /// Tells those of the team's ranks that `have_all` its data not to wait for this one, which has made that
+    /// many collective `calls` in it.
+    pub fn leave_team(&self, team: u32, mut calls: u64, have_all: &[usize]) {
+        let mut state = self.state.lock();
+        let mut to = state.teams.leave(team);
+        // A rank that has gone on in a shrunk group must not be taken for one that has ended.
+        if state.goes_on {
+            return;
+        }
+        calls -= u64::from(team == 0 && state.last_error.as_ref().is_some_and(|&(call, _)| call == calls));
+        drop(state);
+        to.retain(|rank| have_all.contains(rank));
+        to.push(self.rank);
         to.sort_unstable();
         self.post(RankMessage::LeftTeam { team, rank: self.rank, calls, to });
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::message::{self, Member, Secret};
 use crate::os::fork::Uninherited;
+use crate::sync::wait::{self, Deadline};
 
 /// For one connection, and for its greeting.
 pub const PATIENCE: Duration = Duration::from_millis(500);
@@ -75,6 +76,19 @@ impl Member {
     /// Whether it will never go on: it has died, destroyed its group or failed to shrink it.
     pub fn has_ended(&self) -> bool {
         is_closed(self.standby)
+    }
+
+    /// [`Member::has_ended`] after its link was reset, since a process that dies closes one socket after another.
+    pub fn is_ending(&self) -> bool {
+        let (deadline, mut pause) = (Deadline::after(PATIENCE), Duration::from_millis(2));
+        while !self.has_ended() {
+            if deadline.remaining().is_zero() {
+                return false;
+            }
+            wait::sleep(pause.min(deadline.remaining()));
+            pause *= 3;
+        }
+        true
     }
 
     /// Whether it has died or destroyed this group, though it may go on in another.

@@ -42,6 +42,8 @@ pub struct ControlState {
     pub lost: Vec<bool>,
     /// Of those lost, the ones that have ended for certain.
     pub dead: Vec<bool>,
+    /// The ranks whose links were reset, until someone looks whether they have died.
+    pub reset: Vec<usize>,
     pub failure: Option<Error>,
     /// When the group broke, or else when the last rank left.
     pub troubled_at: Instant,
@@ -81,6 +83,7 @@ impl ControlState {
             teams: Teams::new(rank, members.len()),
             lost: vec![false; members.len()],
             dead: vec![false; members.len()],
+            reset: Vec::new(),
             failure: None,
             troubled_at: Instant::now(),
             goes_on: false,
@@ -145,7 +148,7 @@ impl ControlState {
 
     /// Whether `rank` is known to be in no group that could be this one's successor.
     pub fn has_ended(&self, rank: usize) -> bool {
-        (self.dead[rank] || self.has_left(rank)) && !self.has_gone_on(rank)
+        (self.dead[rank] || self.has_left_whole(rank)) && !self.has_gone_on(rank)
     }
 
     pub fn has_gone_on(&self, rank: usize) -> bool {
@@ -154,6 +157,11 @@ impl ControlState {
 
     pub fn has_left(&self, rank: usize) -> bool {
         self.departures.iter().any(|departure| departure.rank == rank)
+    }
+
+    /// It may still be connected for a subgroup.
+    pub fn has_left_whole(&self, rank: usize) -> bool {
+        self.has_left(rank) || self.teams.has_left(0, rank)
     }
 
     pub fn serve_link(&mut self, peer: usize) {
@@ -172,6 +180,7 @@ impl ControlState {
                 // may never have taken it.
                 Err(cause) => {
                     let has_closed = cause.kind() == ErrorKind::UnexpectedEof && !self.is_silent(peer);
+                    self.reset.extend((cause.kind() == ErrorKind::ConnectionReset).then_some(peer));
                     self.lose(peer, has_closed && (peer != self.hub || peer == 0));
                 }
             }
@@ -230,7 +239,9 @@ impl ControlState {
         };
         // These count only once the hub has sent them back, so that all ranks see them in one order.
         let echoes_to = match message {
-            RankMessage::Relay { from: rank, .. } | RankMessage::Left { rank, .. } => Some(rank),
+            RankMessage::Relay { from: rank, .. }
+            | RankMessage::Left { rank, .. }
+            | RankMessage::LeftTeam { rank, .. } => Some(rank),
             _ => None,
         };
         let is_verdict = |message: &RankMessage| matches!(message, RankMessage::Failed(_));
@@ -263,12 +274,7 @@ impl ControlState {
 
     fn apply(&mut self, sender: usize, message: RankMessage) {
         let size = self.links.len();
-        if self.failure.is_none()
-            && matches!(
-                message,
-                RankMessage::Failed(_) | RankMessage::Left { .. } | RankMessage::LeftTeam { .. }
-            )
-        {
+        if self.failure.is_none() && matches!(message, RankMessage::Failed(_) | RankMessage::Left { .. }) {
             self.troubled_at = Instant::now();
         }
         match message {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Control;
-use super::message::name_ranks;
+use super::message::{RankMessage, Verdict, name_ranks};
 use super::rendezvous::{Met, ProbeResult, Rendezvous, Survivors};
 use super::standby::PATIENCE;
 use crate::error::{Error, Result, Status, ensure, error};
@@ -54,18 +54,30 @@ impl Survivors for Host<'_> {
 impl Control {
     fn is_gone(&self, rank: usize) -> bool {
         let state = self.state.lock();
-        state.lost[rank] || state.has_left(rank)
+        state.lost[rank] || state.has_left_whole(rank)
     }
 
     /// Whether `rank` is known to have ended, after a look at its standby port if need be.
     fn probe(&self, rank: usize) -> bool {
-        let has_ended = self.state.lock().has_ended(rank);
-        if !has_ended && self.members[rank].has_ended() {
+        let (state, member) = (self.state.lock(), &self.members[rank]);
+        let (has_ended, is_lost) = (state.has_ended(rank), state.lost[rank]);
+        drop(state);
+        if !has_ended && if is_lost { member.is_ending() } else { member.has_ended() } {
             let mut state = self.state.lock();
             (state.lost[rank], state.dead[rank]) = (true, true);
             return state.has_ended(rank);
         }
         has_ended
+    }
+
+    /// Finds out now whether the ranks behind links that were reset have died. Later their hosts may be gone too.
+    pub(super) fn confirm_deaths(&self, ranks: Vec<usize>) {
+        for rank in ranks.into_iter().filter(|&rank| self.members[rank].is_ending()) {
+            let Some(failure) = self.state.lock().failure.clone() else { return };
+            let mut verdict = Verdict::new(&failure, vec![rank]);
+            verdict.are_dead = true;
+            self.post(RankMessage::Failed(verdict));
+        }
     }
 
     fn left_out(&self, ranks: &[usize]) -> Vec<usize> {

@@ -1,5 +1,7 @@
 //! Who has destroyed a subgroup, or the whole while it still has a subgroup, and so stays connected.
 
+use std::time::Instant;
+
 use rustc_hash::FxHashMap;
 
 use super::Need;
@@ -10,6 +12,7 @@ struct TeamRecord {
     others: Vec<usize>,
     /// By rank: the collective calls that it had made in the team.
     departures: FxHashMap<usize, u64>,
+    latest_departure: Option<Instant>,
 }
 
 /// Those that this rank is in, or is about to be in.
@@ -32,15 +35,33 @@ impl Teams {
 
     /// Gives the ranks that are still in it.
     pub fn leave(&mut self, team: u32) -> Vec<usize> {
-        let TeamRecord { mut others, departures } = self.by_id.remove(&team).unwrap_or_default();
+        let TeamRecord { mut others, departures, .. } = self.by_id.remove(&team).unwrap_or_default();
         others.retain(|rank| !departures.contains_key(rank));
         others
     }
 
     pub fn note_departure(&mut self, team: u32, rank: usize, calls: u64) {
-        if team > self.latest || self.by_id.contains_key(&team) {
-            self.by_id.entry(team).or_default().departures.insert(rank, calls);
+        if team > self.latest || self.is_in(team) {
+            let record = self.by_id.entry(team).or_default();
+            record.departures.insert(rank, calls);
+            record.latest_departure = Some(Instant::now());
         }
+    }
+
+    pub fn is_in(&self, team: u32) -> bool {
+        self.by_id.contains_key(&team)
+    }
+
+    pub fn has_left(&self, team: u32, rank: usize) -> bool {
+        self.by_id.get(&team).is_some_and(|team| team.departures.contains_key(&rank))
+    }
+
+    /// From the team in which `need` is.
+    pub fn latest_departure(&self, need: Need) -> Option<Instant> {
+        let (Need::Member { team, .. } | Need::Notification { team } | Need::Message { team }) = need else {
+            return None;
+        };
+        self.by_id.get(&team)?.latest_departure
     }
 
     pub fn has_departures(&self) -> bool {
@@ -54,11 +75,9 @@ impl Teams {
                 let departures = self.by_id.get(&0)?.departures.iter();
                 departures.filter(|&(_, &calls)| calls < call).map(|(&rank, _)| rank).min()
             }
-            Need::Member { team, peer } => {
-                self.by_id.get(&team)?.departures.contains_key(&peer).then_some(peer)
-            }
+            Need::Member { team, peer } => self.has_left(team, peer).then_some(peer),
             Need::Notification { team } | Need::Message { team } => {
-                let TeamRecord { others, departures } = self.by_id.get(&team)?;
+                let TeamRecord { others, departures, .. } = self.by_id.get(&team)?;
                 let are_all_gone =
                     others.iter().all(|&rank| departures.contains_key(&rank) || has_left_all(rank));
                 others.first().copied().filter(|_| are_all_gone)

@@ -19,8 +19,9 @@ pub(super) struct Wildcards {
     offers: BTreeMap<(u32, usize, u64), u64>,
     /// By age.
     unchecked: BTreeMap<u64, MatchKey>,
-    /// Offers that a receive would take if an older one for any tag were gone.
-    held_up: BTreeMap<u64, MatchKey>,
+    /// Offers that a receive would take if the older ones for any tag were gone: by the filter of those, and then
+    /// by the ages of that receive and of the offer.
+    held_up: FxHashMap<Filter, BTreeMap<(u64, u64), MatchKey>>,
 }
 
 impl Wildcards {
@@ -50,7 +51,6 @@ impl Wildcards {
 
     pub fn remove_offer(&mut self, key: &MatchKey, age: u64) {
         self.offers.remove(&(key.context, key.peer, age));
-        self.held_up.remove(&age);
         self.recheck(self.oldest_from(key.context, key.peer));
     }
 
@@ -70,11 +70,16 @@ impl Wildcards {
     pub fn remove(&mut self, filter: &Filter, id: u32) {
         let Some(alike) = self.receives.get_mut(filter) else { return };
         alike.iter().position(|receive| receive.id == id).map(|place| alike.remove(place));
+        let oldest = alike.front().map_or(u64::MAX, |receive| receive.age);
+        if let Some(held_up) = self.held_up.get_mut(filter) {
+            while let Some(freed) = held_up.first_entry().filter(|entry| entry.key().0 < oldest) {
+                let ((_, age), key) = freed.remove_entry();
+                self.unchecked.insert(age, key);
+            }
+        }
         if alike.is_empty() {
             self.receives.remove(filter);
-        }
-        if filter.tag.is_none() {
-            self.unchecked.extend(std::mem::take(&mut self.held_up));
+            self.held_up.remove(filter);
         }
     }
 
@@ -92,7 +97,9 @@ impl Wildcards {
         let oldest = all.flatten().min_by_key(|receive| receive.age)?;
         // A receive for any tag takes one sender's messages in their order.
         if oldest.filter.tag.is_none() && self.oldest_from(key.context, key.peer)?.0 != age {
-            self.held_up.extend(by_tag.iter().any(Option::is_some).then_some((age, key)));
+            if let Some(next) = by_tag.iter().flatten().map(|receive| receive.age).min() {
+                self.held_up.entry(oldest.filter).or_default().insert((next, age), key);
+            }
             return None;
         }
         match oldest.filter.key() {

@@ -170,7 +170,7 @@ impl Dialer {
         let has_no_route = self.link.as_ref().and_then(|link| link.failure).is_some_and(is_outage);
         if std::mem::take(&mut self.is_out_of_reach) || has_no_route {
             self.unreachable.push_back(way);
-        } else {
+        } else if self.link.is_some() {
             // Some addresses, such as that of Docker's bridge, are the same on every host.
             self.is_refused |= interfaces().iter().all(|(_, own)| *own != at.ip());
         }
@@ -225,7 +225,11 @@ impl Dialer {
                 _ => bail!(Format, "it is not the endpoint that the address names"),
             }
         }
-        let limit = if self.untried.len() + self.unreachable.len() > 1 { CONNECT_LIMIT } else { outage };
+        let limit = if self.untried.len() + self.unreachable.len() > 1 {
+            CONNECT_LIMIT
+        } else {
+            outage.min(LONGEST_OUTAGE)
+        };
         self.is_out_of_reach = self.start.elapsed() >= limit && !link.is_connected();
         ensure!(!self.is_out_of_reach, PeerLost, "no answer");
         Ok(None)
