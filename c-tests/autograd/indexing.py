@@ -208,19 +208,6 @@ def awkward_values():
     for row in [2, 0.5] * 2048, [0] + [1e30] * 40, [1e-30, 1, 1e30, 1e30], [0, 2, math.inf], [0, math.nan]:
         far = torch.tensor(row)
         compare("prod far from 1", ours("prod", [0], False), lambda x: torch.tensor(math.prod(row)), far)
-    for row, exact in (
-        ([1e-200, 1, 1e200, 1e200], 1e200),
-        ([1e200, 1, 1e-200, 1e-200, -1e200], -1),
-        ([1e300] * 9 + [1e-300] * 9, 1),
-        ([5e-324, 2.0**1023, 2.0**51], 1),
-        ([1e200, 1e200, 0], 0),
-        ([1e300] * 9, math.inf),
-        ([1e-300] * 9, 0),
-    ):
-        far, exact = torch.tensor(row, dtype=torch.float64), torch.tensor(exact, dtype=torch.float64)
-        compare("prod beyond f64 on the way", ours("prod", [0], False), lambda x: exact, far)
-    far = torch.tensor([1e-100, 3, 1e100, 1e100, 2e-100], dtype=torch.float64, requires_grad=True)
-    compare("prod of scaled elements", ours("prod", [0], False), torch.prod, far)
     for shape in (2, 3), (), (0,):
         compare("one_hot", ours("one_hot", 5), lambda at: nn.one_hot(at, 5), torch.randint(5, shape))
 

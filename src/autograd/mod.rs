@@ -8,7 +8,6 @@ mod convolution;
 mod indexing;
 mod layers;
 mod pooling;
-mod product;
 mod rearrange;
 mod rules;
 mod softmax;

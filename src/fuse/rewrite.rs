@@ -4,12 +4,16 @@ use crate::dtype::DType;
 use crate::graph::{Call, GraphKey, KeyNode, Op, Part, Primitive, are_apart};
 use crate::shape::{Dims, Layout};
 
+const MAX_STORED_VERSIONS: usize = 8;
+
 struct Rewriter<'a> {
     key: &'a GraphKey,
     nodes: Vec<KeyNode>,
     uses: Vec<usize>,
     is_root: Vec<bool>,
     is_assigned: Vec<bool>,
+    /// So many results of slice updates are held from outside that those in between stay unevaluated.
+    has_many_versions: bool,
 }
 
 impl Rewriter<'_> {
@@ -41,7 +45,6 @@ impl Rewriter<'_> {
     }
 
     /// Slice updates in a row share one copy of the buffer, until together they are as large as that.
-    /// A version in between that is held from outside stays unevaluated.
     fn fold_updates(&mut self, last: usize) {
         let as_update = |node: &KeyNode| match &node.op {
             Op::Concat { parts, overwrites: true, .. } => Some((parts[1].layout, node.inputs[1])),
@@ -53,6 +56,7 @@ impl Rewriter<'_> {
         while let Some(update) = as_update(&self.nodes[base])
             && update.0.shape.count() <= room
             && self.is_private(base)
+            && (self.has_many_versions || !self.key.is_held(base))
         {
             room -= update.0.shape.count();
             updates.push(update);
@@ -126,7 +130,10 @@ pub fn rewritten(key: &GraphKey, has_epilogues: bool) -> Vec<KeyNode> {
     let mut nodes = key.nodes.clone();
     skip_copies(&mut nodes, &is_root);
     nodes.iter().flat_map(|node| &node.inputs).for_each(|&input| uses[input] += 1);
-    let mut rewriter = Rewriter { key, nodes, uses, is_root, is_assigned };
+    let is_version =
+        |&node: &usize| matches!(nodes[node].op, Op::Concat { overwrites: true, .. }) && key.is_held(node);
+    let has_many_versions = (0..count).filter(is_version).count() > MAX_STORED_VERSIONS;
+    let mut rewriter = Rewriter { key, nodes, uses, is_root, is_assigned, has_many_versions };
     (0..count)
         .filter(|&number| key.nodes[number].op == Op::Cast)
         .for_each(|cast| rewriter.fold_rounding(cast));

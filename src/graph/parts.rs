@@ -166,22 +166,29 @@ impl Node {
         }
     }
 
-    /// The elements at `window`, from where they were before the unevaluated updates that did not touch them.
+    /// The elements at `window`, if one recent unevaluated update wrote just those, or if none touched them.
+    /// Anything else is left to this node, since reading a version in between would give that a copy of its own.
     pub(super) fn pick_past_updates(&self, window: &Layout) -> Option<Arc<Self>> {
-        let (mut update, mut earlier) = (self.as_update(), None);
-        while let Some((base, written, values)) = update.filter(|_| window.shape.count() > 0) {
-            let (own, theirs) = (window.extent(), written.extent());
-            if own.start < theirs.end && theirs.start < own.end {
-                if written.collapsed() == window.collapsed() {
-                    return Some(values.reshaped(window.shape));
-                }
-                if !are_apart(&self.shape, &[written, *window]) {
-                    break;
-                }
+        /// Bounds the time that recording a read takes.
+        const MAX_UPDATES: usize = 128;
+        let mut update = self.as_update().filter(|_| window.shape.count() > 0)?;
+        let (wanted, strides) = (bounds(&self.shape, window), self.shape.dense_strides());
+        for _ in 0..MAX_UPDATES {
+            let (base, written, values) = update;
+            // An update takes whole slices across one axis.
+            let misses = |(axis, own): (usize, &Positions)| {
+                let first = written.offset / strides[axis];
+                let last = first + (written.shape[axis] - 1) * (written.strides[axis] / strides[axis]);
+                written.shape[axis] < self.shape[axis]
+                    && (first.max(last) < own.first || own.last < first.min(last))
+            };
+            if !wanted.iter().flatten().enumerate().any(misses) {
+                return (written.collapsed() == window.collapsed()).then(|| values.reshaped(window.shape));
             }
-            (update, earlier) = (base.as_update(), Some(base));
+            let Some(earlier) = base.as_update() else { return Some(base.pick(window)) };
+            update = earlier;
         }
-        Some(earlier?.pick(window))
+        None
     }
 }
 
