@@ -5156,7 +5156,8 @@ gpurdma_status gpurdma_tensor_retain(struct gpurdma_tensor *tensor, struct gpurd
  * Blocks only if this is the last tensor over imported memory, until the library has finished with that
  * memory.
  *
- * Errors: INVALID_HANDLE.
+ * Errors: INVALID_HANDLE; TIMEOUT, after which the handle is gone but you must keep that memory until the
+ * context has synchronised.
  */
 gpurdma_status gpurdma_tensor_destroy(struct gpurdma_tensor *tensor);
 

@@ -8,6 +8,8 @@ foreach(suite IN ITEMS laziness optimizer steps)
   gpurdma_program(test-autograd-${suite} ${suite}.cpp)
   gpurdma_test(autograd-${suite} test-autograd-${suite} ON cpu cuda)
 endforeach()
+gpurdma_program(test-autograd-aliases aliases.cpp)
+gpurdma_test(autograd-aliases test-autograd-aliases ON cpu)
 gpurdma_cuda_test(autograd-capture capture.cu)
 # By its path, so that the memory checkers leave it out.
 gpurdma_test(autograd-long-runs $<TARGET_FILE:test-autograd-long-runs> ON cpu cuda)

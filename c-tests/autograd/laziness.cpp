@@ -1,6 +1,7 @@
 // Lazy and deferred work gives what running each call at once would give, in about that much memory.
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <random>
 #include <thread>
 
@@ -221,6 +222,48 @@ static Tensor indices(const Context &context, const std::vector<int64_t> &values
   return from_host<int64_t>(context, values.size(), values);
 }
 
+static void views_that_overlap_share_the_copy_of_what_is_overwritten() {
+  Context context;
+  const Tensor x = empty(context, {1024, 256});
+  x.assign(arange(context, 0., 256.));
+  std::vector<Tensor> columns, means;
+  for (int column = 0; column < 256; column++) means.push_back(x.slice(1, column, column + 1).mean());
+  for (int start : {0, 1}) columns.push_back(x.reshape(-1).slice(0, start, 99).cast(GPURDMA_F32));
+  takes_at_most(context, 4, "a write under many views",
+                [&] { x.assign(zeros(context, {})), flush(context); });
+  columns[0].assign(columns[0] - 7), flush(context);
+  CHECK(first(columns[0]) == -7 && first(columns[1]) == 1);
+  for (int column : {0, 101, 255}) CHECK(means[column].item() == column);
+}
+
+static void a_sort_that_finds_no_room_harms_nothing() {
+  Context context = Context::cpu();
+  const Tensor x = uniform(context, 1 << 20, 1, 2, 1), w = parameter(ones(context, 4));
+  context.set_memory_limit(GPURDMA_POOL_DEVICE,
+                           context.pool_info(GPURDMA_POOL_DEVICE).bytes_in_use + (16 << 20));
+  w.assign(x.argsort(0).slice(0, 0, 4));
+  THROWS(flush(context), OUT_OF_MEMORY);
+  context.set_memory_limit(GPURDMA_POOL_DEVICE, SIZE_MAX);
+  CHECK(first(w + 1) == 2);
+}
+
+static void integers_are_not_rounded_before_they_are_used() {
+  Context context;
+  auto whole = [&](const std::vector<int64_t> &values) { return from_host(context, -1, values); };
+  NEAR((full(context, 1, 60000, GPURDMA_F16) / whole({70000})).item(), 6. / 7, 1e-3);
+  CHECK(pow(full(context, 1, -1, GPURDMA_BF16), whole({257})).item() == -1);
+  NEAR(whole({16777217, 16777217, 16777218}).var().item(), 1. / 3, 1e-6);
+  CHECK((full(context, 1, 2048, GPURDMA_F16) < 2049).item() &&
+        !(full(context, 1, 1 << 24) == 16777217).item());
+}
+
+static void attention_has_a_gradient_for_a_key_that_dominates() {
+  Context context;
+  const Tensor keys = parameter(from_host(context, {2, 1}, Floats{20, 0}));
+  attention(ones(context, {1, 1}), keys, from_host(context, {2, 1}, Floats{1, 0})).sum().backward();
+  NEAR(first(keys.grad()) / std::exp(-20.), 1, 1e-4);
+}
+
 // Every table, buffer and term here has just over 1 MiB, too much to be batched, and every loop has 64 steps.
 static void loops_take_the_memory_of_a_few_steps() {
   Context context;
@@ -267,6 +310,11 @@ static void loops_take_the_memory_of_a_few_steps() {
                                     buffer.slice(axis, at - 2, at - 1) * buffer.slice(axis, at + 1, at + 2));
             return buffer.sum();
           }) == ((steps / 2) * (steps / 2 + 1) + side - steps) * side);
+  takes_at_most(context, 8, "windows of a filled buffer", [&] {
+    Tensor buffer = zeros(context, {side, side});
+    for (int at = 0; at < steps; at++) buffer = slice_update(buffer, 1, at, at + 1, column);
+    CHECK(total([&](int at) { return buffer.slice(1, at, at + 2).sum(); }).item() == (2 * steps - 1) * side);
+  });
   takes_at_most(context, 8, "versions that are all held", [&] {
     std::vector<Tensor> versions = {zeros(context, {side, side})};
     for (int at = 0; at < steps; at++) versions.push_back(slice_update(versions.back(), 0, at, at + 1, row));
@@ -385,6 +433,10 @@ int main(int argc, char **argv) {
                              CASE(a_step_beside_backward_applies_each_gradient_once),
                              CASE(a_view_of_a_parameter_serves_every_step),
                              CASE(lazy_values_keep_little_memory_alive),
+                             CASE(views_that_overlap_share_the_copy_of_what_is_overwritten),
+                             CASE(a_sort_that_finds_no_room_harms_nothing),
+                             CASE(integers_are_not_rounded_before_they_are_used),
+                             CASE(attention_has_a_gradient_for_a_key_that_dominates),
                              CASE(loops_take_the_memory_of_a_few_steps),
                              CASE(slice_updates_and_lookups_match_their_definitions),
                              CASE(a_long_chain_of_casts_takes_little_stack),

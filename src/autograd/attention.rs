@@ -4,6 +4,7 @@
 //! computes each block's weights again, from ops that can be differentiated in turn.
 
 use super::Var;
+use super::softmax::softmax_gradient;
 use crate::dtype::DType;
 use crate::graph::Primitive::{Add, Div, Exp, LessEqual, Maximum, Mul, Sub};
 use crate::graph::{Node, Reduction};
@@ -178,8 +179,7 @@ impl Blockwise {
             let [keys, values] = [&sides.k, &sides.v].map(|rows| rows.part(LENGTH, 0, block.keys));
             let of_weights = sides.product(&upstream, &values.transposed(), values.dtype().accumulator());
             let (weights, of_weights) = (sides.weights(block), sides.dropped(&of_weights, block));
-            let mean = weights.with(Mul, &of_weights).reduce_keeping_axes(Reduction::Sum, Axes::one(KEYS));
-            let of_scores = weights.with(Mul, &of_weights.with(Sub, &mean));
+            let of_scores = softmax_gradient(&weights, &of_weights, Axes::one(KEYS));
             if let Some(window) = sides.mask.filter(|_| wanted[3]).map(|mask| block.window(mask.shape())) {
                 of_mask.push(of_scores.sum_to(&window.shape));
                 mask_windows.push(window);

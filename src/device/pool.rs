@@ -85,7 +85,12 @@ impl Pool {
         self.state.lock().usage
     }
 
-    pub fn reset_peak(&self) {
+    /// Returns all idle blocks to the system, and starts the peak afresh.
+    pub fn trim_fully(&self, device: &Device) {
+        self.trim_to(device, 0);
+        if self.memory == MemoryKind::Host {
+            cpu::trim_heap();
+        }
         let usage = &mut self.state.lock().usage;
         usage.peak_in_use = usage.in_use;
     }

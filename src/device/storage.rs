@@ -435,6 +435,20 @@ impl Span {
         aliases::at(addresses).into_iter().filter(|span| span.storage.is_shared()).collect()
     }
 
+    /// Comes before the host writes `len` bytes at an address of the caller's, which may be an imported tensor's.
+    pub fn begin_writing_at(address: usize, len: usize) -> Result<()> {
+        Self::shared_at(address..address.saturating_add(len)).iter().try_for_each(|span| {
+            span.storage.announce(Access::Write, &span.bytes)?;
+            span.storage
+                .wait_for_streams(Access::Write, &Deadline::after(crate::settings::default_timeout()?))
+        })
+    }
+
+    /// The parts of other storages that are these bytes.
+    pub fn aliases(&self) -> Vec<Self> {
+        self.storage.aliases(&self.bytes).unwrap_or_default()
+    }
+
     /// `bytes` of this span, counted from its start.
     pub fn part(&self, bytes: Range<usize>) -> Self {
         assert!(bytes.start <= bytes.end && bytes.end <= self.len(), "a part lies inside its span");

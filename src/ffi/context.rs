@@ -303,8 +303,7 @@ pub unsafe extern "C" fn gpurdma_pool_query(
 pub extern "C" fn gpurdma_pool_trim(context: *mut gpurdma_context, pool: gpurdma_pool) -> gpurdma_status {
     guard(|| {
         let (device, pool) = pool_of(context, pool)?;
-        pool.trim_to(device, 0);
-        pool.reset_peak();
+        pool.trim_fully(device);
         Ok(())
     })
 }

@@ -25,6 +25,14 @@ impl Number {
         }
     }
 
+    /// Whether the float type `dtype` holds that integer.
+    pub fn is_exact_in(integer: i64, dtype: DType) -> bool {
+        let bits = Self::Integer(integer).bits(dtype);
+        let nearest =
+            if dtype == DType::F64 { f64::from_bits(bits) } else { f32::from_bits(bits as u32).into() };
+        nearest as i128 == integer.into()
+    }
+
     /// The nearest value of `dtype`, as the bits of its compute type.
     fn bits(self, dtype: DType) -> u64 {
         let float = self.as_f64();

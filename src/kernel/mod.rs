@@ -51,7 +51,10 @@ impl Compiled {
     }
 
     fn scratch_bytes(&self) -> usize {
-        if let Self::Cuda(launcher) = self { launcher.scratch_bytes() } else { 0 }
+        match self {
+            Self::Cpu(job) => job.scratch_bytes(),
+            Self::Cuda(launcher) => launcher.scratch_bytes(),
+        }
     }
 
     /// # Safety
@@ -66,11 +69,11 @@ impl Compiled {
         fault::check(FaultSite::Launch)?;
         match (self, queue) {
             (Self::Cpu(work), Queue::Cpu(queue)) => {
-                let (cost, work) = (work.cost, Arc::clone(work));
+                let (cost, work, scratch) = (work.cost, Arc::clone(work), arguments.scratch);
                 let buffers = SmallVec::<[usize; 8]>::from_slice(arguments.buffers);
                 let scalars = SmallVec::<[u64; 4]>::from_slice(arguments.scalars);
                 // SAFETY: the addresses cover all that the job touches until it ends.
-                let job = move || unsafe { work.run(&buffers, &scalars) };
+                let job = move || unsafe { work.run(&buffers, scratch, &scalars) };
                 device.counters.launches.add(1);
                 queue.push_kernel(cost, job)
             }

@@ -42,7 +42,7 @@ pub use listener::Listener;
 pub use nic::Nic;
 pub use provider::{CqOptions, QpOptions, QpType, SrqOptions, VerbsApi};
 pub use qp::{QueuePair, Queues};
-pub use region::{Region, borrowed_span, zeroed_span};
+pub use region::{Region, borrowed_span, check_pages_writable, zeroed_span};
 pub use shm::{MappedRegion, anonymous_file, export_gpu_memory, host_id, socket, take_back};
 pub use site::{NameList, SiteSettings};
 pub use srq::SharedReceiveQueue;

@@ -87,20 +87,33 @@ fn check_mapped(bytes: Range<usize>, writable: bool) -> Result<()> {
     )
 }
 
+/// The program may make a tensor over the same memory, or have one already.
+fn disclosed(storage: Arc<Storage>) -> Span {
+    storage.disclose();
+    Span::whole(storage)
+}
+
+/// Refuses a tensor's or an exchange's memory that the program has imported from read-only pages.
+pub fn check_pages_writable(span: &Span) -> Result<()> {
+    let is_callers =
+        span.storage.is_borrowed() && span.storage.memory() == MemoryKind::Host && span.len() > 0;
+    if is_callers { check_mapped(span.address()..span.address() + span.len(), true) } else { Ok(()) }
+}
+
 /// Zeros that peers on this host can map: on the stream's GPU if it has one, and else on the host.
 pub fn zeroed_span(stream: Option<&Arc<Stream>>, len: usize) -> Result<Span> {
     let Some(stream) = stream.filter(|stream| stream.device().gpu().is_some()) else {
         let storage = Storage::shareable(len)?;
         // SAFETY: the storage is new, idle and that long.
         unsafe { (storage.address() as *mut u8).write_bytes(0, len) };
-        return Ok(Span::whole(storage));
+        return Ok(disclosed(storage));
     };
     let storage = Storage::idle(stream.device(), len)?;
     // SAFETY: the storage is that long, and the stream keeps it until the write ends.
     let zero = |queue: crate::device::Queue| unsafe { Stream::zero_raw(queue, storage.address(), len) };
     stream.enqueue(&[(&storage, Access::Write)], zero)?;
     storage.wait_for_streams(Access::Write, &stream.deadline())?;
-    Ok(Span::whole(storage))
+    Ok(disclosed(storage))
 }
 
 /// The caller's memory, which may be on the GPU only if `device` is one.
@@ -130,7 +143,7 @@ pub unsafe fn borrowed_span(
         (Device::cpu(), MemoryKind::Host)
     };
     // SAFETY: the caller keeps the memory valid while the region or span is in use.
-    Ok(Span::whole(unsafe { Storage::borrowed(device, memory, address, len, None) }))
+    Ok(disclosed(unsafe { Storage::borrowed(device, memory, address, len, None) }))
 }
 
 impl Region {
@@ -148,7 +161,7 @@ impl Region {
     pub fn over_tensor(domain: &Arc<Domain>, span: Span, access: u32) -> Result<Arc<Self>> {
         // A gate that is closed to reads too will open again.
         if access & GPURDMA_ACCESS_LOCAL_WRITE != 0 && span.storage.check_gate(Access::Read).is_ok() {
-            span.storage.check_gate(Access::Write)?;
+            span.storage.check_gate(Access::Write).and_then(|()| check_pages_writable(&span))?;
         }
         Self::watched(domain, span, access)
     }

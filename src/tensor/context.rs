@@ -1,5 +1,6 @@
 //! A device, a stream, the no-grad mode, and the work that has been promised but not started.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -10,7 +11,7 @@ use super::evaluator::Evaluator;
 use super::handle::Base;
 use super::indices::Doubts;
 use crate::device::{Device, Stream};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, catch_panic};
 use crate::graph::{Node, Place};
 use crate::sync::pruning::push_weak;
 use crate::sync::spin_lock::SpinLock;
@@ -39,6 +40,21 @@ pub(super) fn thread_number() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     thread_local!(static OWN: u64 = NEXT.fetch_add(1, Relaxed));
     OWN.with(|&own| own)
+}
+
+thread_local!(static IS_UNHEARD: Cell<bool> = const { Cell::new(false) });
+
+/// The thread that gets the error if the call under way fails.
+pub(super) fn listener() -> Option<u64> {
+    (!IS_UNHEARD.get()).then(thread_number)
+}
+
+/// For `work` whose error nobody gets. The owners of assignments that it drops hear of that in their next call.
+pub(super) fn unheard<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let before = IS_UNHEARD.replace(true);
+    let outcome = catch_panic(work);
+    IS_UNHEARD.set(before);
+    outcome
 }
 
 pub struct Context {

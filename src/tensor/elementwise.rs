@@ -83,9 +83,13 @@ fn check_domain(primitive: Primitive, dtype: DType, operands: &[&Tensor]) -> Res
 }
 
 impl Tensor {
-    /// Whether a float type may round its elements.
-    fn is_wide_integer(&self) -> bool {
-        self.literal.is_none() && matches!(self.dtype(), DType::I32 | DType::I64)
+    /// Whether it has integers that `float` may round.
+    fn is_rounded_by(&self, float: DType) -> bool {
+        match self.literal {
+            Some(Number::Integer(value)) => !Number::is_exact_in(value, float),
+            Some(Number::Float(_)) => false,
+            None => matches!(self.dtype(), DType::I32 | DType::I64),
+        }
     }
 
     /// Compares the integers on this `side` with the floats on the other, and rounds neither.
@@ -143,11 +147,11 @@ impl Tensor {
         check_domain(primitive, dtype, operands)?;
         if primitive.class() == Class::Compare
             && dtype.is_float()
-            && let Some(side) = operands.iter().position(|operand| operand.is_wide_integer())
+            && let Some(side) = operands.iter().position(|operand| operand.is_rounded_by(dtype))
         {
             return Self::compare_exactly(context, primitive, operands, side);
         }
-        // Arithmetic does not round a single number to a half type first, which could make it infinite.
+        // Arithmetic does not round a single number or an integer to a half type first, which could make it infinite.
         let arithmetic = {
             use Primitive::*;
             matches!(primitive, Add | Sub | Mul | Div | Pow | Remainder | Atan2)
@@ -163,7 +167,8 @@ impl Tensor {
             vars.push(mask.operand(context, DType::Bool, DType::Bool)?);
         }
         for value in values {
-            let stays_wide = value.shape().is_empty() && value.dtype() != dtype;
+            let stays_wide = value.shape().is_empty() && value.dtype() != dtype
+                || dtype.is_half() && value.is_rounded_by(dtype);
             vars.push(value.operand(
                 context,
                 if stays_wide { literal_dtype } else { dtype },

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::context::{Assignment, thread_number};
+use super::context::{Assignment, listener};
 use super::evaluator::EvaluatorState;
 use super::run::{Evaluation, Segments};
 use super::watch::Watch;
@@ -33,7 +33,7 @@ impl Context {
         let mut agenda = self.agenda.lock();
         if !agenda.failed.is_empty() {
             drop((agenda, evaluator));
-            self.report_failed(|owner| owner == thread_number())?;
+            self.report_failed(|owner| Some(owner) == listener())?;
             evaluator = self.evaluator.lock(self.stream().timeout())?;
             agenda = self.agenda.lock();
         }
@@ -60,9 +60,10 @@ impl Context {
     /// repeat its step. Those of other threads are tried by themselves, since their owners hear nothing.
     #[cold]
     fn recover(&self, evaluator: &mut EvaluatorState, failed: &mut Evaluation, cause: Error) -> Error {
-        let caller = thread_number();
+        let caller = listener();
         failed.segments = Segments::default();
-        let others: Vec<_> = failed.left_undone().filter(|left| left.owner != caller).cloned().collect();
+        let others: Vec<_> =
+            failed.left_undone().filter(|left| Some(left.owner) != caller).cloned().collect();
         let mut lost = Vec::new();
         for own in others.chunk_by(|first, second| first.owner == second.owner) {
             let mut run = Evaluation::new(self, own);
@@ -76,8 +77,8 @@ impl Context {
             if lost.iter().any(is_this) { Watch::forget_value(place) } else { Watch::settle(place) }
         }
         self.agenda.lock().failed.append(&mut lost);
-        let own = failed.assignments.iter().filter(|assignment| assignment.owner == caller).count();
-        match failed.left_undone().filter(|left| left.owner == caller).count() {
+        let own = failed.assignments.iter().filter(|assignment| Some(assignment.owner) == caller).count();
+        match failed.left_undone().filter(|left| Some(left.owner) == caller).count() {
             0 => cause,
             dropped if dropped == own => {
                 cause.context(format_args!("{own} deferred assignment(s) were dropped"))

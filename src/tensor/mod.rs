@@ -45,6 +45,7 @@ pub use create::Distribution;
 pub use custom::CustomOp;
 pub use forking::start_assignments_before_fork;
 pub use handle::Tensor;
+pub use import::returning_imports;
 pub use layers::RunningStatistics;
 pub use reduce::AxisReduction;
 pub use spatial::{PoolingKind, Sliding};

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Context, Tensor};
 use crate::autograd::Var;
+use crate::dtype::DType;
 use crate::error::{Error, Result, ensure};
 use crate::graph::Reduction;
 use crate::shape::{self, Axes, Dims};
@@ -67,7 +68,8 @@ impl Tensor {
             AxisReduction::Product => self.var(context)?.product(axes, shape),
             AxisReduction::Variance { correction } => {
                 ensure!(correction.is_finite(), InvalidArgument, "the correction is {correction}");
-                self.float_var(context)?.variance(axes, shape, correction)
+                let exact = if self.dtype().is_float() { self.dtype() } else { DType::F64 };
+                self.var(context)?.cast(exact).variance(axes, shape, correction).cast(self.dtype().as_float())
             }
             AxisReduction::Any => self.var(context)?.any(axes, shape),
             AxisReduction::All => self.var(context)?.is_zero().any(axes, shape).is_zero(),

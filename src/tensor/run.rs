@@ -128,12 +128,14 @@ impl<'a> Evaluation<'a> {
         let EvaluatorState { plans, capture, addresses, arguments } = evaluator;
         let (executable, stream) = (plans.executable(capture, self.context.device())?, self.context.stream());
         let Executable { plan, memory, sequence, .. } = &*executable;
+        let mut survivors = Vec::new();
         for (root, reader) in readers {
             match capture.number(&reader) {
                 Some(number) if !plan.lasts[number] => self.doomed.push((root, reader)),
-                _ => preserve(&reader, stream)?,
+                _ => survivors.push(reader),
             }
         }
+        preserve(&survivors, stream)?;
         let doubts = NodeDoubts::of(capture);
         self.allocate(memory, capture, addresses)?;
         let destination = |root: usize| self.assignments[root].place.span.address();

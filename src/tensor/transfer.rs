@@ -144,6 +144,7 @@ impl Tensor {
     /// Waits for its value, and copies that out in row-major order.
     pub fn read(&self, context: &Context, data: &mut [u8]) -> Result<()> {
         self.check_size(data.len())?;
+        Span::begin_writing_at(data.as_ptr() as usize, data.len())?;
         download(context.stream(), &self.dense_span(context, Access::Read)?, data)
     }
 

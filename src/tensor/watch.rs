@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use super::Context;
@@ -63,14 +64,37 @@ fn overlap(first: &Range<usize>, second: &Range<usize>) -> bool {
     first.start.max(second.start) < first.end.min(second.end)
 }
 
-/// Gives `reader` its own copy of its bytes. The device's evaluator must be locked.
-pub(super) fn preserve(reader: &Node, stream: &Arc<Stream>) -> Result<()> {
-    let Some(original) = reader.span() else { return Ok(()) };
-    let copy = Span::whole(Storage::on_stream(stream, original.len())?);
-    stream.copy_or_capture(&original, &copy)?;
-    Watch::add_doubts(&copy, &Watch::doubts(&original), true);
-    reader.store(copy, true);
-    Watch::of(&original).0.lock().readers.retain(|(_, node)| !std::ptr::eq(node.as_ptr(), reader));
+/// Gives `readers` a copy of their bytes, which those that overlap share. The device's evaluator must be locked.
+pub(super) fn preserve(readers: &[Arc<Node>], stream: &Arc<Stream>) -> Result<()> {
+    let mut all: Vec<_> = readers.iter().filter_map(|reader| Some((reader.span()?, reader))).collect();
+    all.sort_unstable_by_key(|(span, reader)| {
+        (Arc::as_ptr(&span.storage), span.bytes.start, Arc::as_ptr(reader))
+    });
+    all.dedup_by_key(|(_, reader)| Arc::as_ptr(reader));
+    let mut rest = &all[..];
+    while let Some((first, _)) = rest.first() {
+        let mut original = first.clone();
+        let joins = |(span, _): &&(Span, _)| {
+            let joins =
+                Arc::ptr_eq(&span.storage, &original.storage) && span.bytes.start < original.bytes.end;
+            original.bytes.end = original.bytes.end.max(if joins { span.bytes.end } else { 0 });
+            joins
+        };
+        let sharers;
+        (sharers, rest) = rest.split_at(1 + rest[1..].iter().take_while(joins).count());
+        // Each keeps its alignment, on which a call that has been recorded may rely.
+        let skipped = if sharers.len() > 1 { original.address() % 256 } else { 0 };
+        let room = Span::whole(Storage::on_stream(stream, skipped + original.len())?);
+        let copy = room.part(skipped..room.len());
+        stream.copy_or_capture(&original, &copy)?;
+        Watch::add_doubts(&copy, &Watch::doubts(&original), true);
+        for (span, reader) in sharers {
+            let start = span.bytes.start - original.bytes.start;
+            reader.store(copy.part(start..start + span.len()), sharers.len() == 1);
+        }
+        let moved = FxHashSet::from_iter(sharers.iter().map(|(_, reader)| Arc::as_ptr(reader)));
+        Watch::of(&original).0.lock().readers.retain(|(_, node)| !moved.contains(&node.as_ptr()));
+    }
     Ok(())
 }
 
@@ -148,13 +172,32 @@ impl Watch {
     /// Notes whether the value that overwrites `place` leaves a history behind.
     pub fn note_history(place: &Place, is_cut: bool) {
         let is_gapless = place.span.len() == place.layout.shape.count() as usize * place.dtype.size();
-        if is_cut {
-            let mut state = Self::of(&place.span).0.lock();
-            state.cut.insert(place.span.bytes.clone());
-            state.latest_cut = CUTS.fetch_add(1, Relaxed) + 1;
-            state.latest_cut_bytes = if is_gapless { place.span.bytes.clone() } else { 0..0 };
-        } else if cuts_so_far() > 0 && is_gapless {
-            Self::of(&place.span).0.lock().cut.remove(&place.span.bytes);
+        if !is_cut && (cuts_so_far() == 0 || !is_gapless) {
+            return;
+        }
+        let number = if is_cut { CUTS.fetch_add(1, Relaxed) + 1 } else { 0 };
+        for span in place.span.aliases().iter().chain([&place.span]) {
+            let mut state = Self::of(span).0.lock();
+            if is_cut {
+                state.cut.insert(span.bytes.clone());
+                state.latest_cut = number;
+                state.latest_cut_bytes = if is_gapless { span.bytes.clone() } else { 0..0 };
+            } else {
+                state.cut.remove(&span.bytes);
+            }
+        }
+    }
+
+    /// For a new import: what has lost a history through another tensor over its memory has lost it here too.
+    pub fn inherit_cuts(span: &Span) {
+        for other in if cuts_so_far() > 0 { span.aliases() } else { Vec::new() } {
+            let theirs = Self::of(&other).0.lock();
+            let (cuts, latest) = (Vec::from_iter(theirs.cut.within(other.bytes.clone())), theirs.latest_cut);
+            drop(theirs);
+            let (mut own, here) =
+                (Self::of(span).0.lock(), |at| other.storage.address() + at - span.storage.address());
+            own.latest_cut = own.latest_cut.max(latest);
+            cuts.into_iter().for_each(|cut| own.cut.insert(here(cut.start)..here(cut.end)));
         }
     }
 
@@ -220,7 +263,7 @@ impl Watcher for Watch {
         // An evaluation on another thread may have taken a reader's address and not yet launched.
         let evaluator = Evaluator::of(stream.device()).lock(stream.timeout())?;
         let readers = self.readers(bytes);
-        let preserved = readers.iter().try_for_each(|reader| preserve(reader, &stream));
+        let preserved = preserve(&readers, &stream);
         drop(evaluator);
         preserved
     }

@@ -117,6 +117,9 @@ impl Memory {
             "a publication needs REMOTE_READ or REMOTE_WRITE"
         );
         ensure!(self.local.is_writable || !rights.write, WrongState, "the memory is read-only");
+        if rights.write && span.storage.is_shared() {
+            crate::rdma::check_pages_writable(span)?;
+        }
         let id = self.endpoint.driver.call(|engine| {
             let (id, local) = (engine.resources.new_ids(1), Arc::clone(self.usable()?));
             engine.resources.publications.add(id, name, local, span.part(bytes), rights).map(|()| id)

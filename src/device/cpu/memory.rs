@@ -110,3 +110,12 @@ pub unsafe fn free(address: usize, capacity: usize, file_offset: Option<u64>) {
         }
     }
 }
+
+/// Small blocks come from the heap, which by itself gives back only what lies at its end.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

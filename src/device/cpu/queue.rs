@@ -147,6 +147,9 @@ impl JobQueue {
         cost: i64,
         job: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<()> {
+        // After a failure it would store what it computes from garbage.
+        let queue = Arc::clone(self);
+        let job = move || if queue.failure.get().is_none() { job() } else { Ok(()) };
         let mut state = self.state.lock();
         let is_idle = state.is_idle();
         if is_idle && cost < Self::SHORT {
@@ -220,7 +223,7 @@ impl JobQueue {
 
     fn run(&self, state: &mut MutexGuard<JobQueueState>, job: impl FnOnce() -> Result<()>) {
         state.running = true;
-        // Jobs run after a failure too: they may release resources or report completion.
+        // Jobs other than kernels run after a failure too: they may release resources or report completion.
         if let Err(failure) = MutexGuard::unlocked(state, || catch_panic(job)) {
             self.failure.get_or_init(|| failure.context("earlier work on this stream failed"));
         }

@@ -180,6 +180,7 @@ pub unsafe extern "C" fn gpurdma_exchange_export(
     guard(|| {
         let exchange = handle::get(exchange)?;
         ensure!(!destination.is_null() || bytes == 0, InvalidArgument, "destination is null");
+        Span::begin_writing_at(destination as usize, bytes)?;
         // SAFETY: the header asks for that many bytes.
         unsafe { exchange.export(buffer, offset, destination as usize, bytes) }
     })

@@ -11,6 +11,7 @@ use crate::ffi::dtype::{self, gpurdma_dtype};
 use crate::ffi::guard::{create, quick_guard};
 use crate::ffi::handle;
 use crate::ffi::status::gpurdma_status;
+use crate::tensor::returning_imports;
 
 /// Describes a tensor.
 #[repr(C)]
@@ -55,10 +56,11 @@ pub extern "C" fn gpurdma_tensor_retain(
 /// Blocks only if this is the last tensor over imported memory, until the library has finished with that
 /// memory.
 ///
-/// Errors: INVALID_HANDLE.
+/// Errors: INVALID_HANDLE; TIMEOUT, after which the handle is gone but you must keep that memory until the
+/// context has synchronised.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_tensor_destroy(tensor: *mut gpurdma_tensor) -> gpurdma_status {
-    quick_guard(|| handle::destroy(tensor))
+    quick_guard(|| returning_imports(|| handle::destroy(tensor)))
 }
 
 /// Describes the tensor without evaluating it. Never blocks.

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::{GPURDMA_MAX_RANK, gpurdma_scope, gpurdma_tensor, op, statement, with_tensors};
+use crate::device::Span;
 use crate::error::Result;
 use crate::ffi::args::{self, Growable};
 use crate::ffi::dtype::{self, gpurdma_dtype};
@@ -204,6 +205,7 @@ pub unsafe extern "C" fn gpurdma_archive_read(
     data: *mut c_void,
 ) -> gpurdma_status {
     guard(|| {
+        Span::begin_writing_at(data as usize, bytes)?;
         // SAFETY: the header asks for C strings, and for arrays of the lengths given.
         unsafe {
             handle::get(archive)?.read(

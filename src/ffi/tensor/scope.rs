@@ -11,7 +11,7 @@ use crate::ffi::guard::{create, export_name, guard, protect, report};
 use crate::ffi::handle::{self, handle_kind};
 use crate::ffi::status::{GPURDMA_OK, gpurdma_status};
 use crate::sync::spin_lock::SpinLock;
-use crate::tensor::{Context, Tensor};
+use crate::tensor::{Context, Tensor, returning_imports};
 
 /// Owns the results of ops and remembers the first error, so that you do not have to check and destroy each
 /// temporary.
@@ -176,7 +176,7 @@ pub extern "C" fn gpurdma_scope_create_unmanaged(
 /// Blocks only if this releases imported memory that enqueued work still uses. Errors: INVALID_HANDLE.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_scope_destroy(scope: *mut gpurdma_scope) -> gpurdma_status {
-    guard(|| handle::destroy(scope))
+    guard(|| returning_imports(|| handle::destroy(scope)))
 }
 
 /// Returns the first error since the last reset, or GPURDMA_OK. gpurdma_last_error() then gives that error's
@@ -212,8 +212,10 @@ pub extern "C" fn gpurdma_scope_reset(scope: *mut gpurdma_scope) -> gpurdma_stat
     let mut earlier = None;
     let status = guard(|| {
         let scope = handle::get(scope)?;
-        earlier = scope.clear();
-        scope.context.flush()
+        returning_imports(|| {
+            earlier = scope.clear();
+            scope.context.flush()
+        })
     });
     earlier.map_or(status, |failure| report(&failure))
 }

@@ -4,7 +4,6 @@ use half::{bf16, f16};
 
 use super::pool;
 use super::radix::{self, Entry};
-use super::scratch::{Purpose, Scratch};
 use crate::dtype::{ComputeType, DType, RoundToOdd};
 use crate::error::Result;
 use crate::fuse::{Scan, Scatter, Sort};
@@ -148,23 +147,34 @@ fn float_key(value: f64) -> u64 {
     if value.is_nan() { u64::MAX } else { (bits ^ (bits >> 63 | i64::MIN)) as u64 }
 }
 
+pub fn sorts_at_once(&Sort { rows, length, .. }: &Sort) -> usize {
+    let tasks = ((rows * length) as usize).div_ceil(TASK_ELEMENTS / 8);
+    tasks.min(rows as usize).min(pool::thread_count().unwrap_or(1))
+}
+
+pub fn room_for_a_row(sort: &Sort) -> usize {
+    2 * sort.length as usize * size_of::<Entry>()
+}
+
 /// # Safety
-/// The buffers hold what `sort` describes, and nothing else uses the result meanwhile.
+/// The buffers hold what `sort` describes, and `scratch` has aligned room for that many rows `at_once`. Nothing else
+/// uses that or the result meanwhile.
 pub unsafe fn sort(
     sort @ &Sort { dtype, rows, length, descending }: &Sort,
+    at_once: usize,
     [from, to]: [usize; 2],
+    scratch: usize,
 ) -> Result<()> {
     let (length, size, flip) = (length as usize, dtype.size(), if descending { u64::MAX } else { 0 });
     // A narrower float leaves the last bits of an f64's mantissa empty.
     let used_bits = if dtype.compute_type() == ComputeType::F32 { u64::MAX << 29 } else { u64::MAX };
-    in_tasks(rows as usize, length * 8, |row| {
-        let mut scratch = Scratch::take(Purpose::Task, 2 * length * size_of::<Entry>())?;
+    let sort_row = |row: usize, room: usize| {
         let (from, elements) =
             (from + row * length * size, to + sort.elements_offset() + row * length * size);
-        // SAFETY: the scratch is initialised, aligned and this long. The row lies in the matrix and in both
+        // SAFETY: the room is aligned and this long. The row lies in the matrix and in both
         // results, and belongs to this task alone.
         unsafe {
-            let both = std::slice::from_raw_parts_mut(scratch.address() as *mut Entry, 2 * length);
+            let both = std::slice::from_raw_parts_mut(room as *mut Entry, 2 * length);
             let (entries, spare) = both.split_at_mut(length);
             let mut enter = |at: usize, key: u64| entries[at] = radix::entry((key ^ flip) & used_bits, at);
             match dtype.compute_type() {
@@ -178,6 +188,10 @@ pub unsafe fn sort(
                 copy(from + entry as usize * size, elements + at * size, size);
             }
         }
+    };
+    pool::for_each(at_once, &|task| {
+        let own = rows as usize * task / at_once..rows as usize * (task + 1) / at_once;
+        own.for_each(|row| sort_row(row, scratch + task * room_for_a_row(sort)));
         Ok(())
     })
 }

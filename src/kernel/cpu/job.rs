@@ -6,13 +6,15 @@ use super::rows::RowProgram;
 use super::schedule::{Grain, fits_tiles, steps_per_element};
 use super::{convolution, indexing, matmul, pool};
 use crate::error::Result;
-use crate::fuse::{Kernel, Work};
+use crate::fuse::{Kernel, Sort, Work};
 
 enum Prepared {
     /// Independent of each other.
     Kernels(Vec<Program>),
     /// Holds the error of a bad setting until it is run.
     Rows(Result<Box<RowProgram>>),
+    /// With how many rows it sorts at once.
+    Sort(Sort, usize),
     Call(Work),
 }
 
@@ -52,16 +54,26 @@ impl Job {
                 Level::chosen().map(|level| Box::new(RowProgram::new(kernel, level, Grain::TUNED))),
             ),
             Work::Batch(kernels) => Prepared::Kernels(kernels.iter().map(Program::new).collect()),
+            Work::Sort(sort) => Prepared::Sort(sort.clone(), indexing::sorts_at_once(sort)),
             call => Prepared::Call(call.clone()),
         };
         Self { prepared, cost: cost(work) }
+    }
+
+    /// What is as large as an operand comes from the plan, which fails for lack of it before anything runs.
+    pub fn scratch_bytes(&self) -> usize {
+        if let Prepared::Sort(sort, at_once) = &self.prepared {
+            at_once * indexing::room_for_a_row(sort)
+        } else {
+            0
+        }
     }
 
     /// Blocks until it is done. This thread takes part.
     ///
     /// # Safety
     /// The addresses cover all that the work touches, and nothing else writes what it reads, or uses what it writes.
-    pub unsafe fn run(&self, buffers: &[usize], scalars: &[u64]) -> Result<()> {
+    pub unsafe fn run(&self, buffers: &[usize], scratch: usize, scalars: &[u64]) -> Result<()> {
         fn all<const N: usize>(buffers: &[usize]) -> [usize; N] {
             buffers.try_into().expect("a call has its buffers")
         }
@@ -80,7 +92,7 @@ impl Job {
                 Prepared::Call(Work::Matmul(product)) => matmul::matmul(product, all(buffers)),
                 Prepared::Call(Work::Convolution(sizes)) => convolution::convolution(sizes, all(buffers)),
                 Prepared::Call(Work::Scan(scan)) => indexing::scan(scan, all(buffers)),
-                Prepared::Call(Work::Sort(sort)) => indexing::sort(sort, all(buffers)),
+                Prepared::Sort(sort, at_once) => indexing::sort(sort, *at_once, all(buffers), scratch),
                 Prepared::Call(Work::Scatter(scatter)) => indexing::scatter(scatter, all(buffers)),
                 Prepared::Call(work) => unreachable!("{work} is never launched"),
             }

@@ -1,0 +1,104 @@
+// Host memory that the program knows by its address, and that tensors lie over too.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+
+#include "check.hpp"
+
+using namespace gpurdma;
+using Floats = std::vector<float>;
+
+static float first(const Tensor &tensor) { return tensor.to_vector<float>()[0]; }
+
+static void writes_by_address_leave_lazy_values_alone() {
+  Context context = Context::cpu();
+  Floats memory(4);
+  const Tensor imported = from_memory(context, 4, memory.data()), fives = full(context, 4, 5);
+  auto check = [&](auto write) {
+    imported.write(Floats(4, 1));
+    const Tensor before = imported * 10;
+    write();
+    CHECK(first(before) == 10 && first(imported * 10) == 50);
+  };
+  check([&] { fives.read(16, memory.data()); });
+
+  const std::string path = "fives-" + std::to_string(getpid());
+  save(path, {{"fives", fives}});
+  check([&] { Archive(path).read("fives", 0, 16, memory.data()); });
+  CHECK(!unlink(path.c_str()));
+
+  struct Job {
+    float *values;
+  };
+  OnHost<Job> job(context, {buffer(&Job::values, 4)});
+  job->values[0] = 5;
+  check([&] { job.export_to(0, 0, 16, memory.data()); });
+
+  const Nic nic;
+  const Domain domain(nic);
+  check([&] { Region::over(domain, memory.data(), 16).begin_write(), memory[0] = 5; });
+
+  const Endpoint near("near"), far("far");
+  const Memory source = Memory::over(far, fives);
+  const Publication publication = source.publish("fives", GPURDMA_ACCESS_REMOTE_READ);
+  const Peer peer = near.add_peer(far.address());
+  check([&] { Memory::over(near, memory.data(), 16).read(peer.open("fives")).wait(); });
+}
+
+static void no_other_import_hides_a_cut_gradient() {
+  Context context = Context::cpu();
+  Floats memory(3);
+  const Tensor w = parameter(ones(context, 1)), earlier = from_memory(context, 3, memory.data());
+  from_memory(context, 1, &memory[1]).assign(w * 2);
+  for (const Tensor &whole : {earlier, from_memory(context, 3, memory.data())}) {
+    THROWS_WITH((whole.sum() + w).backward(), WRONG_STATE, "gpurdma_op_detach");
+    CHECK(first((whole.slice(0, 2) + w).differentiate({w})[0]) == 1);
+  }
+}
+
+static void destroying_an_import_hides_no_failure() {
+  Context context = Context::cpu();
+  Floats batch(1 << 20, 1);
+  const Tensor w = parameter(ones(context, 4));
+  Tensor imported = from_memory(context, 1 << 20, batch.data());
+  const Tensor total = imported.sum(), line = ones(context, {1 << 24, 1}).copy();
+  w.assign(matmul(line, line.permute({1, 0})).max());
+  imported = {};
+  THROWS_WITH(flush(context), OUT_OF_MEMORY, "1 deferred assignment(s) were dropped");
+  CHECK(first(w) == 1 && total.item() == 1 << 20);
+}
+
+static void an_import_that_is_still_in_use_is_not_given_back() {
+  auto options = sized<gpurdma_context_options>();
+  options.device = GPURDMA_DEVICE_CPU, options.timeout_ms = 50;
+  const Context context(options);
+  const Stream stream = Stream::of(context);
+  Floats memory(4);
+  Tensor imported = from_memory(context, 4, memory.data());
+  std::atomic<bool> is_free{false};
+  stream.launch_host([&] { EVENTUALLY(is_free, 60000); });
+  THROWS(imported.assign(full(context, 4, 7)), TIMEOUT);
+  FAILS(gpurdma_tensor_destroy(imported.release()), TIMEOUT, "keep that memory");
+  is_free = true;
+  stream.synchronize(Timeout(60000));
+}
+
+static void read_only_pages_are_not_opened_to_writers() {
+  Context context = Context::cpu();
+  void *page = mmap(nullptr, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const Tensor imported = from_memory(context, 4, static_cast<float *>(page));
+  const Nic nic;
+  THROWS_WITH(Region::over(Domain(nic), imported, GPURDMA_ACCESS_ALL), INVALID_ARGUMENT, "read-only");
+  const Memory memory = Memory::over(Endpoint("near"), imported);
+  THROWS_WITH(memory.publish("page", GPURDMA_ACCESS_REMOTE_WRITE), INVALID_ARGUMENT, "read-only");
+}
+
+int main(int argc, char **argv) {
+  setenv("GPURDMA_TRANSPORT", "shm", 1);
+  const test_case cases[] = {
+      CASE(writes_by_address_leave_lazy_values_alone), CASE(no_other_import_hides_a_cut_gradient),
+      CASE(destroying_an_import_hides_no_failure), CASE(an_import_that_is_still_in_use_is_not_given_back),
+      CASE(read_only_pages_are_not_opened_to_writers)};
+  return run_cases(cases, COUNT(cases), argc, argv);
+}
