@@ -75,7 +75,9 @@ static void an_import_that_is_still_in_use_is_not_given_back() {
   const Context context(options);
   const Stream stream = Stream::of(context);
   Floats memory(4);
-  Tensor imported = from_memory(context, 4, memory.data());
+  const int64_t count = 4;
+  Tensor imported = Site(context).record(gpurdma_op_from_memory, GPURDMA_F32, &count, 1, nullptr,
+                                         memory.data(), nullptr, nullptr);
   std::atomic<bool> is_free{false};
   stream.launch_host([&] { EVENTUALLY(is_free, 60000); });
   THROWS(imported.assign(full(context, 4, 7)), TIMEOUT);

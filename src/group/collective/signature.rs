@@ -24,7 +24,7 @@ impl Label {
 
     /// For a sharded optimiser that has updated the weights with these numbers.
     pub fn of_update(weights: &[usize]) -> Self {
-        Self(rustc_hash::FxBuildHasher.hash_one(weights) as u16 % Self::UPDATE | Self::UPDATE)
+        Self(Self::UPDATE + rustc_hash::FxBuildHasher.hash_one(weights) as u16 % Self::UPDATE)
     }
 
     pub fn of_shape(shape: &[i64]) -> Self {

@@ -209,18 +209,20 @@ mod tests {
     use super::*;
     use crate::group::frame::{FrameKind, Header, Payload};
 
+    type Receive = (u32, Filter);
+
     /// The rule, by looking at everything. Offers are the oldest first, and a paired one has its receive.
     #[derive(Default)]
     struct Model {
-        offers: Vec<(u32, MatchKey, Option<(u32, Filter)>)>,
-        receives: Vec<(u32, Filter)>,
+        offers: Vec<(u32, MatchKey, Option<Receive>)>,
+        receives: Vec<Receive>,
     }
 
     impl Model {
         fn make_pair(&mut self) -> Option<(u32, u32)> {
             (0..self.offers.len()).find_map(|at| {
                 let ((offer, key, paired), earlier) = (self.offers[at], &self.offers[..at]);
-                let takes = |(_, own): &(u32, Filter)| {
+                let takes = |(_, own): &Receive| {
                     own.context == key.context
                         && own.peer.is_none_or(|peer| peer == key.peer)
                         && own.tag.is_none_or(|tag| tag == key.tag)

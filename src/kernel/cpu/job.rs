@@ -54,7 +54,7 @@ impl Job {
                 Level::chosen().map(|level| Box::new(RowProgram::new(kernel, level, Grain::TUNED))),
             ),
             Work::Batch(kernels) => Prepared::Kernels(kernels.iter().map(Program::new).collect()),
-            Work::Sort(sort) => Prepared::Sort(sort.clone(), indexing::sorts_at_once(sort)),
+            Work::Sort(sort) => Prepared::Sort(*sort, indexing::sorts_at_once(sort)),
             call => Prepared::Call(call.clone()),
         };
         Self { prepared, cost: cost(work) }
