@@ -8,6 +8,7 @@ mod puppet;
 mod verbs;
 
 mod messages;
+mod pairing;
 mod session;
 
 use std::net::IpAddr;

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::Network;
 use super::card::*;
 use super::messages::{DeliveryState, HEADER_BYTES, MESSAGE_BYTES, Messages, WINDOW};
+use super::pairing::pair_cards;
 use crate::device::{Device, MemoryKind, Span, Storage};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::os::descriptor;
@@ -18,9 +19,6 @@ use crate::transfer::copy::Slots;
 use crate::transfer::poller::Urgency;
 use crate::transfer::{Direction, Piece, Transport};
 
-const MAX_LANES: usize = 8;
-/// Lanes through worse cards, for when the best fail.
-const STANDBY_LANES: usize = 2;
 /// While other lanes work, the pause doubles with each failure in a row, this many times.
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const MAX_DOUBLINGS: u32 = 4;
@@ -65,31 +63,6 @@ struct Lane {
     is_acknowledging: bool,
     /// Only a message through this lane proves that its writes are in the peer's memory.
     has_written: bool,
-}
-
-/// The pairs of cards, as indexes into both lists, and their costs. Both sides come to the same.
-fn pair_cards(dialer: &[CardInfo], acceptor: &[CardInfo]) -> Vec<([usize; 2], u32)> {
-    let common = dialer.iter().filter(|card| acceptor.iter().any(|other| other.link == card.link));
-    let Some(best) = common.min_by_key(|card| card.rank) else { return Vec::new() };
-    let mut sides = [dialer, acceptor]
-        .map(|all| (0..all.len()).filter(|&at| all[at].link == best.link).collect::<Vec<_>>());
-    let zip = |[ours, theirs]: &[Vec<usize>; 2]| {
-        let count = ours.len().max(theirs.len());
-        (0..count).map(|at| [ours[at % ours.len()], theirs[at % theirs.len()]]).collect::<Vec<_>>()
-    };
-    // Cards in the same place are on the same rail, and on some fabrics reach no others.
-    let rails = zip(&sides);
-    for (side, all) in sides.iter_mut().zip([dialer, acceptor]) {
-        let least = side.iter().map(|&at| all[at].rank).min();
-        side.retain(|&at| Some(all[at].rank) == least);
-    }
-    let mut pairs = zip(&sides);
-    pairs.truncate(MAX_LANES);
-    let cost = |[ours, theirs]: [usize; 2]| u32::from(dialer[ours].rank) + u32::from(acceptor[theirs].rank);
-    let mut others: Vec<_> = rails.into_iter().filter(|pair| !pairs.contains(pair)).collect();
-    others.sort_by_key(|&pair| cost(pair));
-    pairs.extend(others.into_iter().take(STANDBY_LANES.min(MAX_LANES - pairs.len())));
-    pairs.into_iter().map(|pair| (pair, cost(pair))).collect()
 }
 
 /// Staging slots that cards can reach.
@@ -596,19 +569,4 @@ impl Session {
         lane.has_written |= direction == Direction::Write;
         network.cards[lane.card].counters.add_transfer(direction, len, time);
     }
-}
-
-#[cfg(test)]
-#[test]
-fn the_nearest_cards_pair_up_and_rails_stand_by() {
-    let cards = |link: &str, ranks: &[u8]| -> Vec<_> {
-        ranks.iter().map(|&rank| CardInfo { name: String::new(), link: link.into(), rank }).collect()
-    };
-    let pairs = pair_cards(&cards("RoCE", &[0, 1, 2, 2]), &cards("RoCE", &[2, 2, 1, 0]));
-    assert_eq!(pairs, [([0, 3], 0), ([0, 0], 2), ([3, 3], 2)]);
-    assert_eq!(pair_cards(&cards("RoCE", &[0, 0]), &cards("RoCE", &[0])), [([0, 0], 0), ([1, 0], 0)]);
-    let mixed = [cards("RoCE", &[1]), cards("InfiniBand", &[0])].concat();
-    assert_eq!(pair_cards(&mixed, &mixed), [([1, 1], 0)]);
-    assert_eq!(pair_cards(&mixed, &cards("RoCE", &[0])), [([0, 0], 1)]);
-    assert!(pair_cards(&mixed, &cards("tcp", &[0])).is_empty());
 }
