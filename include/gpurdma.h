@@ -229,8 +229,8 @@ struct DLManagedTensorVersioned;
 #define GPURDMA_MEMORY_STAGED 2
 
 /**
- * Pass collectives to NCCL without first checking that all ranks made the same call. That check makes each
- * call wait for all ranks.
+ * Pass collectives to NCCL without checking that all ranks made the same call. That check costs a blocking call a
+ * round of messages, and a non-blocking call a copy of its output.
  */
 #define GPURDMA_GROUP_UNCHECKED_NCCL 1
 

@@ -192,8 +192,11 @@ def awkward_values():
         many = torch.cat([torch.randn(3000) * 100, x.detach()[0]]).to(dtype)
         their_sort = partial(torch.argsort, descending=descending, stable=True)
         compare("long argsort", ours("argsort", 0, descending), their_sort, many)
-    rising = to_torch(ours("cumsum", 1)(from_torch(torch.randn(4, 50257).mul(4).softmax(1))))
-    assert (rising.diff() >= 0).all()
+    for shape in [(4, 50257), (200, 1000), (3, 9000, 2)]:
+        shares = torch.randn(shape).mul(4).softmax(1)
+        rising = to_torch(ours("cumsum", 1)(from_torch(shares)))
+        assert (rising.diff(dim=1) >= 0).all()
+        torch.testing.assert_close(rising, shares.double().cumsum(1).float(), rtol=1e-5, atol=0)
     compare("tril", ours("tril", 0), torch.tril, x)
     compare("tril", ours("tril", 2**63 - 1), torch.clone, x)
     compare("gather", along("gather", 1), lambda x, at: x.gather(1, at), x, torch.tensor([[5], [1]]))

@@ -29,6 +29,7 @@ mod engine;
 mod gradients;
 mod join;
 mod messages;
+mod on_nccl;
 mod request;
 mod split;
 mod tensors;
@@ -51,14 +52,14 @@ pub use request::Request;
 pub use tensors::RowCounts;
 pub use window::GroupWindow;
 
-use crate::device::{Access, Fence, Queue, Stream};
+use crate::device::{Access, Fence, Queue, Storage, Stream};
 use crate::dtype::DType;
 use crate::error::{Error, Result, catch_panic, ensure};
 use crate::sync::spin_lock::SpinLock;
 use crate::sync::wait::Deadline;
 use crate::tensor::Context;
 use announce::OpenWindows;
-use collective::{CollectiveRun, Signature, Workspace};
+use collective::{CollectiveRun, Workspace};
 use control::{Control, Need};
 use mesh::Mesh;
 use network::OneSided;
@@ -234,21 +235,6 @@ impl Group {
         })
     }
 
-    /// Whether NCCL runs it. A call that this rank alone may have refused needs the others to hear of that.
-    #[inline]
-    fn goes_to_nccl(&self, collective: &Collective) -> Result<bool> {
-        let uses_nccl = self.team.communicator.is_some() && collective.is_on_gpu();
-        if self.size() == 1 || (uses_nccl && !self.checks_on_nccl(collective)) {
-            self.prepare(|| collective.refusal(self.rank()).map_or(Ok(()), Err))?;
-        }
-        Ok(uses_nccl)
-    }
-
-    /// A rank with nothing to send or receive in an uneven collective cannot know that the others use NCCL.
-    fn checks_on_nccl(&self, collective: &Collective) -> bool {
-        self.shared.options.checks_nccl_calls || collective.is_uneven()
-    }
-
     #[inline]
     fn number_call(&self) -> Result<u64> {
         let control = &self.mesh().control;
@@ -261,7 +247,7 @@ impl Group {
     pub fn run(self: &Arc<Self>, made: &Result<Collective>) -> Result<()> {
         let collective = self.checked(made)?;
         if self.goes_to_nccl(collective)? {
-            self.start_on_nccl(collective)?.finish()
+            self.start_on_nccl(collective, None)?.finish()
         } else {
             self.run_here(collective)
         }
@@ -302,58 +288,48 @@ impl Group {
     pub fn start(self: &Arc<Self>, made: &Result<Collective>) -> Result<Request> {
         let collective = self.checked(made)?;
         match &self.shared.jobs {
-            _ if self.goes_to_nccl(collective)? => self.start_on_nccl(collective),
+            jobs if self.goes_to_nccl(collective)? => self.start_on_nccl(collective, jobs.as_ref()),
             Some(jobs) => self.start_job(jobs, collective),
             None => self.run_here(collective).map(|()| Request::new(self, RequestState::Ended)),
         }
     }
 
     fn start_job(self: &Arc<Self>, jobs: &Arc<Stream>, collective: &Collective) -> Result<Request> {
-        let start = self.prepare(|| self.fence_stream())?;
-        let (call, outcome, patience) =
-            (self.number_call()?, Outcome::default(), self.context.stream().timeout());
+        let (start, patience) = (self.prepare(|| self.fence_stream())?, self.context.stream().timeout());
+        let ready = move || start.wait(&Deadline::after(patience));
+        let call = (collective, self.number_call()?);
+        let (fence, outcome) = self.push_job(jobs, call, &collective.uses(), ready, |run| run.execute())?;
+        Ok(Request::new(self, RequestState::Job(fence, outcome)))
+    }
+
+    /// Leaves `work` on a numbered call to the group's thread, which first waits until it is `ready`.
+    fn push_job(
+        &self,
+        jobs: &Arc<Stream>,
+        (collective, call): (&Collective, u64),
+        uses: &[(&Storage, Access)],
+        ready: impl FnOnce() -> Result<()> + Send + 'static,
+        work: fn(CollectiveRun) -> Result<()>,
+    ) -> Result<(Fence, Outcome)> {
         let (mesh, team) = (Arc::clone(&self.shared.mesh), Arc::clone(&self.team));
-        let workspace = Arc::clone(&self.shared.workspace);
-        let (job_collective, job_outcome) = (collective.for_job(), Arc::clone(&outcome));
-        let fence = jobs.enqueue_fenced(&collective.uses(), |queue| {
+        let (workspace, outcome) = (Arc::clone(&self.shared.workspace), Outcome::default());
+        let (collective, job_outcome) = (collective.for_job(), Arc::clone(&outcome));
+        let fence = jobs.enqueue_fenced(uses, |queue| {
             let Queue::Cpu(queue) = queue else { unreachable!("jobs run on the CPU") };
             let health = Arc::clone(queue);
             // The request reports a failure. On the stream it would spread to the context for good.
             queue.push(move || {
                 let result = catch_panic(|| {
-                    health.check_health().and_then(|()| start.wait(&Deadline::after(patience)))?;
+                    health.check_health().and_then(|()| ready())?;
                     mesh.control.check(team.need(call, None))?;
-                    Ok(CollectiveRun::new(&mesh, &team, &mut workspace.lock(), &job_collective, call)
-                        .execute())
+                    Ok(work(CollectiveRun::new(&mesh, &team, &mut workspace.lock(), &collective, call)))
                 });
                 let _ = job_outcome
                     .set(result.unwrap_or_else(|cause| Err(team.fail_call(&mesh.control, call, cause))));
                 Ok(())
             })
         });
-        Ok(Request::new(
-            self,
-            RequestState::Job(fence.map_err(|cause| self.mesh().control.fail_here(cause))?, outcome),
-        ))
-    }
-
-    fn start_on_nccl(self: &Arc<Self>, collective: &Collective) -> Result<Request> {
-        let (mesh, team) = (self.mesh(), &*self.team);
-        let (nccl, communicator) =
-            mesh.nccl.as_ref().zip(team.communicator.as_ref()).expect("the engine is NCCL");
-        let start = self.prepare(|| self.shared.wait_for_jobs().and_then(|()| self.fence_stream()))?;
-        let (mut workspace, outcome) = (self.shared.workspace.lock(), Outcome::default());
-        let call = self.number_call()?;
-        if self.checks_on_nccl(collective) && self.size() > 1 {
-            CollectiveRun::new(mesh, team, &mut workspace, collective, call).check()?;
-        }
-        let call = (Signature::of(collective, team, call), team.need(call, None));
-        let fence = nccl.run(communicator, collective, call, &start, Arc::clone(&outcome));
-        mesh.wake();
-        Ok(Request::new(
-            self,
-            RequestState::Nccl(fence.map_err(|cause| mesh.control.fail_here(cause))?, outcome),
-        ))
+        Ok((fence.map_err(|cause| self.mesh().control.fail_here(cause))?, outcome))
     }
 }
 

@@ -43,8 +43,8 @@ const ENGINES: [(gpurdma_engine, Engine); 3] = [
     (GPURDMA_ENGINE_MPI, Engine::Mpi),
 ];
 
-/// Pass collectives to NCCL without first checking that all ranks made the same call. That check makes each
-/// call wait for all ranks.
+/// Pass collectives to NCCL without checking that all ranks made the same call. That check costs a blocking call a
+/// round of messages, and a non-blocking call a copy of its output.
 pub const GPURDMA_GROUP_UNCHECKED_NCCL: u32 = 1;
 
 /// Options. Leave a field zero to get its default.

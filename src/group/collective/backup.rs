@@ -1,4 +1,4 @@
-//! A copy of the input that a reduction in place overwrites, to put back if the call fails.
+//! A copy of what a collective overwrites, to put back if the call fails.
 
 use std::sync::Arc;
 
@@ -8,8 +8,8 @@ use crate::error::{Error, Result};
 use crate::group::buffer::{BlockingCopier, Bytes};
 
 pub struct Backup {
-    original: Bytes,
-    copy: Bytes,
+    pub original: Bytes,
+    pub copy: Bytes,
     /// Holds the copy, unless that lies in the workspace.
     storage: Option<Arc<Storage>>,
 }
@@ -52,9 +52,23 @@ impl Backup {
     }
 
     /// Of GPU memory, before the later work of `stream`. The caller waits for that stream before it lets go of the memory.
-    pub fn on_gpu(stream: &Arc<Stream>, original: Bytes, uses: &[(&Storage, Access)]) -> Result<Self> {
-        let backup = Self::in_storage(original, Storage::on_stream(stream, original.len())?);
-        backup.enqueue(stream, original, backup.copy, uses).map(|()| backup)
+    pub fn on_gpu(stream: &Arc<Stream>, original: Bytes) -> Result<Self> {
+        let backup = Self::reserve(stream, original)?;
+        backup.save_on(stream, &[]).map(|()| backup)
+    }
+
+    /// Room for [`Backup::save_on`] that stream.
+    pub fn reserve(stream: &Arc<Stream>, original: Bytes) -> Result<Self> {
+        Ok(Self::in_storage(original, Storage::on_stream(stream, original.len())?))
+    }
+
+    pub fn save_on(&self, stream: &Arc<Stream>, uses: &[(&Storage, Access)]) -> Result<()> {
+        self.enqueue(stream, self.original, self.copy, uses)
+    }
+
+    /// For work on the copy.
+    pub fn uses(&self) -> Option<(&Storage, Access)> {
+        self.storage.as_deref().map(|storage| (storage, Access::Write))
     }
 
     fn in_storage(original: Bytes, storage: Arc<Storage>) -> Self {
@@ -69,10 +83,9 @@ impl Backup {
         to: Bytes,
         uses: &[(&Storage, Access)],
     ) -> Result<()> {
-        let own = self.storage.iter().map(|storage| (&**storage, Access::Write));
         // SAFETY: the copy is marked as in use, and the original is the collective's until the stream has passed.
         let copy = |queue: Queue| unsafe { stream.copy_raw(queue, from.address(), to.address(), from.len()) };
-        stream.enqueue_marked(own.chain(uses.iter().copied()), false, copy).map(drop)
+        stream.enqueue_marked(uses.iter().copied().chain(self.uses()), false, copy).map(drop)
     }
 
     pub fn restore(&self, copier: &BlockingCopier) -> Result<()> {

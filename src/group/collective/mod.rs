@@ -90,10 +90,20 @@ mod traits {
     pub const ACCEPTED: u32 = 4 | 8 | 16;
     pub const TWO_PHASES: u32 = 32;
     pub const ON_HOST: u32 = 64;
+    /// NCCL has not been given the call yet.
+    pub const NOT_STARTED: u32 = 128;
 
     pub fn not_refused(status: Status) -> u32 {
         4 << REFUSALS.iter().position(|&refusal| refusal == status).unwrap_or(0)
     }
+}
+
+/// What ranks that make the same call on NCCL know of each other.
+pub struct Comparison {
+    /// An error if some rank refuses its arguments.
+    pub verdict: Result<()>,
+    /// Whether some rank has given the call to NCCL already, so that all have to.
+    pub has_started: bool,
 }
 
 /// One collective call, under way.
@@ -124,7 +134,7 @@ impl<'a> CollectiveRun<'a> {
     ) -> Self {
         let (signature, rank, size) = (Signature::of(collective, team, call), team.rank, team.size());
         let refused = collective.refusal(rank).map_or(0, |refusal| traits::not_refused(refusal.status()));
-        let traits = traits::ACCEPTED & !refused;
+        let traits = traits::NOT_STARTED | traits::ACCEPTED & !refused;
         Self {
             mesh,
             team,
@@ -141,11 +151,14 @@ impl<'a> CollectiveRun<'a> {
         }
     }
 
-    /// Only checks that the ranks agree, for a collective that NCCL will run.
-    pub fn check(mut self) -> Result<()> {
+    /// Only compares the ranks' calls, for a collective that NCCL will run, or that it `has_started`.
+    pub fn compare(mut self, has_started: bool) -> Result<Comparison> {
+        if has_started {
+            self.traits &= !traits::NOT_STARTED;
+        }
         let agreed = if self.collective.is_uneven() { self.agree_on_counts(true) } else { self.agree(None) };
         agreed.and_then(|()| self.finish()).map_err(|cause| self.fail(cause))?;
-        self.verdict()
+        Ok(Comparison { verdict: self.verdict(), has_started: self.traits & traits::NOT_STARTED == 0 })
     }
 
     #[inline]
@@ -199,7 +212,7 @@ impl<'a> CollectiveRun<'a> {
         }
         let copier = &self.mesh.copier;
         self.backup = Backup::or_warn(if bytes.on_gpu() {
-            copier.stream().and_then(|stream| Backup::on_gpu(stream, bytes, &[]))
+            copier.stream().and_then(|stream| Backup::on_gpu(stream, bytes))
         } else if bytes.len() < Backup::LARGE_FROM {
             Backup::within(copier, bytes, self.workspace.scratch(1, bytes.len()))
         } else {

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::hash::BuildHasher;
 
+use sha2::{Digest, Sha256};
+
 use super::{Collective, CollectiveOp};
 use crate::dtype::DType;
 use crate::error::{Error, error};
@@ -107,6 +109,12 @@ impl Signature {
             count: header.amount,
             form: header.position.to_le_bytes(),
         }
+    }
+
+    /// An odd digest, which no sum of other calls' digests is likely to imitate.
+    pub fn vote(&self) -> u64 {
+        let words = [self.context.into(), self.call.into(), self.count, u64::from_le_bytes(self.form)];
+        bytemuck::pod_read_unaligned::<u64>(&Sha256::digest(bytemuck::bytes_of(&words))[..8]) | 1
     }
 
     /// Its number, unless it is a subgroup's.

@@ -1,16 +1,18 @@
 //! Collectives on NCCL, under our deadlines and our control channel.
 
+mod ballot;
 mod communicator;
 mod library;
 mod staged;
 mod stragglers;
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use ballot::Ballot;
 pub use communicator::Communicator;
 use staged::Staged;
 
@@ -21,6 +23,7 @@ use super::p2p::Outcome;
 use super::reduce::GpuReducer;
 use crate::device::{Device, Fence, Span, Storage, Stream};
 use crate::error::{Error, Result, error};
+use crate::kernel::cuda::Loaded;
 use crate::sync::wait::Deadline;
 
 /// Why NCCL cannot be used, if it cannot.
@@ -34,12 +37,34 @@ struct Undo {
     backup: Option<Backup>,
 }
 
+/// What it takes to start a collective while the ranks are still comparing their calls.
+pub struct HeadStart {
+    /// The kernel and the room that put the output back, if the call writes one on this rank.
+    rollback: Option<(Loaded, Backup)>,
+}
+
+/// How a collective stands with the other ranks when NCCL gets it.
+pub enum Standing {
+    /// No rank has had a head start.
+    Settled,
+    /// Others have had one, and wait for this rank's vote.
+    Voting { accepts: bool },
+    /// The comparison sets the outcome later.
+    Ahead(HeadStart, Outcome),
+}
+
+pub struct NcclCall {
+    pub signature: Signature,
+    pub need: Need,
+    /// [`Nccl::watch`] sets it.
+    pub outcome: Outcome,
+}
+
 struct PendingCollective {
     communicator: Arc<Communicator>,
-    signature: Signature,
-    need: Need,
+    call: NcclCall,
+    verdict: Option<Outcome>,
     fence: Fence,
-    outcome: Outcome,
     undo: Undo,
     _staged: Option<Staged>,
     /// Runs from when it is the oldest.
@@ -56,6 +81,7 @@ pub struct Nccl {
     subgroups: Mutex<Vec<Weak<Communicator>>>,
     pending: Mutex<VecDeque<PendingCollective>>,
     reducer: Mutex<GpuReducer>,
+    rollback_kernel: OnceLock<Option<Loaded>>,
 }
 
 impl Nccl {
@@ -73,6 +99,7 @@ impl Nccl {
             subgroups: Mutex::default(),
             pending: Mutex::default(),
             reducer: Mutex::default(),
+            rollback_kernel: OnceLock::new(),
         })
     }
 
@@ -105,34 +132,80 @@ impl Nccl {
         Ok(Some(Collective::new(CollectiveOp::AllReduce(*reduction), input.clone(), output)))
     }
 
-    /// Enqueues a collective after `start`. [`Nccl::watch`] sets its outcome.
+    /// `None` if the ranks have to compare their calls first: for counts that only they can confirm, for arguments
+    /// that NCCL must not see, and for want of memory or NVRTC.
+    pub fn head_start(&self, communicator: &Communicator, collective: &Collective) -> Option<HeadStart> {
+        let (rank, output) = (communicator.rank, collective.output.bytes);
+        if collective.is_uneven() || collective.refusal(rank).is_some() {
+            return None;
+        }
+        if output.len() == 0 || collective.operation == (CollectiveOp::Broadcast { root: rank }) {
+            return Some(HeadStart { rollback: None });
+        }
+        let kernel = *self.rollback_kernel.get_or_init(|| ballot::load_rollback(self.stream().device()).ok());
+        Some(HeadStart { rollback: Some((kernel?, Backup::reserve(self.stream(), output).ok()?)) })
+    }
+
+    /// A refused collective on scratch memory, so that it ends on the ranks that have started it.
+    pub fn stand_in(&self, communicator: &Communicator, refused: &Collective) -> Result<Collective> {
+        let (Buffer { bytes: share, dtype, .. }, ranks) = (refused.common(), communicator.size);
+        let (share, is_root) = (share.len(), refused.operation.root() == Some(communicator.rank));
+        let lens = match refused.operation {
+            CollectiveOp::Gather { .. } if is_root => [share, share * ranks],
+            CollectiveOp::Scatter { .. } if is_root => [share * ranks, share],
+            _ => [refused.input.bytes.len(), refused.output.bytes.len()],
+        };
+        let scratch = |len| Storage::on_stream(self.stream(), len).map(Span::whole);
+        let [input, output] = lens.map(|len| scratch(len).map(|span| Buffer::over(span, *dtype)));
+        Ok(Collective::new(refused.operation, input?, output?))
+    }
+
+    /// Enqueues a collective after `start`.
     pub fn run(
         &self,
         communicator: &Arc<Communicator>,
         collective: &Collective,
-        (signature, need): (Signature, Need),
+        (call, standing): (NcclCall, Standing),
         start: &Fence,
-        outcome: Outcome,
     ) -> Result<Fence> {
         let (stream, replacement) = (self.stream(), self.for_all_ranks(collective)?);
         let collective = replacement.as_ref().unwrap_or(collective);
         let mut staged = Staged::plan(communicator, &mut self.reducer.lock(), collective)?;
-        stream.wait_for(start)?;
-        let backup = (collective.overwrites_input() && communicator.size > 1)
-            .then(|| Backup::on_gpu(stream, collective.output.bytes, &collective.uses()));
-        let undo = Undo { collective: collective.for_job(), backup: backup.and_then(Backup::or_warn) };
-        let enqueued = match &mut staged {
-            Some(staged) => staged.enqueue(communicator, &collective.uses(), need),
-            None => communicator.run(collective, need),
+        let (vote, rollback, verdict) = match standing {
+            Standing::Settled => (None, None, None),
+            Standing::Voting { accepts } => (Some(u64::from(accepts) * call.signature.vote()), None, None),
+            Standing::Ahead(HeadStart { rollback }, verdict) => {
+                (Some(call.signature.vote()), rollback, Some(verdict))
+            }
         };
+        // Before the wait, so that the votes travel while the input is still being computed.
+        let ballot = vote.map(|vote| Ballot::cast(communicator, vote, call.need)).transpose()?;
+        stream.wait_for(start)?;
+        let (uses, (kernel, mut backup)) = (collective.uses(), rollback.unzip());
+        if backup.is_none() && collective.overwrites_input() && communicator.size > 1 {
+            backup = Backup::or_warn(Backup::reserve(stream, collective.output.bytes));
+        }
+        backup.iter().try_for_each(|backup| backup.save_on(stream, &uses))?;
+        let enqueued = match &mut staged {
+            Some(staged) => staged.enqueue(communicator, &uses, call.need),
+            None => communicator.run(collective, call.need),
+        };
+        let enqueued = enqueued.and_then(|fence| match (&ballot, kernel, &backup) {
+            (Some(ballot), Some(kernel), Some(backup)) => {
+                ballot.roll_back_unless_unanimous(communicator, kernel, backup, &uses)
+            }
+            _ => Ok(fence),
+        });
+        // From here on only the GPU puts a separate output back, since later work may write that.
+        let backup = backup.filter(|_| enqueued.is_err() || collective.overwrites_input());
+        let undo = Undo { collective: collective.for_job(), backup };
         match enqueued {
             Ok(fence) => {
                 let pending = PendingCollective {
                     communicator: Arc::clone(communicator),
-                    signature,
-                    need,
+                    call,
+                    verdict,
                     fence: fence.clone(),
-                    outcome,
                     undo,
                     _staged: staged,
                     deadline: None,
@@ -173,18 +246,18 @@ impl Nccl {
             .drain(..)
             .rev()
             .zip(failures)
-            .for_each(|(broken, failure)| drop(broken.outcome.set(Err(failure))));
+            .for_each(|(broken, failure)| drop(broken.call.outcome.set(Err(failure))));
     }
 
     /// Notes which collectives have ended, aborts those that never will, and says whether any are left.
     pub fn watch(&self) -> bool {
         let mut pending = self.pending.lock();
         while let Some(oldest) = pending.front_mut() {
-            match self.has_ended(oldest) {
-                Ok(false) => return true,
-                Ok(true) => {
-                    let outcome = pending.pop_front().map(|ended| Arc::clone(&ended.outcome));
-                    outcome.into_iter().for_each(|outcome| drop(outcome.set(Ok(()))));
+            match self.result_of(oldest) {
+                Ok(None) => return true,
+                Ok(Some(result)) => {
+                    let outcome = pending.pop_front().map(|ended| Arc::clone(&ended.call.outcome));
+                    outcome.into_iter().for_each(|outcome| drop(outcome.set(result.clone())));
                 }
                 Err(failure) => {
                     self.abort();
@@ -195,23 +268,25 @@ impl Nccl {
         false
     }
 
-    fn has_ended(&self, pending: &mut PendingCollective) -> Result<bool> {
-        let (control, need) = (&self.control, pending.need);
-        if pending
-            .communicator
-            .has_passed(&pending.fence)
-            .map_err(|cause| control.fail_engine(need, cause))?
-        {
-            return Ok(true);
+    /// How it has ended, if it has. An error if it never will.
+    fn result_of(&self, pending: &mut PendingCollective) -> Result<Option<Result<()>>> {
+        let (control, need) = (&self.control, pending.call.need);
+        let has_passed = pending.communicator.has_passed(&pending.fence);
+        let verdict = pending.verdict.as_ref().map_or(Some(Ok(())), |verdict| verdict.get().cloned());
+        match (has_passed.map_err(|cause| control.fail_engine(need, cause))?, verdict) {
+            (true, Some(Ok(()))) => return Ok(Some(Ok(()))),
+            // The GPU has undone a refused call, but not one that failed for a lost rank.
+            (true, Some(refusal)) => return control.check(need).map(|()| Some(refusal)),
+            _ => {}
         }
         control.check_pending(need, &mut pending.noticed_trouble)?;
         let deadline = pending.deadline.get_or_insert_with(|| Deadline::after(control.timeout));
-        if deadline.remaining().is_zero() { Err(control.give_up(need, deadline)) } else { Ok(false) }
+        if deadline.remaining().is_zero() { Err(control.give_up(need, deadline)) } else { Ok(None) }
     }
 
     /// The collective that has been under way for longest.
     pub fn oldest(&self) -> Option<Signature> {
-        self.pending.try_lock()?.front().map(|oldest| oldest.signature)
+        self.pending.try_lock()?.front().map(|oldest| oldest.call.signature)
     }
 
     /// Waits for `outcome`, or with `None` for all collectives. Each has a deadline of its own.

@@ -14,20 +14,22 @@ const WAYS: i64 = 8;
 /// The rows that one thread of a scatter walks.
 const CHUNK: i64 = 32;
 const MANY_THREADS: i64 = 1 << 16;
+/// A running sum of this length keeps a whole block busy.
+const LONG_LINE: i64 = 4096;
 
 pub fn scan(&Scan { dtype, outer, length, inner }: &Scan) -> Generated {
     let lines = outer * inner;
     let team = if inner >= 16 && lines >= 4096 || length < 16 { 1 } else { WARP };
+    let teams = if team > 1 && length >= LONG_LINE && lines * team < MANY_THREADS { WARP } else { 1 };
+    let threads = THREADS.max(team * teams);
     let source = format!(
-        "typedef {} T;\nconstexpr int TEAM = {team};\n{}",
+        "typedef {} T;\nconstexpr int TEAM = {team}, TEAMS = {teams}, THREADS = {threads};\n{}",
         stored_type(dtype),
         include_str!("scan.cuh")
     );
     let arguments = vec![Buffer(0, 0), Buffer(1, 0), Number(lines), Number(length), Number(inner)];
-    Generated {
-        entries: vec![EntryPoint::written(&source, divide_up(lines * team, THREADS), THREADS, arguments)],
-        scratch_bytes: 0,
-    }
+    let blocks = divide_up(lines * team * teams, threads);
+    Generated { entries: vec![EntryPoint::written(&source, blocks, threads, arguments)], scratch_bytes: 0 }
 }
 
 /// Blocks sort pieces of each row, and each later launch merges several of those.
