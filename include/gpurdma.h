@@ -6202,8 +6202,9 @@ struct gpurdma_tensor *gpurdma_op_argsort(struct gpurdma_scope *scope,
 /**
  * The `k` largest or smallest elements along `axis` and their i64 positions, as tensors that the scope owns.
  *
- * They are the first `k` results of gpurdma_op_sort() and gpurdma_op_argsort(), and cost as much as sorting
- * the whole axis. Never blocks. Errors: SHAPE, and those that any op can give.
+ * They are the first `k` results of gpurdma_op_sort() and gpurdma_op_argsort(). Never blocks.
+ *
+ * Errors: SHAPE, and those that any op can give.
  */
 gpurdma_status gpurdma_tensor_topk(struct gpurdma_scope *scope,
                                    struct gpurdma_tensor *a,

@@ -40,11 +40,7 @@ impl Var {
 
     /// The first `count` elements in order along `axis`, and the positions that they come from.
     pub fn sort(&self, axis: usize, descending: bool, count: i64) -> (Self, Arc<Node>) {
-        let first = |all: Arc<Node>| match count < all.shape[axis] {
-            true => all.view(&View::Slice { axis, start: 0, count, step: 1 }).copy(),
-            false => all,
-        };
-        let [sorted, positions] = <[_; 2]>::from(self.node.sort(axis, descending)).map(first);
+        let (sorted, positions) = self.node.sort(axis, descending, count);
         (Self::made(sorted, Rule::Gather(axis, Arc::clone(&positions)), &[self]), positions)
     }
 }

@@ -33,8 +33,8 @@ pub(crate) fn guard<F: FnOnce() -> Result<()>>(body: F) -> gpurdma_status {
     wait::uncancelled(|| quick_guard(body))
 }
 
-/// [`guard`] for posting, polling and other calls so short that they cannot afford to hold off `pthread_cancel` throughout.
-/// Whatever they reach that is a cancellation point runs inside [`wait::uncancelled`].
+/// [`guard`] for posting, polling and other calls so short that they cannot afford to hold off `pthread_cancel`
+/// throughout. Whatever they reach that is a cancellation point runs inside [`wait::uncancelled`].
 #[inline]
 pub(crate) fn quick_guard<F: FnOnce() -> Result<()>>(body: F) -> gpurdma_status {
     match run(body) {

@@ -99,9 +99,13 @@ pub fn work(nodes: &[KeyNode], node: &KeyNode, call: &Call) -> Work {
         }
         Call::Attention(ref attention) => Work::Attention(Arc::clone(attention)),
         Call::Scan => Work::Scan(Scan { dtype: *dtype, outer: shape[0], length: shape[1], inner: shape[2] }),
-        Call::Sort { descending } => {
-            Work::Sort(Sort { dtype: first.dtype, rows: first.shape[0], length: first.shape[1], descending })
-        }
+        Call::Sort { descending, wanted } => Work::Sort(Sort {
+            dtype: first.dtype,
+            rows: first.shape[0],
+            length: first.shape[1],
+            descending,
+            wanted,
+        }),
         Call::Scatter { adds } => {
             let (values, count) = (&nodes[node.inputs[2]], first.shape.count());
             let (width, has_base) = (values.shape.count() / count, node.inputs.len() > 3);

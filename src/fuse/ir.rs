@@ -244,6 +244,8 @@ pub struct Sort {
     pub rows: i64,
     pub length: i64,
     pub descending: bool,
+    /// Only that many at the start of each row need to be written.
+    pub wanted: i64,
 }
 
 impl Sort {
@@ -255,7 +257,8 @@ impl Sort {
 /// Puts `count` rows of `width` values into the rows of a result that has been filled already.
 ///
 /// The launch's buffers are the sorted i64 keys, the position of the row that each belongs to, the dense
-/// values and the result. A key is a row of the result, or negative for none. Rows with one key are summed in
+/// values and the result. A key is a row of the result. Negative ones stand for none, and may lie between the others.
+/// Rows with one key are summed in
 /// their compute type, in an order that only the sizes decide, or else the last one wins. No size is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Scatter {

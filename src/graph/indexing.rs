@@ -110,7 +110,13 @@ impl Node {
                 Self::apply(Where, &[&indices.with(Less, &integer(0)), indices, &keys], DType::I64)
             }
         };
-        let (keys, positions) = keys.reshaped([1, keys.shape.count()]).sort(1, false);
+        // If the axis is the last of those, each line's keys are above those of the line before.
+        let length = if keyed.iter().last() == Some(axis) { keys.shape[axis] } else { keys.shape.count() };
+        let lines = Dims::from([keys.shape.count() / length, length]);
+        let (keys, mut positions) = keys.reshaped(lines).sort(1, false, length);
+        if lines[0] > 1 {
+            positions = positions.with(Add, &Self::positions(&lines, 0).with(Mul, &integer(length)));
+        }
         let values = self.unwidened().filter(|_| adds).unwrap_or_else(|| Arc::clone(self));
         let mut inputs: super::node::Inputs = smallvec![keys, positions, values.view(&View::Permute(order))];
         inputs.extend(base.map(|base| base.view(&View::Permute(order))));
@@ -149,19 +155,25 @@ impl Node {
         slice(&sums, 1, 0, length).reshaped(self.shape)
     }
 
-    /// The elements in order along `axis`, and the positions that they come from.
-    pub fn sort(self: &Arc<Self>, axis: usize, descending: bool) -> (Arc<Self>, Arc<Self>) {
+    /// The first `wanted` elements in order along `axis`, and the positions that they come from.
+    pub fn sort(self: &Arc<Self>, axis: usize, descending: bool, wanted: i64) -> (Arc<Self>, Arc<Self>) {
         let (count, rank) = (self.shape.count(), self.shape.len());
-        if count == 0 {
-            return (Arc::clone(self), Self::full(Number::Integer(0), self.shape, DType::I64));
+        let shape = self.shape.replaced(Axes::one(axis), wanted);
+        if shape.count() == 0 {
+            return [self.dtype, DType::I64].map(|dtype| Self::full(Number::Integer(0), shape, dtype)).into();
         }
         let (order, back) = leading(Axes::all(rank) - Axes::one(axis), rank);
         let lines = self.view(&View::Permute(order));
         let offset = sorted_elements_offset(count);
         let bytes = [offset as i64 + count * self.dtype.size() as i64].into();
         let matrix = lines.reshaped([count / self.shape[axis], self.shape[axis]]);
-        let both = Self::lazy(Op::Call(Call::Sort { descending }), smallvec![matrix], bytes, DType::U8);
-        let output = |offset, dtype| both.output(offset, lines.shape, dtype).view(&View::Permute(back));
+        let both =
+            Self::lazy(Op::Call(Call::Sort { descending, wanted }), smallvec![matrix], bytes, DType::U8);
+        let output = |offset, dtype| {
+            let all = both.output(offset, lines.shape, dtype).view(&View::Permute(back));
+            let first = View::Slice { axis, start: 0, count: wanted, step: 1 };
+            if shape == all.shape { all } else { all.view(&first).copy() }
+        };
         (output(offset, self.dtype), output(0, DType::I64))
     }
 }

@@ -73,6 +73,8 @@ pub enum Call {
     /// Of each row of a matrix, stably and with NaN as the largest: the i64 positions, then the elements.
     Sort {
         descending: bool,
+        /// The rest of each row is undefined.
+        wanted: i64,
     },
     /// Over sorted keys, their positions, values and perhaps a base, as `fuse::Scatter` describes.
     Scatter {

@@ -40,8 +40,9 @@ pub extern "C" fn gpurdma_op_argsort(
 
 /// The `k` largest or smallest elements along `axis` and their i64 positions, as tensors that the scope owns.
 ///
-/// They are the first `k` results of gpurdma_op_sort() and gpurdma_op_argsort(), and cost as much as sorting
-/// the whole axis. Never blocks. Errors: SHAPE, and those that any op can give.
+/// They are the first `k` results of gpurdma_op_sort() and gpurdma_op_argsort(). Never blocks.
+///
+/// Errors: SHAPE, and those that any op can give.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_tensor_topk(
     scope: *mut gpurdma_scope,

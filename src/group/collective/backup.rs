@@ -51,7 +51,8 @@ impl Backup {
         copier.copy(original, backup.copy).map(|()| backup)
     }
 
-    /// Of GPU memory, before the later work of `stream`. The caller waits for that stream before it lets go of the memory.
+    /// Of GPU memory, before the later work of `stream`. The caller waits for that stream before it lets go of the
+    /// memory.
     pub fn on_gpu(stream: &Arc<Stream>, original: Bytes) -> Result<Self> {
         let backup = Self::reserve(stream, original)?;
         backup.save_on(stream, &[]).map(|()| backup)

@@ -422,7 +422,7 @@ impl Control {
         if state.goes_on {
             return;
         }
-        calls -= u64::from(team == 0 && state.last_error.as_ref().is_some_and(|&(call, _)| call == calls));
+        calls -= u64::from(team == 0 && state.error_of(calls).is_some());
         drop(state);
         to.retain(|rank| have_all.contains(rank));
         to.push(self.rank);
@@ -436,15 +436,10 @@ impl Control {
         if std::mem::replace(&mut state.is_leaving, true) {
             return;
         }
-        let last_error = state.last_error.take().filter(|&(call, _)| call == self.calls());
+        let last_error = state.error_of(self.calls()).cloned();
         let (calls, goes_on) = (self.calls() - u64::from(last_error.is_some()), state.goes_on);
         drop(state);
-        self.post(RankMessage::Left {
-            rank: self.rank,
-            calls,
-            last_error: last_error.map(|(_, cause)| cause),
-            goes_on,
-        });
+        self.post(RankMessage::Left { rank: self.rank, calls, last_error, goes_on });
     }
 
     /// Leaves, if it has not yet, and ends the links once the others are sure to know.

@@ -66,6 +66,11 @@ pub struct ControlState {
 }
 
 impl ControlState {
+    /// Why this rank rejected the collective `call`, if that was the last one that it rejected.
+    pub fn error_of(&self, call: u64) -> Option<&String> {
+        self.last_error.as_ref().filter(|(rejected, _)| *rejected == call).map(|(_, cause)| cause)
+    }
+
     pub fn new(rank: usize, mut links: Vec<Option<RankLink>>, members: &[Member], beat: Duration) -> Self {
         links.iter_mut().flatten().for_each(|link| link.heard = Instant::now());
         Self {

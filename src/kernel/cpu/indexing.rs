@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::pool;
-use super::radix::{self, Entry};
+use super::radix::{Entry, Selection};
 use crate::dtype::{ComputeType, DType, RoundToOdd};
 use crate::error::Result;
 use crate::fuse::{Scan, Scatter, Sort};
@@ -160,7 +160,7 @@ pub fn room_for_a_row(sort: &Sort) -> usize {
 /// The buffers hold what `sort` describes, and `scratch` has aligned room for that many rows `at_once`. Nothing else
 /// uses that or the result meanwhile.
 pub unsafe fn sort(
-    sort @ &Sort { dtype, rows, length, descending }: &Sort,
+    sort @ &Sort { dtype, rows, length, descending, wanted }: &Sort,
     at_once: usize,
     [from, to]: [usize; 2],
     scratch: usize,
@@ -176,14 +176,15 @@ pub unsafe fn sort(
         unsafe {
             let both = std::slice::from_raw_parts_mut(room as *mut Entry, 2 * length);
             let (entries, spare) = both.split_at_mut(length);
-            let mut enter = |at: usize, key: u64| entries[at] = radix::entry((key ^ flip) & used_bits, at);
+            let mut least = Selection::new(entries, wanted as usize);
+            let mut enter = |at: usize, key: u64| least.offer((key ^ flip) & used_bits, at);
             match dtype.compute_type() {
                 ComputeType::I64 => {
                     i64::read(dtype, from, length, |at, value| enter(at, (value ^ i64::MIN) as u64))
                 }
                 _ => f64::read(dtype, from, length, |at, value| enter(at, float_key(value))),
             }
-            for (at, &entry) in radix::sorted(entries, spare).iter().enumerate() {
+            for (at, &entry) in least.sorted(spare).iter().enumerate() {
                 (to as *mut i64).add(row * length + at).write(entry as i64);
                 copy(from + entry as usize * size, elements + at * size, size);
             }

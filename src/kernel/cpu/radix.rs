@@ -7,12 +7,12 @@ const MAX_DIGIT_BITS: u32 = 11;
 /// With fewer entries for each pass, comparing them takes less time than going through the counts.
 const ENTRIES_PER_PASS: usize = 256;
 
-pub fn entry(key: u64, position: usize) -> Entry {
+fn entry(key: u64, position: usize) -> Entry {
     Entry::from(key) << u64::BITS | position as Entry
 }
 
 /// `entries` have rising positions, and `spare` is as long. The result is one of the two.
-pub fn sorted<'a>(mut entries: &'a mut [Entry], mut spare: &'a mut [Entry]) -> &'a [Entry] {
+fn sorted<'a>(mut entries: &'a mut [Entry], mut spare: &'a mut [Entry]) -> &'a [Entry] {
     if entries.is_sorted() {
         return entries;
     }
@@ -37,6 +37,53 @@ pub fn sorted<'a>(mut entries: &'a mut [Entry], mut spare: &'a mut [Entry]) -> &
         std::mem::swap(&mut entries, &mut spare);
     }
     entries
+}
+
+/// Collects entries, and drops those that cannot be among the least few.
+pub struct Selection<'a> {
+    entries: &'a mut [Entry],
+    len: usize,
+    wanted: usize,
+    /// So many entries are thinned out to the wanted ones.
+    room: usize,
+    /// Then the key that a new entry has to beat.
+    bound: Option<u64>,
+}
+
+impl<'a> Selection<'a> {
+    /// `entries` has room for all that will be offered.
+    pub fn new(entries: &'a mut [Entry], wanted: usize) -> Self {
+        let room = if wanted <= entries.len() / 8 { 2 * wanted + 8 } else { usize::MAX };
+        Self { entries, len: 0, wanted, room, bound: None }
+    }
+
+    /// Positions rise.
+    #[inline(always)]
+    pub fn offer(&mut self, key: u64, position: usize) {
+        if self.bound.is_none_or(|bound| key < bound) {
+            self.entries[self.len] = entry(key, position);
+            self.len += 1;
+            if self.len == self.room {
+                self.thin_out();
+            }
+        }
+    }
+
+    #[cold]
+    fn thin_out(&mut self) {
+        let (_, last, _) = self.entries[..self.len].select_nth_unstable(self.wanted - 1);
+        (self.bound, self.len) = (Some((*last >> u64::BITS) as u64), self.wanted);
+    }
+
+    /// The wanted entries in order. `spare` is as long as the room for all.
+    pub fn sorted(self, spare: &'a mut [Entry]) -> &'a [Entry] {
+        let entries = &mut self.entries[..self.len];
+        if self.bound.is_none() {
+            return &sorted(entries, spare)[..self.wanted];
+        }
+        entries.sort_unstable();
+        &entries[..self.wanted]
+    }
 }
 
 #[cfg(test)]

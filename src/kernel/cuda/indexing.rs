@@ -14,26 +14,24 @@ const WAYS: i64 = 8;
 /// The rows that one thread of a scatter walks.
 const CHUNK: i64 = 32;
 const MANY_THREADS: i64 = 1 << 16;
-/// A running sum of this length keeps a whole block busy.
-const LONG_LINE: i64 = 4096;
 
 pub fn scan(&Scan { dtype, outer, length, inner }: &Scan) -> Generated {
     let lines = outer * inner;
     let team = if inner >= 16 && lines >= 4096 || length < 16 { 1 } else { WARP };
-    let teams = if team > 1 && length >= LONG_LINE && lines * team < MANY_THREADS { WARP } else { 1 };
-    let threads = THREADS.max(team * teams);
     let source = format!(
-        "typedef {} T;\nconstexpr int TEAM = {team}, TEAMS = {teams}, THREADS = {threads};\n{}",
+        "typedef {} T;\nconstexpr int TEAM = {team};\n{}",
         stored_type(dtype),
         include_str!("scan.cuh")
     );
     let arguments = vec![Buffer(0, 0), Buffer(1, 0), Number(lines), Number(length), Number(inner)];
-    let blocks = divide_up(lines * team * teams, threads);
-    Generated { entries: vec![EntryPoint::written(&source, blocks, threads, arguments)], scratch_bytes: 0 }
+    Generated {
+        entries: vec![EntryPoint::written(&source, divide_up(lines * team, THREADS), THREADS, arguments)],
+        scratch_bytes: 0,
+    }
 }
 
 /// Blocks sort pieces of each row, and each later launch merges several of those.
-pub fn sort(sort @ &Sort { dtype, rows, length, descending }: &Sort) -> Generated {
+pub fn sort(sort @ &Sort { dtype, rows, length, descending, wanted }: &Sort) -> Generated {
     let (mut generated, count) = (Generated::default(), rows * length);
     let source = |merges: bool| {
         let constants = format!(
@@ -47,7 +45,7 @@ pub fn sort(sort @ &Sort { dtype, rows, length, descending }: &Sort) -> Generate
     let mut blocks = divide_up(rows * divide_up(length, piece) * piece, SORTED_IN_BLOCK);
     loop {
         let buffers = [Buffer(0, 0), Buffer(1, 0), Buffer(1, sort.elements_offset() as i64)];
-        let numbers = [rows, length, piece, descending.into()].map(Number);
+        let numbers = [rows, length, piece, descending.into(), wanted].map(Number);
         let merges = !generated.entries.is_empty();
         let arguments = [&buffers[..], &lists, &numbers].concat();
         generated.entries.push(EntryPoint::written(&source(merges), blocks, THREADS, arguments));

@@ -10,9 +10,10 @@ INLINE u64 key_of(double a) {
 }
 INLINE u64 key_of(float a) { return key_of((double)a); }
 
-// Afterwards each `piece` elements of a row are in order: in `next`, or in the results if that is all of it.
+// Afterwards the `wanted` first of each `piece` elements of a row are in order: in `next`, or in the results if that is all of it.
 extern "C" __global__ __launch_bounds__(256) void gpurdma_kernel(
-    const S *from, i64 *positions, S *sorted, const Entry *earlier, Entry *next, i64 rows, i64 length, i64 piece, i64 descending) {
+    const S *from, i64 *positions, S *sorted, const Entry *earlier, Entry *next, i64 rows, i64 length, i64 piece, i64 descending,
+    i64 wanted) {
   const auto put = [&](i64 row, i64 place, Entry entry) {
     const i64 at = row * length + place;
     if (piece < length) next[at] = entry;
@@ -22,22 +23,22 @@ extern "C" __global__ __launch_bounds__(256) void gpurdma_kernel(
   if constexpr (MERGES) {
     // An entry's place is the number of those in all parts of its piece that precede it. The searches overlap.
     const i64 at = (i64)blockIdx.x * blockDim.x + threadIdx.x, row = at / length, part = piece / WAYS;
-    if (row >= rows) return;
-    const i64 start = (at - row * length) & -piece;
+    if (row >= rows || (at - row * length & part - 1) >= wanted) return;
+    const i64 known = min(part, wanted), start = (at - row * length) & -piece;
     const Entry own = earlier[at], *parts = earlier + row * length + start;
     i64 counts[WAYS] = {}, place = start;
-    for (i64 step = part; step > 0; step /= 2) {
+    for (i64 step = 1ll << 63 - __clzll(known); step > 0; step /= 2) {
       Entry probes[WAYS];
 #pragma unroll
       for (int way = 0; way < WAYS; way++) {
         const i64 count = counts[way] + step, probe = way * part + count - 1;
-        probes[way] = *(count <= part && start + probe < length ? parts + probe : earlier + at);
+        probes[way] = *(count <= known && start + probe < length ? parts + probe : earlier + at);
       }
 #pragma unroll
       for (int way = 0; way < WAYS; way++)
         if (precedes(probes[way], own)) counts[way] += step, place += step;
     }
-    put(row, place, own);
+    if (place - start < wanted) put(row, place, own);
   } else {
     // A bitonic network. Pieces are filled up with entries that stay last.
     __shared__ Entry entries[ROOM];

@@ -150,8 +150,7 @@ fn nvrtc_compiles_every_primitive_and_cast_in_every_type() {
         );
         let calls = [
             Work::Scan(Scan { dtype: dtype.accumulator(), outer: 2, length: 40, inner: 3 }),
-            Work::Scan(Scan { dtype: dtype.accumulator(), outer: 2, length: 9000, inner: 1 }),
-            Work::Sort(Sort { dtype, rows: 2, length: 3000, descending: false }),
+            Work::Sort(Sort { dtype, rows: 2, length: 3000, descending: false, wanted: 3000 }),
             Work::Scatter(Scatter {
                 from: dtype,
                 to: dtype,

@@ -51,15 +51,16 @@ fn check_sort(context: &Arc<Context>, rng: &mut Rng) {
     let number =
         |_| *special.get(rng.usize(..30)).filter(|_| dtype.is_float()).unwrap_or(&f64::from(rng.i8(..)));
     let values: Vec<_> = (0..shape.count()).map(number).collect();
-    let (sorted, positions) = upload(context, dtype, shape, &values).sort(axis, descending, shape[axis]);
+    let wanted = rng.choice([1, 5, 600, i64::MAX, i64::MAX]).unwrap().min(shape[axis]);
+    let (sorted, positions) = upload(context, dtype, shape, &values).sort(axis, descending, wanted);
     let (sorted, positions) = (download(context, sorted), download(context, positions.into()));
-    for line in lines(shape, axis) {
+    for (line, first) in lines(shape, axis).zip(lines(shape.replaced(Axes::one(axis), wanted), axis)) {
         let mut order: Vec<_> = (0..line.len()).collect();
         order.sort_by(|&first, &second| {
             let order = (values[line[first]] + 0.0).total_cmp(&(values[line[second]] + 0.0));
             if descending { order.reverse() } else { order }
         });
-        for (&at, from) in line.iter().zip(order) {
+        for (&at, from) in first.iter().zip(order) {
             let is_same =
                 sorted[at] == values[line[from]] || sorted[at].is_nan() && values[line[from]].is_nan();
             assert!(positions[at] == from as f64 && is_same, "{dtype} {shape} along {axis}, at {at}");
