@@ -45,6 +45,8 @@ gpurdma_test(group-stopped test-group-paths ARGS a_rank_that_wakes_lands_no_late
 set(ranks "${PROJECT_SOURCE_DIR}/scripts/ranks")
 gpurdma_program(test-group-wrappers wrappers.cpp)
 gpurdma_test(group-wrappers "${ranks}" ARGS 3 $<TARGET_FILE:test-group-wrappers> ON cpu cuda)
+gpurdma_program(test-group-histories histories.cpp)
+gpurdma_test(group-histories "${ranks}" ARGS 3 $<TARGET_FILE:test-group-histories> ON cpu cuda)
 gpurdma_program(test-group-sharding sharding.cpp)
 gpurdma_test(group-sharding "${ranks}" ARGS 3 $<TARGET_FILE:test-group-sharding> ON cpu cuda)
 if(TARGET weight_sync)

@@ -186,9 +186,10 @@ impl Tape {
     pub fn cut_error() -> Error {
         error!(
             WrongState,
-            "this value comes from a tensor that was assigned a value with a history, and no gradient flows \
-             through an assignment; build it with gpurdma_op_concat, or assign gpurdma_op_detach of the value \
-             if it is meant as a constant"
+            "this value comes from memory that was assigned or sent a value with a history, and no gradient flows \
+             through an assignment, a move or a group's payload; build it with gpurdma_op_concat, \
+             gpurdma_op_to_device or a collective op such as gpurdma_op_all_reduce, or use gpurdma_op_detach if \
+             it is meant as a constant"
         )
     }
 
@@ -200,6 +201,18 @@ impl Tape {
     /// Whether an op made the value from others that have histories.
     pub fn is_recorded(&self) -> bool {
         matches!(*self.history.lock(), History::Step(_) | History::Freed)
+    }
+
+    /// Whether the value is a leaf, or a view of one.
+    pub fn is_of_a_leaf(self: &Arc<Self>) -> bool {
+        let mut tape = Arc::clone(self);
+        loop {
+            let viewed = match &*tape.history.lock() {
+                History::Step(step) if tape.is_view => step.parents[0].clone(),
+                history => return matches!(history, History::Leaf),
+            };
+            tape = viewed.expect("a view has a history only if its tensor has");
+        }
     }
 
     /// Backward passes give this value's gradient to `sink`, for as long as that lives.

@@ -4,6 +4,7 @@ mod aliases;
 mod counters;
 pub mod cpu;
 pub mod cuda;
+mod cuts;
 mod free_list;
 mod gate;
 mod hazard;
@@ -20,6 +21,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 pub use counters::Counters;
+pub use cuts::cuts_so_far;
 pub use free_list::FreeList;
 pub use gate::{Gate, Hold};
 pub use hazard::{Access, Mark};

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::cuts::Cuts;
 use super::gate::{Gate, Hold, Keeper};
 use super::hazard::{Access, Hazards, Mark, Marks};
 use super::pool::Block;
@@ -55,6 +56,7 @@ pub struct Storage {
     /// Only storage whose owner sets a gate has one.
     keeper: OnceLock<Arc<Mutex<Keeper>>>,
     watcher: OnceLock<Box<dyn Watcher>>,
+    pub(super) cuts: OnceLock<Box<Mutex<Cuts>>>,
     is_listed: AtomicBool,
     is_aliased: AtomicBool,
     is_shared: AtomicBool,
@@ -86,6 +88,7 @@ impl Storage {
             version: AtomicU64::new(0),
             keeper: OnceLock::new(),
             watcher: OnceLock::new(),
+            cuts: OnceLock::new(),
             is_listed: false.into(),
             is_aliased: false.into(),
             is_shared: false.into(),
@@ -222,10 +225,12 @@ impl Storage {
     #[inline]
     pub fn disclose(self: &Arc<Self>) {
         if !self.is_listed.load(Ordering::Acquire) {
-            for other in aliases::list(self) {
+            let others = aliases::list(self);
+            for other in &others {
                 other.storage.is_aliased.store(true, Ordering::Release);
                 self.is_aliased.store(true, Ordering::Release);
             }
+            Span::whole(Arc::clone(self)).inherit_cuts(&others);
             self.is_listed.store(true, Ordering::Release);
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::Side;
 use super::block::Allocation;
 use super::dirty::Dirty;
+use crate::device::Span;
 use crate::error::{Cause, Status};
 
 /// What `cudaMalloc` gives, so that kernels written for it work unchanged.
@@ -151,6 +152,11 @@ pub(super) struct BufferLocation {
 }
 
 impl BufferLocation {
+    /// Its first `len` bytes.
+    pub fn span(&self, len: usize) -> Span {
+        Span { storage: Arc::clone(&self.block.storage), bytes: self.start..self.start + len }
+    }
+
     pub fn whole(block: Arc<Allocation>) -> Self {
         Self { start: 0, room: block.storage.len(), block }
     }

@@ -138,7 +138,7 @@ impl ExchangeMemory {
     pub fn span(&self, index: usize, side: Side) -> Result<Span> {
         let buffer = self.buffer(index)?;
         let place = buffer.place(side).ok_or(Invalid::NoHostSide(index))?;
-        Ok(Span { storage: Arc::clone(&place.block.storage), bytes: place.start..place.start + buffer.len })
+        Ok(place.span(buffer.len))
     }
 
     pub fn device_struct(&self) -> usize {
@@ -244,6 +244,9 @@ impl ExchangeMemory {
                 if !self.options.uninitialized {
                     bulk::zero(new.address() + kept, extent.len - kept)?;
                 }
+            }
+            if old.address() != new.address() {
+                new.span(kept).copy_cuts_of(&old.span(kept));
             }
         }
 

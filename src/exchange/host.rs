@@ -138,7 +138,9 @@ impl Exchange {
         };
         // SAFETY: the span is idle, and the source can be read for its length.
         unsafe { bulk::copy(source, host.address(), len, forward) }?;
+        host.clear_cuts();
         if send {
+            device.clear_cuts();
             buffer.dirty.clear();
             (buffer.fresh, buffer.dirty.exact) = (false, true);
         } else {

@@ -59,7 +59,39 @@ impl CopyCoalescer<'_> {
     }
 }
 
+impl ExchangeBuffer {
+    #[inline]
+    fn for_each_moving_part(
+        &self,
+        destination: Side,
+        mut visit: impl FnMut(&Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        let changed = destination == Side::Device || self.device.block.was_written();
+        if self.len > 0 && (self.fresh || (changed && !self.dirty.exact)) {
+            visit(&(0..self.len))
+        } else {
+            self.dirty.ranges().iter().try_for_each(visit)
+        }
+    }
+}
+
 impl ExchangeMemory {
+    /// Bytes that have lost a gradient history have lost it on the other side too.
+    fn move_cuts(&self, destination: Side) -> Result<()> {
+        if !self.blocks.iter().flatten().any(|block| block.storage.has_cuts()) {
+            return Ok(());
+        }
+        let buffers = self.buffers.iter().enumerate();
+        for (index, buffer) in buffers.filter(|(_, buffer)| buffer.direction.moves_to(destination)) {
+            let (from, to) = (self.span(index, destination.other())?, self.span(index, destination)?);
+            buffer.for_each_moving_part(destination, |part| {
+                to.part(part.clone()).copy_cuts_of(&from.part(part.clone()));
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
     fn copy_buffers(&self, copier: &mut CopyCoalescer) -> Result<()> {
         let destination = copier.destination;
         for buffer in self.order.iter().map(|&index| &self.buffers[index]) {
@@ -74,12 +106,7 @@ impl ExchangeMemory {
                 len: range.len(),
                 joins: (packed && range.start == 0, packed && range.end == buffer.len),
             };
-            let changed = destination == Side::Device || buffer.device.block.was_written();
-            if buffer.len > 0 && (buffer.fresh || (changed && !buffer.dirty.exact)) {
-                copier.add(piece(&(0..buffer.len)))?;
-            } else {
-                buffer.dirty.ranges().iter().try_for_each(|range| copier.add(piece(range)))?;
-            }
+            buffer.for_each_moving_part(destination, |range| copier.add(piece(range)))?;
         }
         copier.flush()
     }
@@ -131,6 +158,7 @@ impl ExchangeMemory {
             }
             self.copy_buffers(&mut copier)
         })?;
+        self.move_cuts(destination)?;
         for buffer in &mut self.buffers {
             buffer.dirty.clear();
             buffer.fresh = false;

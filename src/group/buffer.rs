@@ -9,7 +9,7 @@ use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::shape::MAX_ELEMENTS;
 use crate::sync::wait::Deadline;
-use crate::tensor::Tensor;
+use crate::tensor::{Lineage, Tensor};
 
 /// Host or GPU bytes that something else keeps alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,19 +87,20 @@ pub struct Buffer {
     pub dtype: DType,
     /// None for a plain pointer.
     pub span: Option<Span>,
+    pub lineage: Lineage,
 }
 
 impl Buffer {
     pub fn over(span: Span, dtype: DType) -> Self {
         // SAFETY: the span is kept beside it, and work that outlives it is marked on the storage.
         let bytes = unsafe { Bytes::of(&span.storage) }.part(span.bytes.clone());
-        Self { bytes, dtype, span: Some(span) }
+        Self { bytes, dtype, span: Some(span), lineage: Lineage::Constant }
     }
 
     /// Memory that no storage stands for.
     #[inline]
     pub fn plain(bytes: Bytes, dtype: DType) -> Self {
-        Self { bytes, dtype, span: None }
+        Self { bytes, dtype, span: None, lineage: Lineage::Constant }
     }
 
     /// Uninitialised memory for `count` elements, on the GPU if `self` is.
@@ -111,7 +112,7 @@ impl Buffer {
     pub fn part(&self, elements: Range<usize>) -> Self {
         let bytes = elements.start * self.dtype.size()..elements.end * self.dtype.size();
         let span = self.span.as_ref().map(|span| span.part(bytes.clone()));
-        Self { bytes: self.bytes.part(bytes), dtype: self.dtype, span }
+        Self { bytes: self.bytes.part(bytes), span, ..*self }
     }
 
     /// A tensor's elements, made ready for `access`.
@@ -119,7 +120,8 @@ impl Buffer {
         if access == Access::Write {
             tensor.check_no_history(tensor.context())?;
         }
-        Ok(Self::over(tensor.dense_span(tensor.context(), access)?, tensor.dtype()))
+        let span = tensor.dense_span(tensor.context(), access)?;
+        Ok(Self { lineage: tensor.lineage(), ..Self::over(span, tensor.dtype()) })
     }
 
     /// `count` elements of `span` from `first` on, or else all, made ready for `access`.
@@ -139,7 +141,8 @@ impl Buffer {
         );
         check_alignment(span.address(), dtype)?;
         let part = span.part(first * size..end * size);
-        part.begin(access).map(|()| Self::over(part, dtype))
+        let lineage = if part.is_cut(0) { Lineage::Computed } else { Lineage::Constant };
+        part.begin(access).map(|()| Self { lineage, ..Self::over(part, dtype) })
     }
 
     /// The caller's memory: on the host, or on `device`.
@@ -161,7 +164,7 @@ impl Buffer {
         );
         check_alignment(address, dtype)?;
         let on_gpu = count > 0 && device.gpu().map_or(Ok(false), |gpu| is_on_gpu(gpu, address))?;
-        Ok(Self { bytes: Bytes { address, len: count * dtype.size(), on_gpu }, dtype, span: None })
+        Ok(Self::plain(Bytes { address, len: count * dtype.size(), on_gpu }, dtype))
     }
 
     #[inline]

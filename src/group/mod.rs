@@ -27,6 +27,7 @@ mod activity;
 mod announce;
 mod engine;
 mod gradients;
+mod history;
 mod join;
 mod messages;
 mod on_nccl;

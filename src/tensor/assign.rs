@@ -53,7 +53,12 @@ impl Tensor {
         let Var { node, tape } = source.operand(context, self.dtype(), self.dtype())?;
         let Some(place) = self.destination(context)? else { return Ok(()) };
         context.check_backlog()?;
-        Watch::note_history(&place, tape.is_some() && !self.requires_grad());
+        let is_gapless = place.span.len() == self.bytes();
+        if tape.is_some() && !self.requires_grad() {
+            place.span.note_cut(is_gapless);
+        } else if is_gapless {
+            place.span.clear_cuts();
+        }
         context.defer([(place, node)])
     }
 

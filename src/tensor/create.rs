@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::handle::Base;
 use super::import::Import;
-use super::watch::Watch;
 use super::{Context, Tensor};
 use crate::autograd::Var;
 use crate::device::{MemoryKind, Span, Storage};
@@ -163,7 +162,6 @@ impl Tensor {
         let storage = unsafe { Storage::borrowed(device, memory, start, len, release) };
         storage.share();
         let span = Span::whole(storage);
-        Watch::inherit_cuts(&span);
         let import = Arc::new(Import { context: Arc::clone(context), span: span.clone() });
         Self::over_import(
             context,

@@ -5,7 +5,6 @@ use std::sync::{Arc, Weak};
 use parking_lot::ReentrantMutex;
 
 use super::handle::{Base, Notes};
-use super::watch::Watch;
 use super::{Context, Tensor};
 use crate::autograd::{BackwardPass, Evaluate, Sink, Tape, Var, Wanted};
 use crate::error::{Result, ensure, error};
@@ -45,7 +44,27 @@ impl Sink for Tensor {
     }
 }
 
+/// What a tensor's value has to do with gradients.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lineage {
+    Constant,
+    /// Or a view of one.
+    Parameter,
+    /// It has a history, or has lost one.
+    Computed,
+}
+
 impl Tensor {
+    /// As its own context sees it now, so in no-grad mode all are constant.
+    #[inline]
+    pub fn lineage(&self) -> Lineage {
+        match self.tape_in(self.context()) {
+            None => Lineage::Constant,
+            Some(tape) if tape.is_of_a_leaf() => Lineage::Parameter,
+            Some(_) => Lineage::Computed,
+        }
+    }
+
     pub fn requires_grad(&self) -> bool {
         self.notes.lock().tape.as_ref().is_some_and(|tape| !tape.is_cut())
     }
@@ -85,7 +104,7 @@ impl Tensor {
                     "a plain number cannot have a gradient; use gpurdma_op_full"
                 );
                 // One assignment to all of it only gave it its first value.
-                let is_initialised = || self.place().is_some_and(|place| Watch::was_cut_whole(&place.span));
+                let is_initialised = || self.place().is_some_and(|place| place.span.was_cut_whole());
                 if self.tape_in(self.context()).is_some_and(|tape| tape.is_cut()) && !is_initialised() {
                     let remedy = format_args!("only gpurdma_op_detach of {self} can become a parameter");
                     return Err(Tape::cut_error().context(remedy));

@@ -5,9 +5,9 @@ use std::sync::{Arc, Weak};
 
 use super::Context;
 use super::import::Import;
-use super::watch::{Watch, cuts_so_far};
+use super::watch::Watch;
 use crate::autograd::{Evaluate, Tape, Var};
-use crate::device::{Access, Device, Span};
+use crate::device::{Access, Device, Span, cuts_so_far};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::graph::{Node, Number, Place};
@@ -50,6 +50,10 @@ impl Base {
     /// Whether the memory that it has claimed was written since.
     pub fn was_written(&self) -> bool {
         self.place().is_some_and(|place| place.span.storage.version() > 0)
+    }
+
+    fn has_cuts(&self) -> bool {
+        matches!(&*self.0.lock(), Contents::Memory(place, ..) if place.span.storage.has_cuts())
     }
 
     /// Its memory, if it has some and that is dense.
@@ -271,7 +275,8 @@ impl Tensor {
         }
         let is_cut = || {
             cuts_so_far() > self.detached_after
-                && self.place().is_some_and(|place| Watch::is_cut(&place.span, self.detached_after))
+                && self.base.has_cuts()
+                && self.place().is_some_and(|place| place.span.is_cut(self.detached_after))
         };
         let own = self.notes.lock().tape.clone();
         own.or_else(|| is_cut().then(Tape::cut))

@@ -44,6 +44,7 @@ pub use context::Context;
 pub use create::Distribution;
 pub use custom::CustomOp;
 pub use forking::start_assignments_before_fork;
+pub use gradients::Lineage;
 pub use handle::Tensor;
 pub use import::returning_imports;
 pub use layers::RunningStatistics;

@@ -3,14 +3,13 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use super::watch::Watch;
 use super::{Context, Tensor};
 use crate::autograd::{CustomRule, Evaluate, Var};
 use crate::device::{Access, MemoryKind, Span, Storage, Stream};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
-use crate::graph::{Node, Place};
-use crate::shape::{Dims, Layout};
+use crate::graph::Node;
+use crate::shape::Dims;
 
 /// CUDA would wait without a limit for a copy with pageable memory, so those go through pinned pieces.
 const PIECE: usize = 4 << 20;
@@ -131,10 +130,7 @@ impl Tensor {
         if self.layout().is_dense() {
             let span = self.dense_span(context, Access::Write)?;
             upload(context.stream(), data, &span)?;
-            Watch::note_history(
-                &Place { span, dtype: self.dtype(), layout: Layout::dense(*self.shape()) },
-                false,
-            );
+            span.clear_cuts();
             Ok(())
         } else {
             self.assign(context, &*Self::from_host(context, self.dtype(), *self.shape(), data)?)

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::handle::Base;
-use super::watch::cuts_so_far;
 use super::{Context, Tensor};
 use crate::autograd::Tape;
+use crate::device::cuts_so_far;
 use crate::error::{Result, ensure};
 use crate::graph::{Place, View};
 use crate::shape::{self, Axes, Dims, Layout};

@@ -4,7 +4,6 @@
 //! large its broadcast. Instead they get a copy of the old bytes, which also serves backward.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -15,7 +14,7 @@ use super::Context;
 
 use super::evaluator::Evaluator;
 use super::indices::Doubts;
-use crate::device::{Access, Ranges, Span, Storage, Stream, Watcher};
+use crate::device::{Access, Span, Storage, Stream, Watcher};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::small_list::CollectSmall;
@@ -39,22 +38,8 @@ struct WatchState {
     /// For the copies.
     stream: Option<Arc<Stream>>,
     deferred: Vec<Deferred>,
-    /// Bytes that were assigned a value with a history, which stayed behind.
-    cut: Ranges,
-    /// What [`cuts_so_far`] was after the latest of those assignments.
-    latest_cut: u64,
-    /// What that one overwrote, unless it left gaps.
-    latest_cut_bytes: Range<usize>,
     /// For all of the storage.
     doubts: Doubts,
-}
-
-static CUTS: AtomicU64 = AtomicU64::new(0);
-
-/// How many assignments have left a history behind, in the whole process.
-#[inline]
-pub(super) fn cuts_so_far() -> u64 {
-    CUTS.load(Relaxed)
 }
 
 #[derive(Default)]
@@ -167,50 +152,6 @@ impl Watch {
             .filter(|own| own.bytes == place.span.bytes)
             .for_each(|own| own.node = Weak::new());
         place.span.storage.note_write();
-    }
-
-    /// Notes whether the value that overwrites `place` leaves a history behind.
-    pub fn note_history(place: &Place, is_cut: bool) {
-        let is_gapless = place.span.len() == place.layout.shape.count() as usize * place.dtype.size();
-        if !is_cut && (cuts_so_far() == 0 || !is_gapless) {
-            return;
-        }
-        let number = if is_cut { CUTS.fetch_add(1, Relaxed) + 1 } else { 0 };
-        for span in place.span.aliases().iter().chain([&place.span]) {
-            let mut state = Self::of(span).0.lock();
-            if is_cut {
-                state.cut.insert(span.bytes.clone());
-                state.latest_cut = number;
-                state.latest_cut_bytes = if is_gapless { span.bytes.clone() } else { 0..0 };
-            } else {
-                state.cut.remove(&span.bytes);
-            }
-        }
-    }
-
-    /// For a new import: what has lost a history through another tensor over its memory has lost it here too.
-    pub fn inherit_cuts(span: &Span) {
-        for other in if cuts_so_far() > 0 { span.aliases() } else { Vec::new() } {
-            let theirs = Self::of(&other).0.lock();
-            let (cuts, latest) = (Vec::from_iter(theirs.cut.within(other.bytes.clone())), theirs.latest_cut);
-            drop(theirs);
-            let (mut own, here) =
-                (Self::of(span).0.lock(), |at| other.storage.address() + at - span.storage.address());
-            own.latest_cut = own.latest_cut.max(latest);
-            cuts.into_iter().for_each(|cut| own.cut.insert(here(cut.start)..here(cut.end)));
-        }
-    }
-
-    /// Whether some of `span` has lost a history, later than [`cuts_so_far`] was `since`.
-    pub fn is_cut(span: &Span, since: u64) -> bool {
-        let state = Self::of(span).0.lock();
-        state.latest_cut > since && state.cut.within(span.bytes.clone()).next().is_some()
-    }
-
-    /// Whether the latest assignment that left a history behind in that storage overwrote all of `span`.
-    pub fn was_cut_whole(span: &Span) -> bool {
-        let latest = &Self::of(span).0.lock().latest_cut_bytes;
-        latest.start <= span.bytes.start && span.bytes.end <= latest.end
     }
 
     /// The value that `place` has once all that has been asked for is done.

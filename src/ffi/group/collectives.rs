@@ -18,6 +18,7 @@ fn issue(
 ) -> Result<()> {
     let (request, group) = (args::cleared(request), handle::get(group)?);
     let made = make(&group);
+    made.iter().for_each(|collective| collective.note_own_history(group.rank()));
     match request {
         None => group.run(&made),
         Some(out) => deliver(group.start(&made)?, out),

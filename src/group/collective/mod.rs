@@ -92,6 +92,7 @@ mod traits {
     pub const ON_HOST: u32 = 64;
     /// NCCL has not been given the call yet.
     pub const NOT_STARTED: u32 = 128;
+    pub const WITHOUT_HISTORY: u32 = 256;
 
     pub fn not_refused(status: Status) -> u32 {
         4 << REFUSALS.iter().position(|&refusal| refusal == status).unwrap_or(0)
@@ -134,7 +135,8 @@ impl<'a> CollectiveRun<'a> {
     ) -> Self {
         let (signature, rank, size) = (Signature::of(collective, team, call), team.rank, team.size());
         let refused = collective.refusal(rank).map_or(0, |refusal| traits::not_refused(refusal.status()));
-        let traits = traits::NOT_STARTED | traits::ACCEPTED & !refused;
+        let plain = if collective.sends_history(rank) { 0 } else { traits::WITHOUT_HISTORY };
+        let traits = traits::NOT_STARTED | plain | traits::ACCEPTED & !refused;
         Self {
             mesh,
             team,
@@ -195,6 +197,9 @@ impl<'a> CollectiveRun<'a> {
     #[inline]
     fn verdict(&self) -> Result<()> {
         if self.is_accepted() {
+            if self.traits & traits::WITHOUT_HISTORY == 0 {
+                self.collective.receive_history(self.rank);
+            }
             return Ok(());
         }
         let status =

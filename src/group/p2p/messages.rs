@@ -21,6 +21,9 @@ const MAX_EAGER: usize = 64 << 10;
 /// What a peer may have to keep of our messages before it has their receives.
 const MAX_EAGER_BYTES: usize = 4 * MAX_EAGER;
 
+/// Beside the type in an offer: its values leave a gradient history behind.
+const HAS_HISTORY: u32 = 1 << 31;
+
 /// A buffer's bytes and type, as frames give them.
 type SizeAndType = (u64, u32);
 
@@ -31,8 +34,14 @@ pub(super) fn extent(buffer: &Buffer) -> SizeAndType {
 
 #[inline]
 pub(super) fn offer_header(kind: FrameKind, id: u32, key: MatchKey, buffer: &Buffer) -> Header {
-    let (amount, other) = extent(buffer);
+    let (amount, dtype) = extent(buffer);
+    let other = dtype | if buffer.sends_history() { HAS_HISTORY } else { 0 };
     Header { other, position: key.tag, amount, context: key.context, ..Header::new(kind, id) }
+}
+
+#[inline]
+fn offered(header: &Header) -> SizeAndType {
+    (header.amount, header.other & !HAS_HISTORY)
 }
 
 #[cold]
@@ -225,7 +234,7 @@ impl PointToPoint {
             self.matching.remove_offer(&key, header.id);
             return Ok(());
         }
-        let (sent, mut own) = ((header.amount, header.other), extent(&open.buffer));
+        let (sent, mut own) = (offered(&header), extent(&open.buffer));
         if matches!(open.transfer, TransferKind::Receive { allows_shorter: true, .. }) && sent.1 == own.1 {
             own.0 = own.0.min(sent.0);
         }
@@ -287,6 +296,9 @@ impl PointToPoint {
         let told = channels.tell(key.peer, Header::new(FrameKind::Done, offer.header.id));
         let open = &self.open[&id];
         let count = open.receive.len >> open.buffer.dtype.size().ilog2();
+        if !is_collective(key.context) {
+            open.buffer.note_history(open.receive.len, offer.header.other & HAS_HISTORY != 0);
+        }
         self.matching.remove_pair(&key);
         self.finish(channels, id, Ok(Envelope { peer: key.peer, tag: key.tag, count }));
         told
@@ -333,7 +345,7 @@ impl PointToPoint {
             let open = self.open.get_mut(&id).expect("a receive that waits is open");
             open.receive.key = None;
             if header.kind() == Some(FrameKind::Misfit) && header.other == id {
-                let sent = (offer.header.amount, offer.header.other);
+                let sent = offered(&offer.header);
                 failed = Some((id, misfit(key.tag, (peer, sent), (channels.rank(), extent(&open.buffer)))));
             } else if open.receive.has_begun {
                 failed = Some((id, error!(WrongState, "rank {peer} broke off its send")));

@@ -54,7 +54,7 @@ fn sides<'a>(channels: &Channels, transfers: &'a [(TransferKind, Buffer)]) -> Op
     Some(sides)
 }
 
-/// Whether it carries the whole of a message that the receive can simply take.
+/// Whether it carries the whole of a message that the receive can simply take, and no history.
 #[inline]
 fn is_message_for((key, buffer): (MatchKey, &Buffer), peer: usize, header: &Header) -> bool {
     header.kind() == Some(FrameKind::Eager)
@@ -89,6 +89,7 @@ impl PointToPoint {
             let is_done = header.kind() == Some(FrameKind::Done) && Some(header.id) == head.send_id;
             if let Some((key, buffer)) = receive.take_if(|side| is_message_for(*side, peer, &header)) {
                 channels.copier.copy(arrival.payload(), buffer.bytes)?;
+                buffer.note_history(buffer.bytes.len(), false);
                 channels.tell(peer, Header::new(FrameKind::Done, header.id))?;
                 head.received = Some(Envelope { peer, tag: key.tag, count: buffer.count() });
             } else if send.take_if(|(key, _)| is_done && key.peer == peer).is_some() {
