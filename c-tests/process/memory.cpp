@@ -86,6 +86,39 @@ static void a_full_address_space_is_an_error_until_something_is_freed() {
 #endif
 }
 
+// In a child, for the same reason.
+static void a_kernel_without_working_memory_leaves_its_context_usable() {
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  if (pid_t child = fork()) {
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    return;
+  }
+  CHECK(mallopt(M_ARENA_MAX, 1));
+  // One of each size of reservation: one that lasts, and one that is given back.
+  for (int64_t count : {12 << 20, 20 << 20}) {
+    const Context context = Context::cpu();
+    const Tensor x = parameter(zeros(context, count)), w = parameter(ones(context, {16, 1}));
+    // The exponentials are computed once for all rows, in working memory as large as x.
+    auto work = [&] { return maximum(exp(x), w).max().item(); };
+    auto with_room = [&](size_t bytes, auto call) {
+      Limit limit(RLIMIT_AS, status_bytes("VmSize") + bytes);
+      call();
+    };
+    context.synchronize();
+    with_room(12 << 20, [&] { THROWS_WITH(work(), OUT_OF_MEMORY, "working memory"); });
+    CHECK(w.sum().item() == 16);
+    // There is room for the memory that is set aside, and not for a thread's own as well.
+    const size_t before = status_bytes("VmSize");
+    with_room(4 * count + (12 << 20), [&] { CHECK(work() == 1); });
+    if (4 * count > 64 << 20) EVENTUALLY(status_bytes("VmSize") < before + (40 << 20), 5000);
+  }
+  _exit(0);
+#else
+  puts("  left out: a sanitizer needs the address space");
+#endif
+}
+
 static void regions_cost_their_size_and_give_it_back() {
   Nic nic;
   Domain domain(nic);
@@ -148,6 +181,7 @@ static void a_busy_block_past_the_cache_limit_is_trimmed_when_its_work_ends() {
 int main(int argc, char **argv) {
   if (RUNNING_ON_VALGRIND) skip("rlimit", "valgrind's own memory counts too");
   const test_case cases[] = {CASE(a_full_address_space_is_an_error_until_something_is_freed),
+                             CASE(a_kernel_without_working_memory_leaves_its_context_usable),
                              CASE(regions_cost_their_size_and_give_it_back),
                              CASE(a_file_size_limit_caps_only_what_is_shared_at_once),
                              CASE(a_busy_block_past_the_cache_limit_is_trimmed_when_its_work_ends)};

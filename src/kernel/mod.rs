@@ -57,6 +57,10 @@ impl Compiled {
         }
     }
 
+    fn needs(&self) -> cpu::Needs {
+        if let Self::Cpu(job) = self { job.needs } else { cpu::Needs::default() }
+    }
+
     /// # Safety
     /// The queue is of its device, and the addresses cover all that the work touches until it ends.
     unsafe fn start(
@@ -64,6 +68,7 @@ impl Compiled {
         device: &Device,
         queue: Queue,
         arguments: StepArguments,
+        reserved: &cpu::Reservation,
         is_first: bool,
     ) -> Result<()> {
         fault::check(FaultSite::Launch)?;
@@ -72,8 +77,12 @@ impl Compiled {
                 let (cost, work, scratch) = (work.cost, Arc::clone(work), arguments.scratch);
                 let buffers = SmallVec::<[usize; 8]>::from_slice(arguments.buffers);
                 let scalars = SmallVec::<[u64; 4]>::from_slice(arguments.scalars);
-                // SAFETY: the addresses cover all that the job touches until it ends.
-                let job = move || unsafe { work.run(&buffers, scratch, &scalars) };
+                let reserved = reserved.clone();
+                let job = move || {
+                    let _reserved = reserved;
+                    // SAFETY: the addresses cover all that the job touches until it ends.
+                    unsafe { work.run(&buffers, scratch, &scalars) }
+                };
                 device.counters.launches.add(1);
                 queue.push_kernel(cost, job)
             }
@@ -98,6 +107,7 @@ impl Compiled {
         writes: &[&Span],
         scalars: &[u64],
     ) -> Result<()> {
+        let reserved = self.needs().reserve()?;
         let scratch = Some(self.scratch_bytes()).filter(|&bytes| bytes > 0);
         let scratch = scratch.map(|bytes| Storage::on_stream(stream, bytes)).transpose()?;
         let buffers: SmallVec<[usize; 8]> = reads.iter().chain(writes).map(|span| span.address()).gather();
@@ -110,7 +120,8 @@ impl Compiled {
             scalars,
         };
         // SAFETY: the spans and the scratch hold all that the work touches, and the stream keeps them.
-        stream.enqueue(&uses, |queue| unsafe { self.start(stream.device(), queue, arguments, true) })
+        stream
+            .enqueue(&uses, |queue| unsafe { self.start(stream.device(), queue, arguments, &reserved, true) })
     }
 }
 
@@ -119,6 +130,7 @@ pub struct Sequence {
     /// None for a step at which nothing runs.
     steps: Vec<Option<Compiled>>,
     replay: Option<Mutex<cuda::Replay>>,
+    needs: cpu::Needs,
 }
 
 impl Sequence {
@@ -132,7 +144,8 @@ impl Sequence {
             _ => None,
         });
         let replay = cuda::Replay::of(device, launchers.collect())?.map(Mutex::new);
-        Ok(Self { steps, replay })
+        let needs = cpu::Needs::of_all(steps.iter().flatten().map(Compiled::needs));
+        Ok(Self { steps, replay, needs })
     }
 
     /// For each step.
@@ -152,6 +165,7 @@ impl Sequence {
         arguments: &Arguments,
         started: &mut usize,
     ) -> Result<()> {
+        let reserved = self.needs.reserve()?;
         stream.enqueue_or_capture(uses, |queue, is_captured| {
             if let (Some(replay), Queue::Cuda(raw), false) = (&self.replay, queue, is_captured || fault::is_armed(FaultSite::Launch))
                 // SAFETY: each address has the elements that its step touches, and the stream keeps their memory.
@@ -163,7 +177,7 @@ impl Sequence {
             for (number, step) in self.steps.iter().enumerate() {
                 if let Some(step) = step {
                     // SAFETY: each address has the elements that its step touches, and the stream keeps their memory.
-                    unsafe { step.start(stream.device(), queue, arguments.of(number), number == 0) }?;
+                    unsafe { step.start(stream.device(), queue, arguments.of(number), &reserved, number == 0) }?;
                 }
                 *started += 1;
             }

@@ -7,7 +7,7 @@ use std::ops::{AddAssign, Range};
 use super::matmul::{Matrix, multiply};
 use super::pool;
 use super::schedule::div_ceil;
-use super::scratch::{Purpose, Scratch};
+use super::scratch::{Needs, Purpose, Scratch};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::fuse::Convolution;
@@ -55,6 +55,24 @@ fn matrix<T>(first: *mut T, offset: i64, strides: [i64; 2]) -> Matrix {
 }
 
 impl Convolution {
+    /// How many of the weight's positions a panel has.
+    fn taps_at_once(&self) -> i64 {
+        let all = count(self.weight);
+        div_ceil(all, div_ceil(all, (PANEL_COLUMNS / self.channels).max(1)))
+    }
+
+    /// For the weight: how many output positions sum into one copy of it, and how many copies that makes.
+    fn shares(&self) -> [i64; 2] {
+        let all = self.batch * count(self.output);
+        let parts = self.groups * div_ceil(count(self.weight), self.taps_at_once());
+        let share = div_ceil(all, PANEL_ROWS * (TASKS / parts).max(1)) * PANEL_ROWS;
+        [share, div_ceil(all, share)]
+    }
+
+    fn weight_elements(&self) -> usize {
+        (self.groups * self.filters * count(self.weight) * self.channels) as usize
+    }
+
     /// In elements of the input.
     fn offset_of(&self, at: [i64; 3]) -> i64 {
         ((at[0] * self.input[1] + at[1]) * self.input[2] + at[2]) * self.groups * self.channels
@@ -169,11 +187,9 @@ impl<T: Copy + From<f32> + AddAssign + 'static> ConvolutionPass<'_, T> {
 
     /// A small weight has too few parts to share out, so each of several shares of the rows sums into a copy.
     unsafe fn weight(&self) -> Result<()> {
-        let &Convolution { batch, groups, filters, channels, weight, output, .. } = self.sizes;
+        let &Convolution { batch, groups, filters, output, .. } = self.sizes;
         let (all, parts) = (batch * count(output), groups * self.taps.len() as i64);
-        let share = div_ceil(all, PANEL_ROWS * (TASKS / parts).max(1)) * PANEL_ROWS;
-        let (shares, elements) =
-            (div_ceil(all, share), (groups * filters * count(weight) * channels) as usize);
+        let ([share, shares], elements) = (self.sizes.shares(), self.sizes.weight_elements());
         let mut copies = Scratch::take(Purpose::Kernel, (shares as usize - 1) * elements * size_of::<T>())?;
         let copies = copies.address();
         let copy = |number: i64| match number {
@@ -267,6 +283,14 @@ unsafe fn add<T: Copy + AddAssign>(sums: *mut T, terms: *const T, length: usize)
     sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
 }
 
+pub fn needs(sizes: &Convolution) -> Needs {
+    let copies = if sizes.wanted == ConvolutionArray::Weight { sizes.shares()[1] as usize - 1 } else { 0 };
+    let (panel, size) = ((PANEL_ROWS * sizes.taps_at_once() * sizes.channels) as usize, sizes.dtype.size());
+    Needs::default()
+        .with(Purpose::Task, panel * size)
+        .with(Purpose::Kernel, copies * sizes.weight_elements() * size)
+}
+
 /// Blocks until it is done. This thread takes part.
 ///
 /// # Safety
@@ -276,9 +300,8 @@ pub unsafe fn convolution(sizes: &Convolution, [first, second, result]: [usize; 
         sizes: &Convolution,
         arrays: [usize; 3],
     ) -> Result<()> {
-        let all = count(sizes.weight);
-        let at_once = div_ceil(all, div_ceil(all, (PANEL_COLUMNS / sizes.channels).max(1)));
-        let taps = pieces(0..all, at_once).map(|numbers| sizes.taps(numbers)).collect();
+        let taps =
+            pieces(0..count(sizes.weight), sizes.taps_at_once()).map(|numbers| sizes.taps(numbers)).collect();
         let pass = ConvolutionPass { sizes, arrays: arrays.map(|address| address as *mut T), taps };
         // SAFETY: the arrays hold what `sizes` describes, and nothing else uses the result.
         unsafe {

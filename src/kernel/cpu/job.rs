@@ -4,6 +4,7 @@ use super::isa::Level;
 use super::program::Program;
 use super::rows::RowProgram;
 use super::schedule::{Grain, fits_tiles, steps_per_element};
+use super::scratch::Needs;
 use super::{convolution, indexing, matmul, pool};
 use crate::error::Result;
 use crate::fuse::{Kernel, Sort, Work};
@@ -22,6 +23,7 @@ pub struct Job {
     prepared: Prepared,
     /// About how many simple operations it takes, with those that fit into its wait for memory.
     pub cost: i64,
+    pub needs: Needs,
 }
 
 fn cost(work: &Work) -> i64 {
@@ -57,7 +59,14 @@ impl Job {
             Work::Sort(sort) => Prepared::Sort(*sort, indexing::sorts_at_once(sort)),
             call => Prepared::Call(call.clone()),
         };
-        Self { prepared, cost: cost(work) }
+        let needs = match &prepared {
+            Prepared::Kernels(programs) => Needs::of_all(programs.iter().map(Program::needs)),
+            Prepared::Rows(Ok(program)) => program.needs(),
+            Prepared::Call(Work::Matmul(product)) => matmul::needs(product),
+            Prepared::Call(Work::Convolution(sizes)) => convolution::needs(sizes),
+            _ => Needs::default(),
+        };
+        Self { prepared, cost: cost(work), needs }
     }
 
     /// What is as large as an operand comes from the plan, which fails for lack of it before anything runs.
@@ -79,8 +88,10 @@ impl Job {
         }
         /// Less than this is over before other threads have woken up.
         const SHARED_FROM: i64 = 8 * Grain::TUNED.task_work;
+        #[cfg(test)]
+        Needs::forget_taken();
         // SAFETY: each of these asks for that promise and no other.
-        unsafe {
+        let outcome = unsafe {
             match &self.prepared {
                 Prepared::Kernels(programs) if programs.len() == 1 || self.cost < SHARED_FROM => {
                     programs.iter().try_for_each(|program| program.run(buffers, scalars))
@@ -96,6 +107,9 @@ impl Job {
                 Prepared::Call(Work::Scatter(scatter)) => indexing::scatter(scatter, all(buffers)),
                 Prepared::Call(work) => unreachable!("{work} is never launched"),
             }
-        }
+        };
+        #[cfg(test)]
+        self.needs.check_taken();
+        outcome
     }
 }

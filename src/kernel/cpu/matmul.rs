@@ -4,7 +4,7 @@ use super::isa::Level;
 use super::op::{BLOCK, Extent};
 use super::pattern::{Pattern, in_bytes};
 use super::schedule::div_ceil;
-use super::scratch::{Purpose, Scratch};
+use super::scratch::{Needs, Purpose, Scratch};
 use super::{elementwise, movement, pool};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -135,6 +135,17 @@ pub unsafe fn multiply<T: From<f32> + 'static>(
     }
 }
 
+/// One of the four that a block of a half type takes.
+fn panel_bytes([m, n, k]: [i64; 3]) -> usize {
+    ((m.max(n) * m.min(n).max(k.min(PANEL))) as usize + BLOCK) * size_of::<f32>()
+}
+
+pub fn needs(product: &Matmul) -> Needs {
+    let [height, width] = block_size(product);
+    let panels = if product.dtype.is_half() { 4 } else { 0 };
+    Needs::default().with(Purpose::Task, panels * panel_bytes([height, width, product.k]))
+}
+
 unsafe fn multiply_halves(
     level: Level,
     dtype: DType,
@@ -143,8 +154,7 @@ unsafe fn multiply_halves(
     right: Matrix,
     result: Matrix,
 ) -> Result<()> {
-    let panel_bytes =
-        (m.max(n) * m.min(n).max(k.min(PANEL))) as usize * size_of::<f32>() + BLOCK * size_of::<f32>();
+    let panel_bytes = panel_bytes([m, n, k]);
     let mut scratch = Scratch::take(Purpose::Task, 4 * panel_bytes)?;
     let [packed, wide_left, wide_right, sums] =
         [0, 1, 2, 3].map(|panel| scratch.address() + (panel * panel_bytes) as isize);

@@ -47,3 +47,4 @@ mod tests;
 pub use isa::Level;
 pub use job::Job;
 pub use pool::{set_thread_count, thread_count};
+pub use scratch::{Needs, Reservation};

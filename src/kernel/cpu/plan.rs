@@ -3,11 +3,12 @@
 use std::sync::OnceLock;
 
 use super::isa::Level;
+use super::op::BLOCK;
 use super::partials::{Partials, ScratchSizes};
 use super::pattern::{in_bytes, offset_at};
 use super::routine::{self, Phase, Residency, Routine, RoutineLayout, RowAlignment, TileStream};
 use super::schedule::{Grain, MAX_SWEEP, Schedule};
-use super::scratch::{LINE, Purpose, Scratch};
+use super::scratch::{LINE, Needs, Purpose, Scratch};
 use super::step::{FIRST_STREAM, REGISTERS, SCALARS};
 use super::{jit, pool};
 use crate::dtype::DType;
@@ -147,6 +148,18 @@ impl SweepPlan {
         self.routines.iter().any(Routine::has_machine_code)
     }
 
+    fn cursor_bytes(&self) -> usize {
+        (3 * (FIRST_STREAM + self.layout.streams.len()) * size_of::<isize>()).next_multiple_of(LINE)
+    }
+
+    pub fn needs(&self) -> Needs {
+        let registers = self.routines.iter().map(|routine| routine.register_bytes).max().unwrap_or(0);
+        // The routines that work in place are not built yet. They may hold each stream's tile in two more registers.
+        let tile = (self.layout.schedule.tile.count() as usize + 6 * BLOCK) * size_of::<u64>();
+        let task = self.cursor_bytes() + registers + 2 * self.starts.len() * tile + self.scratch.task;
+        Needs::default().with(Purpose::Kernel, self.scratch.kernel).with(Purpose::Task, task)
+    }
+
     /// # Safety
     /// As for [`super::Program::run`].
     pub unsafe fn run(&self, buffers: &[usize], scalars: &[u64]) -> Result<()> {
@@ -189,7 +202,7 @@ impl SweepPlan {
     unsafe fn run_task(&self, launch: &SweepContext, number: usize) -> Result<()> {
         let RoutineLayout { schedule, streams, partials, .. } = &self.layout;
         let cursor_count = FIRST_STREAM + streams.len();
-        let cursor_bytes = (3 * cursor_count * size_of::<isize>()).next_multiple_of(LINE);
+        let cursor_bytes = self.cursor_bytes();
         let register_bytes = launch.routines.iter().map(|routine| routine.register_bytes).max().unwrap_or(0);
         let mut scratch = Scratch::take(Purpose::Task, cursor_bytes + register_bytes + self.scratch.task)?;
         let registers = scratch.address() + cursor_bytes as isize;

@@ -6,7 +6,7 @@ use super::hoist::hoist;
 use super::isa::Level;
 use super::plan::SweepPlan;
 use super::schedule::Grain;
-use super::scratch::{Purpose, Scratch};
+use super::scratch::{Needs, Purpose, Scratch};
 use crate::error::Result;
 use crate::fuse::Kernel;
 
@@ -35,6 +35,10 @@ impl Program {
     #[cfg(test)]
     pub fn has_machine_code(&self) -> bool {
         self.plans.iter().flatten().any(SweepPlan::has_machine_code)
+    }
+
+    pub fn needs(&self) -> Needs {
+        Needs::of_all(self.plans.iter().flatten().map(SweepPlan::needs)).with(Purpose::Hoisted, self.bytes)
     }
 
     /// Blocks until the kernel is done. This thread takes part.
