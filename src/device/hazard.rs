@@ -68,7 +68,7 @@ impl Mark {
     }
 
     /// Whether the work will touch its memory no more.
-    fn has_let_go(&mut self) -> bool {
+    pub(super) fn has_let_go(&mut self) -> bool {
         // After a device error CUDA runs nothing more. A CPU stream does run on after a failure.
         self.poll().unwrap_or_else(|cause| {
             self.is_known_done() || (self.stream.device().gpu().is_some() && cause.status() == Status::Device)

@@ -10,6 +10,7 @@ mod gate;
 mod hazard;
 mod pool;
 mod ranges;
+mod release;
 mod shortage;
 mod storage;
 mod stream;

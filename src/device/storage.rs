@@ -11,6 +11,7 @@ use super::cuts::Cuts;
 use super::gate::{Gate, Hold, Keeper};
 use super::hazard::{Access, Hazards, Mark, Marks};
 use super::pool::Block;
+use super::release::release_after;
 use super::{Device, Fence, Pool, Ranges, Stream, aliases, cpu};
 use crate::error::Result;
 use crate::sync::spin_lock::SpinLock;
@@ -57,6 +58,7 @@ pub struct Storage {
     keeper: OnceLock<Arc<Mutex<Keeper>>>,
     watcher: OnceLock<Box<dyn Watcher>>,
     pub(super) cuts: OnceLock<Box<Mutex<Cuts>>>,
+    on_share: OnceLock<Box<dyn Fn() + Send + Sync>>,
     is_listed: AtomicBool,
     is_aliased: AtomicBool,
     is_shared: AtomicBool,
@@ -89,6 +91,7 @@ impl Storage {
             keeper: OnceLock::new(),
             watcher: OnceLock::new(),
             cuts: OnceLock::new(),
+            on_share: OnceLock::new(),
             is_listed: false.into(),
             is_aliased: false.into(),
             is_shared: false.into(),
@@ -246,7 +249,14 @@ impl Storage {
         self.disclose();
         if !self.is_shared.swap(true, Ordering::AcqRel) {
             SHARED.fetch_add(1, Ordering::Relaxed);
+            let others = self.aliases(&(0..self.len)).unwrap_or_default();
+            others.iter().filter_map(|other| other.storage.on_share.get()).for_each(|call| call());
         }
+    }
+
+    /// From now on `call` runs whenever another storage over its memory becomes [shared](Self::share).
+    pub fn call_on_share(&self, call: impl Fn() + Send + Sync + 'static) {
+        self.on_share.get_or_init(|| Box::new(call));
     }
 
     pub fn is_shared(&self) -> bool {
@@ -395,7 +405,7 @@ impl Drop for Storage {
         if self.len >= COUNTED_FROM && !matches!(self.owner, Backing::View(_)) {
             self.device.bytes_in_storage.fetch_sub(self.len, Ordering::Relaxed);
         }
-        let mut hazards = std::mem::take(self.hazards.get_mut());
+        let hazards = std::mem::take(self.hazards.get_mut());
         match &mut self.owner {
             &mut Backing::Pool { pool, capacity, file_offset, sharing } => {
                 let (address, is_preserved) = (self.address, self.memory == MemoryKind::Pinned);
@@ -404,15 +414,11 @@ impl Drop for Storage {
             }
             Backing::View(_) => {}
             Backing::Caller { release } => {
-                let failure = (hazards.conflicts(Access::Write))
-                    .filter_map(|mark| mark.wait(&mark.stream.deadline()).err())
-                    .last();
-                // A leak is better than a release under running work.
-                match failure.filter(|_| !hazards.is_free_for(Access::Write, None)) {
-                    Some(cause) => {
-                        log::error!("the caller's memory at {:#x} is never released: {cause}", self.address)
-                    }
-                    None => release.get_mut().take().into_iter().for_each(|release| release()),
+                let is_past = |mark: &&Mark| mark.wait(&mark.stream.deadline()).is_ok();
+                let busy: Marks =
+                    hazards.conflicts(Access::Write).filter(|mark| !is_past(mark)).cloned().collect();
+                if let Some(release) = release.get_mut().take() {
+                    release_after(busy, self.address, release);
                 }
             }
         }
@@ -447,6 +453,11 @@ impl Span {
             span.storage
                 .wait_for_streams(Access::Write, &Deadline::after(crate::settings::default_timeout()?))
         })
+    }
+
+    /// The parts of other, [shared](Storage::share) storages that are these bytes.
+    pub fn shared_aliases(&self) -> Vec<Self> {
+        self.aliases().into_iter().filter(|span| span.storage.is_shared()).collect()
     }
 
     /// The parts of other storages that are these bytes.

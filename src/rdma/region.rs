@@ -175,10 +175,26 @@ impl Region {
         let inner = domain.inner.register(&span, access)?;
         let registration = inner.registration();
         if user == User::Watched {
-            domain.watched.insert(registration.local_key, span.clone());
+            domain.watched.insert(registration.local_key, span.clone(), false);
         }
+        let plain = (user == User::Program).then(|| span.clone());
         let open = Mutex::new(Some(LiveRegion { inner, windows: Vec::new(), span, user, _anchor }));
-        Ok(Arc::new(Self { open, registration, address, len, access, domain: Arc::clone(domain) }))
+        let region = Arc::new(Self { open, registration, address, len, access, domain: Arc::clone(domain) });
+        if let Some(span) = plain {
+            let weak = Arc::downgrade(&region);
+            span.storage.call_on_share(move || weak.upgrade().iter().for_each(|region| region.watch()));
+            if !span.shared_aliases().is_empty() {
+                region.watch();
+            }
+        }
+        Ok(region)
+    }
+
+    /// For a region that was registered by its address, once a tensor lies over that memory.
+    fn watch(&self) {
+        if let Some(open) = &*self.open.lock() {
+            self.domain.watched.insert(self.registration.local_key, open.span.clone(), true);
+        }
     }
 
     /// Over a [`zeroed_span`].
@@ -291,7 +307,7 @@ impl Region {
             .iter()
             .filter_map(Weak::upgrade)
             .for_each(|window| window.release(self.registration.local_key));
-        if user == User::Watched {
+        if user != User::Group {
             self.domain.watched.remove(self.registration.local_key);
         }
         // A leak is better than memory that a peer can still write after it is used again.

@@ -19,17 +19,23 @@ use crate::sync::wait::{Deadline, uncancelled};
 
 pub type Holds = SmallVec<[Hold; 1]>;
 
+struct WatchedRegion {
+    span: Span,
+    /// It was registered by its address, and needs watching only while a tensor lies over it.
+    is_plain: bool,
+}
+
 /// A domain's watched regions, by local key.
 #[derive(Default)]
 pub struct Watchlist {
     any: AtomicBool,
-    spans: RwLock<FxHashMap<u32, Span>>,
+    spans: RwLock<FxHashMap<u32, WatchedRegion>>,
 }
 
 impl Watchlist {
-    pub fn insert(&self, key: u32, span: Span) {
+    pub fn insert(&self, key: u32, span: Span, is_plain: bool) {
         let mut spans = self.spans.write();
-        spans.insert(key, span);
+        spans.insert(key, WatchedRegion { span, is_plain });
         self.any.store(true, Ordering::Relaxed);
     }
 
@@ -37,6 +43,18 @@ impl Watchlist {
         let mut spans = self.spans.write();
         let _span = spans.remove(&key);
         self.any.store(!spans.is_empty(), Ordering::Relaxed);
+    }
+
+    /// Gives a plain region its fast path back if no tensor lies over it any more.
+    fn review(&self, key: u32) {
+        // The look comes under the lock, so that a new import's insertion cannot be undone.
+        let mut spans = self.spans.write();
+        let others = spans.get(&key).map(|region| region.span.aliases()).unwrap_or_default();
+        let is_needed = others.iter().any(|other| other.storage.is_shared());
+        let removed = if is_needed { None } else { spans.remove(&key) };
+        self.any.store(!spans.is_empty(), Ordering::Relaxed);
+        // Freeing imported memory calls its owner back.
+        drop((spans, others, removed));
     }
 
     #[inline(always)]
@@ -56,12 +74,16 @@ impl Watchlist {
     fn begin_watched(&self, buffers: &[Buffer], access: Access, nic: &Nic) -> Result<Holds> {
         let mut holds = Holds::new();
         for buffer in buffers {
-            let part = self.spans.read().get(&buffer.key).and_then(|span| {
+            let part = self.spans.read().get(&buffer.key).and_then(|WatchedRegion { span, is_plain }| {
                 let start = (buffer.address as usize).checked_sub(span.address())?;
                 let end = start.checked_add(buffer.length as usize).filter(|&end| end <= span.len())?;
-                Some(span.part(start..end))
+                Some((span.part(start..end), *is_plain))
             });
-            let Some(part) = part else { continue };
+            let Some((part, is_plain)) = part else { continue };
+            if is_plain && part.shared_aliases().is_empty() {
+                self.review(buffer.key);
+                continue;
+            }
             // First, so that no move can start between the check of the gate and the hold.
             holds.extend(part.storage.is_gated().then(|| part.storage.hold(access)));
             part.begin_on_host(access, &Deadline::after(nic.timeout()))?;
