@@ -5153,11 +5153,11 @@ gpurdma_status gpurdma_tensor_retain(struct gpurdma_tensor *tensor, struct gpurd
 /**
  * Destroys the handle, even if a scope owns it. Tensors that were computed from this one keep their values.
  *
- * Blocks only if this is the last tensor over imported memory, until the library has finished with that
- * memory.
+ * Blocks only if this is the last tensor over imported memory, or its memory is exported through DLPack,
+ * until the library has finished with that memory.
  *
- * Errors: INVALID_HANDLE; TIMEOUT, after which the handle is gone but you must keep that memory until the
- * context has synchronised.
+ * Errors: INVALID_HANDLE; TIMEOUT, after which the handle is gone but you must keep that memory unchanged
+ * until the context has synchronised. An import's `release` is then called when the work ends.
  */
 gpurdma_status gpurdma_tensor_destroy(struct gpurdma_tensor *tensor);
 
@@ -5967,7 +5967,8 @@ struct gpurdma_tensor *gpurdma_op_detach(struct gpurdma_scope *scope, struct gpu
 struct gpurdma_tensor *gpurdma_op_grad(struct gpurdma_scope *scope, struct gpurdma_tensor *a);
 
 /**
- * Resets the tensor's gradient to zeros, without launching a kernel. Never blocks.
+ * Resets the tensor's gradient to zeros, without launching a kernel. Blocks only if the old gradient is
+ * exported through DLPack, as gpurdma_tensor_destroy() does.
  *
  * Errors: INVALID_HANDLE.
  */
@@ -6448,7 +6449,9 @@ gpurdma_status gpurdma_scope_create_unmanaged(struct gpurdma_context *context, s
 /**
  * Destroys the scope and its tensors. It does not report the scope's failure.
  *
- * Blocks only if this releases imported memory that enqueued work still uses. Errors: INVALID_HANDLE.
+ * Blocks only if this releases imported or exported memory that pending work still uses.
+ *
+ * Errors: as for gpurdma_tensor_destroy().
  */
 gpurdma_status gpurdma_scope_destroy(struct gpurdma_scope *scope);
 

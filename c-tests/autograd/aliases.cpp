@@ -86,6 +86,77 @@ static void an_import_that_is_still_in_use_is_not_given_back() {
   stream.synchronize(Timeout(60000));
 }
 
+static void an_import_whose_destroy_timed_out_is_released_when_its_work_ends() {
+  auto options = sized<gpurdma_context_options>();
+  options.device = GPURDMA_DEVICE_CPU, options.timeout_ms = 50;
+  const Context context(options);
+  Floats memory(4);
+  std::atomic<bool> is_free{false};
+  std::atomic<float> at_release{-1};
+  Tensor imported = from_memory(context, 4, memory.data(), {},
+                                std::shared_ptr<void>(nullptr, [&](void *) { at_release = memory[3]; }));
+  Stream::of(context).launch_host([&] { EVENTUALLY(is_free, 60000); });
+  THROWS(imported.assign(full(context, 4, 7)), TIMEOUT);
+  FAILS(gpurdma_tensor_destroy(imported.release()), TIMEOUT, "keep that memory");
+  CHECK(at_release == -1);
+  is_free = true;
+  EVENTUALLY(at_release == 7, 20000);
+}
+
+static void posts_by_address_leave_lazy_values_alone() {
+  Context context = Context::cpu();
+  const Nic nic;
+  const Domain domain(nic);
+  const CompletionQueue cq(nic);
+  const QueuePair here(domain, cq), there(domain, cq);
+  here.connect(there.address()), there.connect(here.address());
+  const Region source = Region::allocate(domain, 16, GPURDMA_ACCESS_ALL);
+  source.data<float>()[0] = 5;
+
+  Floats memory(8);
+  Region region;
+  auto receive = [&] { here.receive(1, region, 16, 16), there.send(2, source, 0, 16), cq.wait(), cq.wait(); };
+  auto read = [&] {
+    here.batch().read(3, {region.sge(16, 16)}, parse(source.descriptor())).post(), cq.wait();
+  };
+  // The region is made after the first import, and before the others.
+  for (int round = 0; round < 4; round++) {
+    memory[4] = 1;
+    Tensor imported = from_memory(context, 4, &memory[4]);
+    if (round == 0) region = Region::over(domain, memory.data(), 32);
+    const Tensor before = imported * 10;
+    round % 2 ? read() : receive();
+    CHECK(first(before) == 10 && first(imported * 10) == 50);
+    imported = {};
+    receive();
+  }
+}
+
+// As dlpack.h lays it out.
+struct DLManagedTensorVersioned {
+  uint32_t version[2];
+  void *manager;
+  void (*deleter)(DLManagedTensorVersioned *);
+  uint64_t flags;
+  float *data;
+};
+
+static void an_export_is_left_alone_once_its_tensors_are_gone() {
+  Context context = Context::cpu();
+  for (int count : {4, 1 << 20})
+    for (bool exports_a_view : {false, true}) {
+      Tensor x = full(context, count, 2), w = parameter(ones(context, count));
+      DLManagedTensorVersioned *shared =
+          (x.begin_read<float>(), exports_a_view ? x.slice(0, 0, 2) : x).to_dlpack();
+      const Tensor doubled = x * 2, total = x.sum(), loss = (x * w).sum();
+      x = {};
+      shared->data[0] = -1;
+      loss.backward();
+      CHECK(first(doubled) == 4 && total.item() == 2.0 * count && first(w.grad()) == 2);
+      shared->deleter(shared);
+    }
+}
+
 static void read_only_pages_are_not_opened_to_writers() {
   Context context = Context::cpu();
   void *page = mmap(nullptr, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -98,9 +169,13 @@ static void read_only_pages_are_not_opened_to_writers() {
 
 int main(int argc, char **argv) {
   setenv("GPURDMA_TRANSPORT", "shm", 1);
-  const test_case cases[] = {
-      CASE(writes_by_address_leave_lazy_values_alone), CASE(no_other_import_hides_a_cut_gradient),
-      CASE(destroying_an_import_hides_no_failure), CASE(an_import_that_is_still_in_use_is_not_given_back),
-      CASE(read_only_pages_are_not_opened_to_writers)};
+  const test_case cases[] = {CASE(writes_by_address_leave_lazy_values_alone),
+                             CASE(no_other_import_hides_a_cut_gradient),
+                             CASE(destroying_an_import_hides_no_failure),
+                             CASE(an_import_that_is_still_in_use_is_not_given_back),
+                             CASE(an_import_whose_destroy_timed_out_is_released_when_its_work_ends),
+                             CASE(posts_by_address_leave_lazy_values_alone),
+                             CASE(an_export_is_left_alone_once_its_tensors_are_gone),
+                             CASE(read_only_pages_are_not_opened_to_writers)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

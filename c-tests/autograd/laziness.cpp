@@ -422,6 +422,70 @@ static void an_assignment_never_cuts_a_gradient_silently() {
   CHECK(first(w.grad()) == 8);
 }
 
+static void a_move_never_cuts_a_gradient_silently() {
+  struct Pair {
+    float *a, *b;
+  };
+  Context context, cpu = Context::cpu();
+  const Tensor near_w = parameter(ones(cpu, 1)), far_w = parameter(ones(context, 1));
+  OnHost<Pair> host(context, {buffer(&Pair::a, 4), buffer(&Pair::b, 4)});
+  auto near = [&](int at) { return from_exchange(cpu, host, at, 4, GPURDMA_F32, GPURDMA_SIDE_HOST); };
+  auto slope = [](const Tensor &x, const Tensor &w) { return first((x * w).differentiate({w})[0]); };
+  near(1).slice(0, 1, 3).assign(near_w * 2);
+  OnDevice<Pair> device = std::move(host).to_device();
+  const Tensor far_a = from_exchange(context, device, 0, 4, GPURDMA_F32);
+  const Tensor far_b = from_exchange(context, device, 1, 4, GPURDMA_F32);
+  THROWS_WITH(slope(far_b, far_w), WRONG_STATE, "gpurdma_op_to_device");
+  CHECK(slope(far_b.detach(), far_w) == 4 && slope(far_b.slice(0, 3), far_w) == 0 &&
+        slope(far_a, far_w) == 0);
+
+  far_a.assign(far_w * 3), far_b.assign(ones(context, 1));
+  host = std::move(device).to_host();
+  CHECK(slope(near(1), near_w) == 4);
+  THROWS(slope(near(0), near_w), WRONG_STATE);
+  host.resize(0, 1 << 20);
+  THROWS(slope(near(0), near_w), WRONG_STATE);
+  host.import_from(0, 0, Floats(4, 5).data(), 16);
+  CHECK(slope(near(0), near_w) == 20);
+}
+
+static void values_that_only_a_history_holds_keep_little_memory_alive() {
+  Context context;
+  const Tensor w = parameter(ones(context, {}));
+  Tensor total = zeros(context, {});
+  stays_flat(context, [&](int, const Tensor &batch) { total = total + w * batch.mean(); });
+  stays_flat(context, [&](int, const Tensor &batch) {
+    total = total + (w * (batch.slice(0, 0, 2) + 1)).sum();
+    eval({total});
+  });
+  total.backward();
+  CHECK(total.item() == 480 && w.grad().item() == 480);
+}
+
+static void half_gradients_add_up_without_rounding() {
+  Context context;
+  for (gpurdma_dtype dtype : {GPURDMA_BF16, GPURDMA_F16}) {
+    const Tensor w = parameter(zeros(context, Dims{4}, dtype));
+    // Each alone is lost beside 2048 in either type.
+    auto add_halves = [&](int passes) {
+      for (int pass = 0; pass < passes; pass++) {
+        (w * 0.5).backward();
+        if (pass % 3 == 0) eval({w.grad()});
+      }
+    };
+    (w * 2048).backward();
+    add_halves(36);
+    CHECK(w.grad().dtype() == dtype && w.grad().max().item() == (dtype == GPURDMA_F16 ? 2066 : 2064));
+    w.grad().assign(full(context, 1, 1024));
+    add_halves(32);
+    Optimizer optimizer = Optimizer::sgd(context);
+    optimizer.add("w", w);
+    optimizer.step(1);
+    add_halves(2);
+    CHECK(w.max().item() == -1040 && w.grad().max().item() == 1);
+  }
+}
+
 int main(int argc, char **argv) {
   const test_case cases[] = {CASE(overlapping_imports_see_each_other),
                              CASE(a_round_trip_through_dlpack_shares_writes),
@@ -440,6 +504,9 @@ int main(int argc, char **argv) {
                              CASE(loops_take_the_memory_of_a_few_steps),
                              CASE(slice_updates_and_lookups_match_their_definitions),
                              CASE(a_long_chain_of_casts_takes_little_stack),
-                             CASE(an_assignment_never_cuts_a_gradient_silently)};
+                             CASE(an_assignment_never_cuts_a_gradient_silently),
+                             CASE(a_move_never_cuts_a_gradient_silently),
+                             CASE(values_that_only_a_history_holds_keep_little_memory_alive),
+                             CASE(half_gradients_add_up_without_rounding)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -65,7 +65,7 @@ CASES = [
     ("gelu", lambda x: x * mp.ncdf(x), FAR + TINY),
     ("gelu_tanh", lambda x: x * sigmoid(mp.sqrt(8 / mp.pi) * (x + mp.mpf("0.044715") * x**3)), FAR + TINY),
     ("silu", lambda x: x * sigmoid(x), FAR + TINY),
-    ("softplus", lambda x: mp.log1p(mp.exp(x)), FAR),
+    ("softplus", lambda x: mp.log1p(mp.exp(x)), FAR + TINY),
     ("exp", mp.exp, FAR),
     ("expm1", mp.expm1, FAR + TINY),
     ("tan", mp.tan, FAR + TINY + [1.5707963]),

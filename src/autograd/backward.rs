@@ -57,6 +57,7 @@ struct Visit {
     /// Set once a lookup in it has contributed.
     lookups: Option<Box<Lookups>>,
     evaluator: Option<Arc<dyn Evaluate>>,
+    /// In the accumulator's type.
     gradient: Option<Var>,
 }
 
@@ -319,7 +320,7 @@ impl BackwardPass<'_> {
             let Some(gradient) = visits[at].total() else { continue };
             let gradient = settled(gradient, own_evaluator)?;
             if visits[at].is_goal {
-                visits[at].gradient = Some(gradient.cast(visits[at].tape.dtype));
+                visits[at].gradient = Some(gradient.clone());
             }
             if let Some(update) = update {
                 visits[at].pieces.push((Layout::dense(*gradient.shape()), gradient));
@@ -380,7 +381,8 @@ impl BackwardPass<'_> {
 impl Gradients {
     /// `None` if the root does not depend on it.
     pub fn of(&self, tape: &Tape) -> Option<Var> {
-        self.0[self.0.binary_search_by(|visit| tape.number.cmp(&visit.number)).ok()?].gradient.clone()
+        let visit = &self.0[self.0.binary_search_by(|visit| tape.number.cmp(&visit.number)).ok()?];
+        Some(visit.gradient.as_ref()?.cast(tape.dtype))
     }
 
     pub fn sinks(&self) -> impl Iterator<Item = (&dyn Sink, &Arc<Node>)> {

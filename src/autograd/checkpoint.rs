@@ -5,19 +5,7 @@ use std::sync::Arc;
 
 use super::tape::{History, Rule, Step};
 use super::{Tape, Var};
-use crate::graph::{Node, Recomputed};
-
-impl Step {
-    fn nodes(&mut self) -> impl Iterator<Item = &mut Arc<Node>> {
-        let own = match &mut self.rule {
-            Rule::Gather(_, node) | Rule::Scatter { indices: node, .. } => std::slice::from_mut(node),
-            Rule::LogSumExp(_, nodes) => &mut nodes[..],
-            Rule::CrossEntropy(_, nodes) => &mut nodes[..],
-            _ => &mut [],
-        };
-        self.inputs.iter_mut().chain(&mut self.output).map(|value| &mut value.node).chain(own)
-    }
-}
+use crate::graph::Recomputed;
 
 /// The steps from the latest checkpoint behind `end` up to it.
 fn segment(end: Option<Arc<Tape>>) -> Vec<(Arc<Tape>, Step)> {
@@ -37,9 +25,10 @@ impl Var {
     /// The same value. Backward keeps it, and computes again what lies between it and the checkpoint before.
     pub fn checkpoint(&self) -> Self {
         let mut steps = segment(self.tape.clone());
-        let twins = Recomputed::up_to(steps.iter_mut().flat_map(|(_, step)| step.nodes()).map(|node| &*node));
+        let twins =
+            Recomputed::up_to(steps.iter_mut().flat_map(|(_, step)| step.nodes_mut()).map(|node| &*node));
         for (tape, mut step) in steps {
-            step.nodes().for_each(|node| *node = twins.of(node));
+            step.nodes_mut().for_each(|node| *node = twins.of(node));
             let earlier = match &mut *tape.history.lock() {
                 History::Step(earlier) => Some(std::mem::replace(earlier, Arc::new(step))),
                 _ => None,

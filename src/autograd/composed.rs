@@ -5,7 +5,7 @@
 use super::Var;
 use crate::dtype::DType;
 use crate::graph::Primitive::{
-    Abs, Add, Cos, Div, Equal, Exp, Floor, Less, Log1p, Mul, MulOrZero, Neg, NotEqual, Sigmoid, Sin, Sub,
+    Abs, Add, Cos, Div, Equal, Floor, Less, Mul, MulOrZero, Neg, NotEqual, Sigmoid, Sin, Sub,
 };
 use crate::graph::{Node, Number, Reduction, View};
 use crate::shape::{Axes, Dims, MAX_RANK};
@@ -117,15 +117,6 @@ impl Var {
     pub fn silu(&self) -> Self {
         let wide = self.widened();
         wide.with(Mul, &wide.map(Sigmoid)).cast(self.dtype())
-    }
-
-    pub fn softplus(&self) -> Self {
-        let wide = self.widened();
-        // Not `relu` and `abs`, whose derivatives at 0 belong to neither side.
-        let (zero, negated) = (wide.constant(0.0), wide.map(Neg));
-        let is_negative = wide.with(Less, &zero);
-        let excess = is_negative.select(&wide, &negated).map(Exp).map(Log1p);
-        is_negative.select(&zero, &wide).with(Add, &excess).cast(self.dtype())
     }
 
     pub fn is_nan(&self) -> Self {

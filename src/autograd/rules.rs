@@ -263,6 +263,7 @@ impl Step {
                 let lowered = first().cast(upstream.dtype()).power(exponent - 1.0);
                 upstream.with(Primitive::Mul, &factor).with(Primitive::Mul, &lowered)
             }),
+            Rule::Softplus => each(&mut |_| upstream.with(Primitive::Mul, &first().map(Primitive::Sigmoid))),
             &Rule::Reduce(reduction, axes) => each(&mut |_| {
                 let kept = self.input_shape().replaced(axes, 1);
                 if reduction == Reduction::Sum {

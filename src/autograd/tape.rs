@@ -36,7 +36,8 @@ pub trait CustomRule: Send + Sync {
 
 /// Whoever accumulates a gradient.
 pub trait Sink: Send + Sync {
-    /// What it has so far, plus `gradient`. Nothing changes yet, so that a pass can fail as a whole.
+    /// What it has so far, plus `gradient`, which is not rounded to a half type. Nothing changes yet, so that a
+    /// pass can fail as a whole.
     fn total_with(&self, gradient: Arc<Node>) -> Result<Arc<Node>>;
 
     fn keep(&self, total: Arc<Node>);
@@ -47,6 +48,7 @@ pub(super) enum Rule {
     Apply(Primitive),
     /// With a plain number as the exponent.
     Power(f64),
+    Softplus,
     /// A cast or a broadcast: the backward pass undoes both for every op.
     Identity,
     Checkpoint,
@@ -97,7 +99,7 @@ impl Rule {
             | Self::Scatter { .. }
             | Self::Update(_)
             | Self::Cumsum(_) => (false, false),
-            Self::Matmul | Self::Power(_) | Self::CrossEntropy(..) => (true, false),
+            Self::Matmul | Self::Power(_) | Self::Softplus | Self::CrossEntropy(..) => (true, false),
             _ => (true, true),
         }
     }
@@ -113,6 +115,27 @@ pub(super) struct Step {
 }
 
 impl Step {
+    /// All the values that it keeps.
+    pub fn nodes(&self) -> impl Iterator<Item = &Arc<Node>> {
+        let own = match &self.rule {
+            Rule::Gather(_, node) | Rule::Scatter { indices: node, .. } => std::slice::from_ref(node),
+            Rule::LogSumExp(_, nodes) => &nodes[..],
+            Rule::CrossEntropy(_, nodes) => &nodes[..],
+            _ => &[],
+        };
+        self.inputs.iter().chain(&self.output).map(|value| &value.node).chain(own)
+    }
+
+    pub fn nodes_mut(&mut self) -> impl Iterator<Item = &mut Arc<Node>> {
+        let own = match &mut self.rule {
+            Rule::Gather(_, node) | Rule::Scatter { indices: node, .. } => std::slice::from_mut(node),
+            Rule::LogSumExp(_, nodes) => &mut nodes[..],
+            Rule::CrossEntropy(_, nodes) => &mut nodes[..],
+            _ => &mut [],
+        };
+        self.inputs.iter_mut().chain(&mut self.output).map(|value| &mut value.node).chain(own)
+    }
+
     /// The same with histories, for gradients that are differentiated again. `tape` is its own.
     pub fn with_histories(&self, tape: &Arc<Tape>) -> Self {
         let with = |value: &Var, tape| Var { node: Arc::clone(&value.node), tape };
@@ -131,7 +154,7 @@ pub(super) enum History {
     Step(Arc<Step>),
     /// A backward pass that did not keep the graph went through it.
     Freed,
-    /// The value comes from memory that was assigned a value with a history, and from nothing else that has one.
+    /// The value comes from memory that was given a value with a history, and from nothing else that has one.
     Cut,
 }
 

@@ -117,6 +117,15 @@ impl Var {
         Self::made(power.node.cast(self.dtype()), Rule::Power(exponent), &[self])
     }
 
+    /// Its derivative is a sigmoid. That of its formula would cancel in the third derivative near 0.
+    pub fn softplus(&self) -> Self {
+        use Primitive::{Abs, Add, Exp, Log1p, Neg, Relu};
+        let wide = self.widened();
+        let value = wide.detached();
+        let result = value.map(Relu).with(Add, &value.map(Abs).map(Neg).map(Exp).map(Log1p));
+        Self::made(result.node, Rule::Softplus, &[&wide]).cast(self.dtype())
+    }
+
     pub fn cast(&self, dtype: DType) -> Self {
         if dtype == self.dtype() {
             self.clone()

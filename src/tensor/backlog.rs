@@ -1,6 +1,6 @@
-//! Bounds the memory that unevaluated tensors keep alive.
+//! Bounds the memory that unevaluated values keep alive: those of tensors, and those that histories keep.
 //!
-//! Whenever the memory in use has grown by a margin, the tensors that alone keep much more than their
+//! Whenever the memory in use has grown by a margin, the values that alone keep much more than their
 //! own size alive are evaluated. So laziness costs about that margin over running each op at once.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::Context;
 use super::handle::Base;
+use crate::autograd::{KeptValues, Tape};
 use crate::device::Storage;
 use crate::error::Result;
 use crate::graph::{Capture, Node};
@@ -24,12 +25,13 @@ const MIN_SOURCE_ELEMENTS: i64 = 64;
 #[derive(Default)]
 pub(super) struct Backlog {
     tensors: SpinLock<Vec<Weak<Base>>>,
+    histories: SpinLock<KeptValues>,
     /// The fewest bytes in use since the last look.
     low_water: AtomicUsize,
 }
 
 /// For each of `roots`, its share of the memory that nothing but the roots keeps alive.
-/// Each root is held by its tensor and by that list, and the capture holds all that they need.
+/// Each root is held by its tensor or step and by that list, and the capture holds all that they need.
 fn shares(capture: &Capture, roots: &[Arc<Node>], leaving: Option<&Arc<Storage>>) -> Vec<f64> {
     let count = capture.nodes.len();
     let (mut users, mut as_root) = (vec![0; count], vec![0; count]);
@@ -75,6 +77,25 @@ impl Context {
         base
     }
 
+    /// `tape` is the history of a new tensor whose value is `node`.
+    #[inline]
+    pub(super) fn list_history(&self, node: &Node, tape: &Arc<Tape>) {
+        if node.largest_input() >= MIN_SOURCE_ELEMENTS {
+            self.backlog.histories.lock().add(tape);
+        }
+    }
+
+    /// The values that histories keep, and that could free memory by being evaluated.
+    fn kept_for_backward(&self) -> Vec<Arc<Node>> {
+        let mut histories = std::mem::take(&mut *self.backlog.histories.lock());
+        // What a checkpoint computes again is lazy on purpose.
+        let kept = histories.find(|node| {
+            !node.is_twin && node.needs_work() && 2 * node.shape.count() <= node.largest_input()
+        });
+        self.backlog.histories.lock().merge(histories);
+        kept
+    }
+
     /// Runs an op. The look comes first, since an op holds its operands, and what is held is not evaluated.
     #[inline]
     pub fn record<T>(self: &Arc<Self>, op: impl FnOnce(&Arc<Self>) -> Result<T>) -> Result<T> {
@@ -104,6 +125,8 @@ impl Context {
         let (mut roots, bases): (Vec<_>, Vec<_>) =
             listed.iter().filter_map(Weak::upgrade).filter_map(lazy).unzip();
         self.backlog.tensors.lock().extend(bases.iter().map(Arc::downgrade));
+        roots.extend(self.kept_for_backward());
+        let values = roots.len();
         roots.extend(self.agenda.lock().assignments.iter().map(|assignment| Arc::clone(&assignment.node)));
         if roots.is_empty() {
             return Ok(());
@@ -117,15 +140,15 @@ impl Context {
         drop(capture);
 
         let expected = FxHashSet::from_iter(self.agenda.lock().expected.iter().map(Weak::as_ptr));
-        let (mut gain, mut wanted) = (shares[bases.len()..].iter().sum::<f64>(), SmallVec::new());
+        let (mut gain, mut wanted) = (shares[values..].iter().sum::<f64>(), SmallVec::new());
         // One gradient by itself would leave the activations in memory for the others.
         let mut has_gradient = false;
-        for ((root, share), base) in roots.into_iter().zip(shares).zip(&bases) {
+        for (number, (root, share)) in roots.into_iter().zip(shares).take(values).enumerate() {
             let Some(root) = root.into_work() else { continue };
             let bytes = root.bytes() as f64;
             if share >= 2.0 * bytes {
                 gain += share - bytes;
-                has_gradient |= expected.contains(&Arc::as_ptr(base));
+                has_gradient |= bases.get(number).is_some_and(|base| expected.contains(&Arc::as_ptr(base)));
                 wanted.push(root);
             }
         }

@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
+use super::import::Export;
+use super::watch::Watch;
 use super::{Context, Tensor};
 use crate::device::{Access, Gate};
 use crate::dtype::DType;
@@ -118,6 +120,7 @@ fn encoding(dtype: DType) -> Encoding {
 struct Exported<M> {
     managed: std::mem::MaybeUninit<M>,
     place: Place,
+    _export: Option<Arc<Export>>,
 }
 
 /// Takes the tensor over, and calls its deleter when done. If this fails, it stays the caller's.
@@ -189,7 +192,14 @@ pub fn export<M: Managed>(
         "{tensor} is read-only or repeats elements, which the older DLPack struct cannot say; use gpurdma_tensor_to_dlpack, or export gpurdma_op_copy of it"
     );
     place.span.storage.share();
-    let exported = Box::leak(Box::new(Exported { managed: std::mem::MaybeUninit::uninit(), place }));
+    let export = (!read_only).then(|| {
+        let (bytes, base) = (place.span.bytes.clone(), Arc::downgrade(&tensor.base));
+        let export = Arc::new(Export { bytes, base, context: Arc::clone(tensor.context()) });
+        Watch::of(&place.span).add_export(&export);
+        export
+    });
+    let exported = Exported { managed: std::mem::MaybeUninit::uninit(), place, _export: export };
+    let exported = Box::leak(Box::new(exported));
     let Place { dtype, layout, .. } = &exported.place;
     let description = Description {
         data: exported.place.address() as *mut c_void,

@@ -19,28 +19,41 @@ impl Notes {
         self.gradient.clone().filter(|base| !self.is_placeholder || base.was_written())
     }
 
-    fn replace_gradient(&mut self, gradient: Option<Arc<Base>>) -> Option<Arc<Base>> {
+    /// What the next pass adds to.
+    fn running_total(&self) -> Option<Arc<Base>> {
+        let gradient = self.accumulated()?;
+        Some(self.unrounded.clone().filter(|_| !gradient.may_have_changed()).unwrap_or(gradient))
+    }
+
+    /// Gives what is replaced, to be dropped outside the lock.
+    fn replace_gradient(&mut self, gradient: Option<Arc<Base>>) -> [Option<Arc<Base>>; 2] {
         self.is_placeholder = false;
-        std::mem::replace(&mut self.gradient, gradient)
+        [std::mem::replace(&mut self.gradient, gradient), self.unrounded.take()]
     }
 }
 
 impl Sink for Tensor {
     fn total_with(&self, gradient: Arc<Node>) -> Result<Arc<Node>> {
-        let Some(earlier) = self.notes.lock().accumulated() else { return Ok(gradient) };
+        // Most gradients get one pass, and would pay for a wide copy in vain.
+        let Some(earlier) = self.notes.lock().running_total() else { return Ok(gradient.cast(self.dtype())) };
         // Left lazy, the sum would hold on to the inputs of every pass since it was zeroed.
         let earlier = earlier.node(self.context())?;
         if earlier.needs_work() {
             self.context().evaluate_nodes(smallvec::smallvec![Arc::clone(&earlier)], true)?;
         }
-        Ok(Node::apply(Primitive::Add, &[&earlier, &gradient], self.dtype()))
+        Ok(Node::apply(Primitive::Add, &[&earlier, &gradient], gradient.dtype))
     }
 
     fn keep(&self, total: Arc<Node>) {
-        let total = self.context().lazy_base(total);
-        self.context().expect(&total);
-        let replaced = self.notes.lock().replace_gradient(Some(total));
-        drop(replaced);
+        let context = self.context();
+        let rounded = (total.dtype != self.dtype()).then(|| context.lazy_base(total.cast(self.dtype())));
+        let total = context.lazy_base(total);
+        context.expect(&total);
+        let mut notes = self.notes.lock();
+        let unrounded = rounded.is_some().then(|| Arc::clone(&total));
+        let replaced = notes.replace_gradient(Some(rounded.unwrap_or(total)));
+        notes.unrounded = unrounded;
+        drop((notes, replaced));
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use super::Context;
-use super::import::Import;
+use super::import::{Export, Import};
 use super::watch::Watch;
 use crate::autograd::{Evaluate, Tape, Var};
 use crate::device::{Access, Device, Span, cuts_so_far};
@@ -50,6 +50,11 @@ impl Base {
     /// Whether the memory that it has claimed was written since.
     pub fn was_written(&self) -> bool {
         self.place().is_some_and(|place| place.span.storage.version() > 0)
+    }
+
+    /// Whether it has been written, or others can write it unseen.
+    pub fn may_have_changed(&self) -> bool {
+        self.was_written() || self.place().is_some_and(|place| place.span.storage.is_shared())
     }
 
     fn has_cuts(&self) -> bool {
@@ -108,10 +113,23 @@ impl Base {
     }
 }
 
+impl Drop for Base {
+    #[inline]
+    fn drop(&mut self) {
+        if let Contents::Memory(place, ..) = self.0.get_mut()
+            && place.span.storage.is_shared()
+        {
+            Export::check_all(&place.span);
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Notes {
     pub tape: Option<Arc<Tape>>,
     pub gradient: Option<Arc<Base>>,
+    /// What the gradient is rounded from, if it is of a half type and several passes have added to it.
+    pub unrounded: Option<Arc<Base>>,
     /// The gradient began as zeros for a reader, and counts only once it is written.
     pub is_placeholder: bool,
     pub name: Option<Box<str>>,
@@ -121,6 +139,8 @@ pub struct Tensor {
     context: Arc<Context>,
     shape: Dims,
     dtype: DType,
+    /// It is dropped before `base`, which may otherwise make a copy for the history's sake.
+    pub(super) notes: SpinLock<Notes>,
     pub(super) base: Arc<Base>,
     /// For a view of a base that had no memory yet: its elements among the base's, in row-major order.
     pub(super) window: Option<Box<Layout>>,
@@ -128,7 +148,6 @@ pub struct Tensor {
     pub(super) literal: Option<Number>,
     /// It ignores the histories that assignments had left behind when it was detached.
     pub(super) detached_after: u64,
-    pub(super) notes: SpinLock<Notes>,
 }
 
 impl Tensor {
@@ -157,6 +176,7 @@ impl Tensor {
         if node.is_overdue() {
             context.evaluate_node(&node)?;
         }
+        tape.iter().for_each(|tape| context.list_history(&node, tape));
         let (shape, dtype) = (node.shape, node.dtype);
         Ok(Arc::new(Self::new(context, context.lazy_base(node), shape, dtype, tape)))
     }

@@ -1,17 +1,19 @@
-//! How long the library uses memory that it has imported.
+//! How long the library uses memory that it has imported or exported.
 
 use std::cell::Cell;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
 
 use super::Context;
 use super::context::unheard;
+use super::handle::Base;
 use super::watch::Watch;
 use crate::device::{Access, Span, Watcher};
 use crate::error::{Result, Status, ensure};
 
 thread_local!(static IS_STILL_IN_USE: Cell<bool> = const { Cell::new(false) });
 
-/// Runs `destroy`, and fails if that has ended an import whose memory the caller cannot have back yet.
+/// Runs `destroy`, and fails if that has let go of memory that its other user cannot have yet.
 #[inline]
 pub fn returning_imports<T>(destroy: impl FnOnce() -> Result<T>) -> Result<T> {
     IS_STILL_IN_USE.set(false);
@@ -19,7 +21,7 @@ pub fn returning_imports<T>(destroy: impl FnOnce() -> Result<T>) -> Result<T> {
     ensure!(
         !IS_STILL_IN_USE.get(),
         Timeout,
-        "timed out waiting for enqueued work on imported memory; keep that memory until the context has synchronised"
+        "timed out waiting for enqueued work on imported or exported memory; keep that memory, and do not write it, until the context has synchronised"
     );
     Ok(outcome)
 }
@@ -31,27 +33,51 @@ pub(super) struct Import {
     pub span: Span,
 }
 
-impl Import {
-    fn let_go(&self) -> Result<()> {
-        let Span { storage, bytes } = &self.span;
-        if !Watch::of(&self.span).readers(bytes).is_empty() {
-            // A result such as a sum is cheaper than a copy of the source. What fails here stays lazy.
-            let _ = self.context.shrink_backlog(Some(storage));
-        }
-        Watch::of(&self.span).prepare(Access::Write, bytes)
+impl Drop for Import {
+    fn drop(&mut self) {
+        let_go(&self.context, &self.span);
     }
 }
 
-impl Drop for Import {
-    fn drop(&mut self) {
-        if let Err(cause) = unheard(|| self.let_go()) {
-            let cause = cause.context("this value needs imported memory, which could not be copied");
-            Watch::of(&self.span).readers(&self.span.bytes).iter().for_each(|reader| reader.lose(&cause));
+/// Memory that a DLPack consumer may write, for as long as the consumer has it.
+pub(super) struct Export {
+    pub bytes: Range<usize>,
+    /// Once this is gone, the program may have no tensor left on which to announce the consumer's writes.
+    pub base: Weak<Base>,
+    pub context: Arc<Context>,
+}
+
+impl Export {
+    /// A tensor over `span` has been destroyed.
+    #[cold]
+    pub fn check_all(span: &Span) {
+        let watch = Watch::of(span);
+        for export in watch.exports(&span.bytes).iter().filter(|export| export.base.strong_count() == 0) {
+            // On a GPU the consumer orders itself after the stream, but cannot know of a copy that starts now.
+            if export.context.device().gpu().is_none() || !watch.readers(&export.bytes).is_empty() {
+                let_go(&export.context, &Span { bytes: export.bytes.clone(), ..span.clone() });
+            }
         }
-        // Any other failure is the stream's, and its next wait reports it.
-        let waited = self.span.storage.wait_for_streams(Access::Write, &self.context.stream().deadline());
-        if waited.is_err_and(|cause| cause.status() == Status::Timeout) {
-            IS_STILL_IN_USE.set(true);
+    }
+}
+
+/// Computes or copies what still reads `span`, and waits for that.
+fn let_go(context: &Context, span: &Span) {
+    let (watch, Span { storage, bytes }) = (Watch::of(span), span);
+    let moved = unheard(|| {
+        if !watch.readers(bytes).is_empty() {
+            // A result such as a sum is cheaper than a copy of the source. What fails here stays lazy.
+            let _ = context.shrink_backlog(Some(storage));
         }
+        watch.prepare(Access::Write, bytes)
+    });
+    if let Err(cause) = moved {
+        let cause = cause.context("this value needs imported or exported memory, which could not be copied");
+        watch.readers(bytes).iter().for_each(|reader| reader.lose(&cause));
+    }
+    // Any other failure is the stream's, and its next wait reports it.
+    let waited = storage.wait_for_streams(Access::Write, &context.stream().deadline());
+    if waited.is_err_and(|cause| cause.status() == Status::Timeout) {
+        IS_STILL_IN_USE.set(true);
     }
 }

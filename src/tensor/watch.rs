@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 use super::Context;
 
 use super::evaluator::Evaluator;
+use super::import::Export;
 use super::indices::Doubts;
 use crate::device::{Access, Span, Storage, Stream, Watcher};
 use crate::dtype::DType;
@@ -20,7 +21,7 @@ use crate::error::Result;
 use crate::graph::small_list::CollectSmall;
 use crate::graph::{Node, Place};
 use crate::shape::Layout;
-use crate::sync::pruning::push_pruning;
+use crate::sync::pruning::{push_pruning, push_weak};
 
 /// An assignment that its context has not started.
 struct Deferred {
@@ -38,6 +39,7 @@ struct WatchState {
     /// For the copies.
     stream: Option<Arc<Stream>>,
     deferred: Vec<Deferred>,
+    exports: Vec<Weak<Export>>,
     /// For all of the storage.
     doubts: Doubts,
 }
@@ -119,6 +121,17 @@ impl Watch {
             .filter(|(own, _)| overlap(own, bytes))
             .filter_map(|(_, node)| node.upgrade())
             .gather()
+    }
+
+    pub fn add_export(&self, export: &Arc<Export>) {
+        push_weak(&mut self.0.lock().exports, export);
+    }
+
+    pub fn exports(&self, bytes: &Range<usize>) -> Vec<Arc<Export>> {
+        // An export holds its context, which must not be dropped under the lock.
+        let mut live: Vec<_> = self.0.lock().exports.iter().filter_map(Weak::upgrade).collect();
+        live.retain(|export| overlap(&export.bytes, bytes));
+        live
     }
 
     /// Gives how many assignments to that storage are deferred now.

@@ -53,11 +53,11 @@ pub extern "C" fn gpurdma_tensor_retain(
 
 /// Destroys the handle, even if a scope owns it. Tensors that were computed from this one keep their values.
 ///
-/// Blocks only if this is the last tensor over imported memory, until the library has finished with that
-/// memory.
+/// Blocks only if this is the last tensor over imported memory, or its memory is exported through DLPack,
+/// until the library has finished with that memory.
 ///
-/// Errors: INVALID_HANDLE; TIMEOUT, after which the handle is gone but you must keep that memory until the
-/// context has synchronised.
+/// Errors: INVALID_HANDLE; TIMEOUT, after which the handle is gone but you must keep that memory unchanged
+/// until the context has synchronised. An import's `release` is then called when the work ends.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_tensor_destroy(tensor: *mut gpurdma_tensor) -> gpurdma_status {
     quick_guard(|| returning_imports(|| handle::destroy(tensor)))

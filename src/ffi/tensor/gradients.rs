@@ -76,7 +76,8 @@ pub extern "C" fn gpurdma_op_grad(scope: *mut gpurdma_scope, a: *mut gpurdma_ten
     op(scope, |context| handle::get(a)?.grad(context))
 }
 
-/// Resets the tensor's gradient to zeros, without launching a kernel. Never blocks.
+/// Resets the tensor's gradient to zeros, without launching a kernel. Blocks only if the old gradient is
+/// exported through DLPack, as gpurdma_tensor_destroy() does.
 ///
 /// Errors: INVALID_HANDLE.
 #[unsafe(no_mangle)]

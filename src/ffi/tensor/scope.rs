@@ -173,7 +173,9 @@ pub extern "C" fn gpurdma_scope_create_unmanaged(
 
 /// Destroys the scope and its tensors. It does not report the scope's failure.
 ///
-/// Blocks only if this releases imported memory that enqueued work still uses. Errors: INVALID_HANDLE.
+/// Blocks only if this releases imported or exported memory that pending work still uses.
+///
+/// Errors: as for gpurdma_tensor_destroy().
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_scope_destroy(scope: *mut gpurdma_scope) -> gpurdma_status {
     guard(|| returning_imports(|| handle::destroy(scope)))
