@@ -112,6 +112,8 @@ gpurdma_test(group-nccl-gradients test-group-gradients ARGS two_ranks ON cuda EN
 gpurdma_test(group-nccl-failures test-group-failures ARGS killed_rank_0 stopped_rank mismatches ON cuda ENVIRONMENT ${nccl})
 gpurdma_test(group-nccl-rounding test-group-rounding ARGS two_ranks three_ranks ON cuda ENVIRONMENT ${nccl})
 gpurdma_test(group-nccl-recovery test-group-recovery ARGS ${retries} a_slower_rank_gets_its_data ON cuda ENVIRONMENT ${nccl} TIMEOUT 600)
+gpurdma_test(group-nccl-histories "${PROJECT_SOURCE_DIR}/c-tests/train/launch" ARGS 3 $<TARGET_FILE:test-group-histories>
+  ON cuda ENVIRONMENT LAUNCHER=nccl)
 gpurdma_test(group-only-nccl-matching ${without_libfabric} $<TARGET_FILE:test-group-matching> cancellations ON cuda ENVIRONMENT ${only_nccl})
 gpurdma_test(group-only-nccl ${without_libfabric} $<TARGET_FILE:test-group-transfers> two_ranks ON cuda ENVIRONMENT ${only_nccl})
 
