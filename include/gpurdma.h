@@ -5153,7 +5153,7 @@ gpurdma_status gpurdma_tensor_retain(struct gpurdma_tensor *tensor, struct gpurd
 /**
  * Destroys the handle, even if a scope owns it. Tensors that were computed from this one keep their values.
  *
- * Blocks only if this is the last tensor over imported memory, or its memory is exported through DLPack,
+ * Blocks only if this is the last tensor over memory that is imported, or exported through DLPack,
  * until the library has finished with that memory.
  *
  * Errors: INVALID_HANDLE; TIMEOUT, after which the handle is gone but you must keep that memory unchanged
@@ -6474,7 +6474,7 @@ gpurdma_status gpurdma_scope_fail(struct gpurdma_scope *scope, const char *messa
  * Ends a step: destroys the scope's tensors, then enqueues pending gradients and deferred assignments.
  *
  * It returns and clears the first error since the last reset, so one check covers the whole step. Blocks
- * only as gpurdma_tensor_eval() does. Errors: that error, or those of gpurdma_tensor_eval().
+ * only as gpurdma_tensor_destroy() and gpurdma_tensor_eval() do. Errors: that error, or theirs.
  */
 gpurdma_status gpurdma_scope_reset(struct gpurdma_scope *scope);
 

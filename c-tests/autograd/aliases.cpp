@@ -141,6 +141,17 @@ struct DLManagedTensorVersioned {
   float *data;
 };
 
+static void views_of_an_export_go_without_a_copy() {
+  Context context = Context::cpu();
+  const Tensor w = ones(context, {64, 64}), x = ones(context, {1, 64});
+  w.begin_read<float>();
+  DLManagedTensorVersioned *shared = w.reshape({-1}).to_dlpack();
+  const uint64_t copies = context.counters().copies;
+  const Tensor product = matmul(x, w.permute({1, 0}));
+  CHECK(context.counters().copies == copies && first(product) == 64);
+  shared->deleter(shared);
+}
+
 static void an_export_is_left_alone_once_its_tensors_are_gone() {
   Context context = Context::cpu();
   for (int count : {4, 1 << 20})
@@ -175,6 +186,7 @@ int main(int argc, char **argv) {
                              CASE(an_import_that_is_still_in_use_is_not_given_back),
                              CASE(an_import_whose_destroy_timed_out_is_released_when_its_work_ends),
                              CASE(posts_by_address_leave_lazy_values_alone),
+                             CASE(views_of_an_export_go_without_a_copy),
                              CASE(an_export_is_left_alone_once_its_tensors_are_gone),
                              CASE(read_only_pages_are_not_opened_to_writers)};
   return run_cases(cases, COUNT(cases), argc, argv);

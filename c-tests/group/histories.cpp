@@ -1,4 +1,6 @@
 // No gradient flows through a payload, and backward says so. It runs as three ranks of scripts/ranks.
+#include <unistd.h>
+
 #include <gpurdma.hpp>
 
 #include "check.hpp"
@@ -54,6 +56,53 @@ static void collectives(const Group &group, int64_t count) {
   CHECK(slope(w) == 2 * count && slope(alias) == 2 * count);
 }
 
+// Rank 0 alone has a history, and says so only after the others have gone on.
+static void in_program_order(const Group &group, int64_t count) {
+  const Context context = group.context();
+  const Tensor plain = full(context, count, 2), out = zeros(context, count);
+  const Tensor own = group.rank() ? plain : parameter(ones(context, count)) * 2;
+  auto start = [&] {
+    if (group.rank() == 0) usleep(30000);
+    return group.all_reduce_async(GPURDMA_REDUCE_SUM, own, out);
+  };
+  Request first = start();
+  const Tensor detached = out.detach();
+  first.wait();
+  IS_CUT(out);
+  CHECK(slope(detached) == 6 * count);
+
+  first = start();
+  Request second = group.all_reduce_async(GPURDMA_REDUCE_SUM, plain, out);
+  first.wait(), second.wait();
+  CHECK(slope(out) == 6 * count);
+
+  first = start();
+  out.slice(0, 0, 1).assign(ones(context, 1));
+  first.wait();
+  IS_CUT(out);
+  CHECK(slope(out.slice(0, 0, 1)) == 1);
+
+  group.scatter(1, parameter(ones(context, 3 * count)), out);
+  CHECK(slope(out) == count);
+}
+
+static void slots_of_one_buffer(const Group &group, int64_t count) {
+  const Context context = group.context();
+  const uint32_t next = (group.rank() + 1) % 3, previous = (group.rank() + 2) % 3;
+  const Tensor sent = parameter(ones(context, count)) * 2, both = zeros(context, 2 * count);
+  const Tensor first = both.slice(0, 0, count), second = both.slice(0, count);
+  Request receiving = group.receive_async(previous, 2, first);
+  const Tensor detached = first.detach();
+  group.barrier();
+  group.send(next, 2, sent);
+  receiving.wait();
+  group.send_receive({send_to(next, 3, sent), receive_from(previous, 3, second)});
+  CHECK(slope(detached) == 2 * count);
+  first.set_requires_grad();
+  CHECK(slope(first) == 2 * count);
+  IS_CUT(second);
+}
+
 static void messages(const Group &group, int64_t count) {
   const Context context = group.context();
   const uint32_t next = (group.rank() + 1) % 3, previous = (group.rank() + 2) % 3;
@@ -78,6 +127,7 @@ static void messages(const Group &group, int64_t count) {
 
 int main() {
   const Group group = Group::join();
-  for (int64_t count : {2, 100000}) collectives(group, count), messages(group, count);
+  for (int64_t count : {2, 100000})
+    for (auto check : {collectives, in_program_order, messages, slots_of_one_buffer}) check(group, count);
   group.barrier();
 }

@@ -6,6 +6,8 @@
 #include <sys/wait.h>
 
 #include <atomic>
+#include <filesystem>
+#include <set>
 
 #include "jobs.hpp"
 #include "leaks.h"
@@ -47,6 +49,22 @@ static bool run(const Job &job, bool persists, const char *cause, const std::fun
   return failed;
 }
 
+static std::multiset<std::string> open_files() {
+  std::multiset<std::string> targets;
+  std::error_code gone;
+  for (const auto &entry : std::filesystem::directory_iterator("/proc/self/fd"))
+    targets.insert(std::filesystem::read_symlink(entry, gone));
+  return targets;
+}
+
+static void expect_no_new(const std::multiset<std::string> &before) {
+  const auto after = open_files();
+  std::string added;
+  for (const std::string &target : after)
+    if (after.count(target) > before.count(target)) added += " " + target;
+  if (after.size() > before.size()) FAIL("descriptors were left open, among:%s", added.c_str());
+}
+
 // Gives how many failures it has injected.
 static uint64_t sweep(uint32_t site) {
   uint64_t total = 0;
@@ -55,7 +73,7 @@ static uint64_t sweep(uint32_t site) {
       uint64_t struck = 0, reported = 0;
       // What the library opens once stays open. Only compilations need a first run that is cold.
       if (site != GPURDMA_FAULT_COMPILATION) CHECK(!run(job, false, "", [] {}));
-      long descriptors = entries_in("/proc/self/fd");
+      const auto descriptors = open_files();
       for (uint64_t spared = 0;; struck++) {
         // What has been compiled is kept, so that the next compilation is the first again.
         inject_fault(site, site == GPURDMA_FAULT_COMPILATION ? struck > 0 : spared);
@@ -65,7 +83,7 @@ static uint64_t sweep(uint32_t site) {
         if (inject_fault(0)) break;
         expect_empty_pools();
       }
-      CHECK(site == GPURDMA_FAULT_COMPILATION || entries_in("/proc/self/fd") <= descriptors);
+      if (site != GPURDMA_FAULT_COMPILATION) expect_no_new(descriptors);
       if (struck) printf("  %s: %zu injected, %zu reported\n", job.name, struck, reported);
       total += struck;
     }

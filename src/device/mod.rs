@@ -22,7 +22,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 pub use counters::Counters;
-pub use cuts::cuts_so_far;
+pub use cuts::{cuts_so_far, next_cut};
 pub use free_list::FreeList;
 pub use gate::{Gate, Hold};
 pub use hazard::{Access, Mark};

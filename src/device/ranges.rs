@@ -21,16 +21,6 @@ impl Ranges {
         self.0.insert(bytes.start, bytes.end);
     }
 
-    pub fn remove(&mut self, bytes: &Range<usize>) {
-        while let Some((&start, &end)) =
-            self.0.range(..bytes.end).next_back().filter(|&(_, &end)| end > bytes.start && !bytes.is_empty())
-        {
-            self.0.remove(&start);
-            self.insert(start..bytes.start);
-            self.insert(bytes.end..end);
-        }
-    }
-
     /// Its parts of `bytes`, the last first.
     pub fn within(&self, bytes: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         let clipped = move |(&start, &end): (&usize, &usize)| start.max(bytes.start)..end.min(bytes.end);
@@ -40,20 +30,17 @@ impl Ranges {
 
 #[cfg(test)]
 #[test]
-fn it_holds_what_was_inserted_and_not_removed() {
+fn it_holds_what_was_inserted() {
     let mut random = fastrand::Rng::with_seed(3);
-    let (mut ranges, mut expected) = (Ranges::default(), [false; 120]);
-    for _ in 0..2000 {
-        let [changed, asked] = [(); 2].map(|()| random.usize(..100)).map(|at| at..at + random.usize(..20));
-        let inserts = random.bool();
-        expected[changed.clone()].fill(inserts);
-        if inserts {
-            ranges.insert(changed)
-        } else {
-            ranges.remove(&changed)
+    for _ in 0..200 {
+        let (mut ranges, mut expected) = (Ranges::default(), [false; 120]);
+        for _ in 0..10 {
+            let [added, asked] = [(); 2].map(|()| random.usize(..100)).map(|at| at..at + random.usize(..20));
+            expected[added.clone()].fill(true);
+            ranges.insert(added);
+            let mut found: Vec<_> = ranges.within(asked.clone()).flatten().collect();
+            found.sort_unstable();
+            assert!(found.into_iter().eq(asked.filter(|&at| expected[at])));
         }
-        let mut found: Vec<_> = ranges.within(asked.clone()).flatten().collect();
-        found.sort_unstable();
-        assert!(found.into_iter().eq(asked.filter(|&at| expected[at])));
     }
 }

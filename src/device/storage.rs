@@ -58,6 +58,8 @@ pub struct Storage {
     keeper: OnceLock<Arc<Mutex<Keeper>>>,
     watcher: OnceLock<Box<dyn Watcher>>,
     pub(super) cuts: OnceLock<Box<Mutex<Cuts>>>,
+    /// How many tensors lie over it. Those that share a base count as one.
+    pub tensors: AtomicUsize,
     on_share: OnceLock<Box<dyn Fn() + Send + Sync>>,
     is_listed: AtomicBool,
     is_aliased: AtomicBool,
@@ -91,6 +93,7 @@ impl Storage {
             keeper: OnceLock::new(),
             watcher: OnceLock::new(),
             cuts: OnceLock::new(),
+            tensors: AtomicUsize::new(0),
             on_share: OnceLock::new(),
             is_listed: false.into(),
             is_aliased: false.into(),

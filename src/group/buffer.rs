@@ -88,19 +88,21 @@ pub struct Buffer {
     /// None for a plain pointer.
     pub span: Option<Span>,
     pub lineage: Lineage,
+    /// Where a write to it in the background stands among the writes that may leave a history behind.
+    pub cut: Option<u64>,
 }
 
 impl Buffer {
     pub fn over(span: Span, dtype: DType) -> Self {
         // SAFETY: the span is kept beside it, and work that outlives it is marked on the storage.
         let bytes = unsafe { Bytes::of(&span.storage) }.part(span.bytes.clone());
-        Self { bytes, dtype, span: Some(span), lineage: Lineage::Constant }
+        Self { bytes, dtype, span: Some(span), lineage: Lineage::Constant, cut: None }
     }
 
     /// Memory that no storage stands for.
     #[inline]
     pub fn plain(bytes: Bytes, dtype: DType) -> Self {
-        Self { bytes, dtype, span: None, lineage: Lineage::Constant }
+        Self { bytes, dtype, span: None, lineage: Lineage::Constant, cut: None }
     }
 
     /// Uninitialised memory for `count` elements, on the GPU if `self` is.

@@ -3,7 +3,7 @@
 
 use super::buffer::Buffer;
 use super::collective::{Collective, CollectiveOp};
-use crate::device::{Span, cuts_so_far};
+use crate::device::{Span, cuts_so_far, next_cut};
 use crate::tensor::Lineage;
 
 impl Buffer {
@@ -11,19 +11,20 @@ impl Buffer {
     #[inline]
     pub(super) fn note_history(&self, len: usize, is_cut: bool) {
         if is_cut || cuts_so_far() > 0 {
-            self.change_cuts(len, is_cut);
+            let number = is_cut.then(|| self.cut.unwrap_or_else(next_cut));
+            self.change_cuts(len, |span| {
+                number.map_or_else(|| span.clear_cuts(), |it| span.note_cut(it, true))
+            });
         }
     }
 
     #[cold]
-    fn change_cuts(&self, len: usize, is_cut: bool) {
-        let note = |span: &Span| if is_cut { span.note_cut(true) } else { span.clear_cuts() };
+    fn change_cuts(&self, len: usize, change: impl Fn(&Span)) {
         match &self.span {
             // A parameter may be given any value.
             _ if len == 0 || self.lineage == Lineage::Parameter => {}
-            Some(span) if is_cut || span.storage.has_cuts() => note(&span.part(0..len)),
-            Some(_) => {}
-            None => Span::shared_at(self.bytes.address()..self.bytes.address() + len).iter().for_each(note),
+            Some(span) => change(&span.part(0..len)),
+            None => Span::shared_at(self.bytes.address()..self.bytes.address() + len).iter().for_each(change),
         }
     }
 
@@ -46,15 +47,22 @@ impl Collective {
 
     /// Comes before the call, so that ops which are recorded while it runs know what its own input brings.
     #[inline]
-    pub fn note_own_history(&self, rank: usize) {
-        if self.input.lineage == Lineage::Constant && cuts_so_far() == 0 {
+    pub fn note_own_history(&mut self, rank: usize, in_background: bool) {
+        let (Self { input, output, .. }, (reads, writes)) = (&*self, self.roles(rank));
+        if !writes || self.refusal.is_some() {
             return;
         }
-        let (reads, writes) = self.roles(rank);
-        let is_cut = reads && self.input.lineage != Lineage::Constant;
-        let keeps_input = reads && self.input.bytes == self.output.bytes;
-        if writes && !keeps_input && self.refusal.is_none() {
-            self.output.note_history(self.output.bytes.len(), is_cut);
+        // The other ranks get a scattered parameter as a constant, and the root must not fail alone.
+        let is_scatter = matches!(self.operation, CollectiveOp::Scatter { .. });
+        let is_cut =
+            reads && if is_scatter { input.sends_history() } else { input.lineage != Lineage::Constant };
+        if !reads || input.bytes != output.bytes {
+            output.note_history(output.bytes.len(), is_cut);
+        }
+        if in_background {
+            let number = next_cut();
+            output.change_cuts(output.bytes.len(), |span| span.expect_cut(number));
+            self.output.cut = Some(number);
         }
     }
 
@@ -66,8 +74,11 @@ impl Collective {
     /// Some rank [sends a history](Self::sends_history).
     #[cold]
     pub(super) fn receive_history(&self, rank: usize) {
-        if self.roles(rank).1 {
-            self.output.note_history(self.output.bytes.len(), true);
+        let (output, len) = (&self.output, self.output.bytes.len());
+        match output.cut {
+            _ if !self.roles(rank).1 => {}
+            Some(number) => output.change_cuts(len, |span| span.confirm_cut(number)),
+            None => output.note_history(len, true),
         }
     }
 }

@@ -10,7 +10,7 @@ use super::control::Need;
 use super::p2p::{Envelope, Filter, TransferKind};
 use super::request::{Request, RequestState};
 use super::{Group, check_rank};
-use crate::device::Access;
+use crate::device::{Access, next_cut};
 use crate::error::{Result, bail};
 
 /// They run at once, so none may write what another uses.
@@ -95,11 +95,14 @@ impl Group {
     #[inline]
     pub fn start_transfers(
         self: &Arc<Self>,
-        transfers: SmallVec<[(TransferKind, Buffer); 1]>,
+        mut transfers: SmallVec<[(TransferKind, Buffer); 1]>,
     ) -> Result<Request> {
         /// Less can wait for the progress thread's next look, or more likely for the caller's.
         const WAKES_FROM: usize = 256 << 10;
         self.make_ready(&transfers)?;
+        for (_, buffer) in transfers.iter_mut().filter(|(transfer, _)| transfer.access() == Access::Write) {
+            buffer.cut = Some(next_cut());
+        }
         let operations = transfers.iter().map(|(transfer, buffer)| (*transfer, buffer, transfer.need()));
         let batch = Batch::start(self.mesh(), operations, true)?;
         if transfers.iter().any(|(_, buffer)| buffer.bytes.len() >= WAKES_FROM) {

@@ -8,7 +8,7 @@ use super::context::{Assignment, thread_number};
 use super::watch::Watch;
 use super::{Context, Tensor};
 use crate::autograd::Var;
-use crate::device::{Access, Span, Storage, Watcher};
+use crate::device::{Access, Span, Storage, Watcher, next_cut};
 use crate::error::{Result, ensure};
 use crate::graph::{Node, Place, View};
 use crate::shape;
@@ -55,7 +55,7 @@ impl Tensor {
         context.check_backlog()?;
         let is_gapless = place.span.len() == self.bytes();
         if tape.is_some() && !self.requires_grad() {
-            place.span.note_cut(is_gapless);
+            place.span.note_cut(next_cut(), is_gapless);
         } else if is_gapless {
             place.span.clear_cuts();
         }

@@ -193,8 +193,8 @@ pub fn export<M: Managed>(
     );
     place.span.storage.share();
     let export = (!read_only).then(|| {
-        let (bytes, base) = (place.span.bytes.clone(), Arc::downgrade(&tensor.base));
-        let export = Arc::new(Export { bytes, base, context: Arc::clone(tensor.context()) });
+        let export =
+            Arc::new(Export { bytes: place.span.bytes.clone(), context: Arc::clone(tensor.context()) });
         Watch::of(&place.span).add_export(&export);
         export
     });

@@ -1,6 +1,7 @@
 //! The tensor itself: a value or a place in memory, with its history.
 
 use std::fmt;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::{Arc, Weak};
 
 use super::Context;
@@ -20,6 +21,13 @@ enum Contents {
     Memory(Box<Place>, u64, Weak<Node>),
 }
 
+impl Contents {
+    fn memory(place: Place) -> Self {
+        place.span.storage.tensors.fetch_add(1, Relaxed);
+        Self::Memory(Box::new(place), 0, Weak::new())
+    }
+}
+
 /// What a tensor shares with its views.
 pub(super) struct Base(SpinLock<Contents>, pub Option<Arc<Import>>);
 
@@ -29,7 +37,7 @@ impl Base {
     }
 
     pub fn memory(place: Place, import: Option<Arc<Import>>) -> Arc<Self> {
-        Arc::new(Self(SpinLock::new(Contents::Memory(Box::new(place), 0, Weak::new())), import))
+        Arc::new(Self(SpinLock::new(Contents::memory(place)), import))
     }
 
     /// Its value, as long as it has no memory of its own.
@@ -106,7 +114,7 @@ impl Base {
             let mut contents = self.0.lock();
             if matches!(*contents, Contents::Value(_)) {
                 let place = Place { span, dtype: value.dtype, layout: Layout::dense(value.shape) };
-                *contents = Contents::Memory(Box::new(place), 0, Weak::new());
+                *contents = Contents::memory(place);
             }
         }
         Ok(self.place().expect("a base keeps its memory"))
@@ -117,9 +125,10 @@ impl Drop for Base {
     #[inline]
     fn drop(&mut self) {
         if let Contents::Memory(place, ..) = self.0.get_mut()
+            && place.span.storage.tensors.fetch_sub(1, AcqRel) == 1
             && place.span.storage.is_shared()
         {
-            Export::check_all(&place.span);
+            Export::let_all_go(&place.span);
         }
     }
 }

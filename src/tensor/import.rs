@@ -2,11 +2,10 @@
 
 use std::cell::Cell;
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use super::Context;
 use super::context::unheard;
-use super::handle::Base;
 use super::watch::Watch;
 use crate::device::{Access, Span, Watcher};
 use crate::error::{Result, Status, ensure};
@@ -42,17 +41,15 @@ impl Drop for Import {
 /// Memory that a DLPack consumer may write, for as long as the consumer has it.
 pub(super) struct Export {
     pub bytes: Range<usize>,
-    /// Once this is gone, the program may have no tensor left on which to announce the consumer's writes.
-    pub base: Weak<Base>,
     pub context: Arc<Context>,
 }
 
 impl Export {
-    /// A tensor over `span` has been destroyed.
+    /// The last tensor over the storage of `span` is gone, so the program cannot announce a consumer's writes.
     #[cold]
-    pub fn check_all(span: &Span) {
+    pub fn let_all_go(span: &Span) {
         let watch = Watch::of(span);
-        for export in watch.exports(&span.bytes).iter().filter(|export| export.base.strong_count() == 0) {
+        for export in watch.exports() {
             // On a GPU the consumer orders itself after the stream, but cannot know of a copy that starts now.
             if export.context.device().gpu().is_none() || !watch.readers(&export.bytes).is_empty() {
                 let_go(&export.context, &Span { bytes: export.bytes.clone(), ..span.clone() });

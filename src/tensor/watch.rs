@@ -127,11 +127,8 @@ impl Watch {
         push_weak(&mut self.0.lock().exports, export);
     }
 
-    pub fn exports(&self, bytes: &Range<usize>) -> Vec<Arc<Export>> {
-        // An export holds its context, which must not be dropped under the lock.
-        let mut live: Vec<_> = self.0.lock().exports.iter().filter_map(Weak::upgrade).collect();
-        live.retain(|export| overlap(&export.bytes, bytes));
-        live
+    pub fn exports(&self) -> Vec<Arc<Export>> {
+        self.0.lock().exports.iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Gives how many assignments to that storage are deferred now.

@@ -17,8 +17,8 @@ fn issue(
     make: impl FnOnce(&Group) -> Result<Collective>,
 ) -> Result<()> {
     let (request, group) = (args::cleared(request), handle::get(group)?);
-    let made = make(&group);
-    made.iter().for_each(|collective| collective.note_own_history(group.rank()));
+    let mut made = make(&group);
+    made.iter_mut().for_each(|collective| collective.note_own_history(group.rank(), request.is_some()));
     match request {
         None => group.run(&made),
         Some(out) => deliver(group.start(&made)?, out),

@@ -53,7 +53,7 @@ pub extern "C" fn gpurdma_tensor_retain(
 
 /// Destroys the handle, even if a scope owns it. Tensors that were computed from this one keep their values.
 ///
-/// Blocks only if this is the last tensor over imported memory, or its memory is exported through DLPack,
+/// Blocks only if this is the last tensor over memory that is imported, or exported through DLPack,
 /// until the library has finished with that memory.
 ///
 /// Errors: INVALID_HANDLE; TIMEOUT, after which the handle is gone but you must keep that memory unchanged
