@@ -6474,7 +6474,7 @@ gpurdma_status gpurdma_scope_fail(struct gpurdma_scope *scope, const char *messa
  * Ends a step: destroys the scope's tensors, then enqueues pending gradients and deferred assignments.
  *
  * It returns and clears the first error since the last reset, so one check covers the whole step. Blocks
- * only as gpurdma_tensor_destroy() and gpurdma_tensor_eval() do. Errors: that error, or theirs.
+ * only as gpurdma_tensor_destroy() and gpurdma_tensor_eval() do. Errors: that error, or those of these two calls.
  */
 gpurdma_status gpurdma_scope_reset(struct gpurdma_scope *scope);
 

@@ -208,7 +208,7 @@ pub unsafe extern "C" fn gpurdma_scope_fail(
 /// Ends a step: destroys the scope's tensors, then enqueues pending gradients and deferred assignments.
 ///
 /// It returns and clears the first error since the last reset, so one check covers the whole step. Blocks
-/// only as gpurdma_tensor_destroy() and gpurdma_tensor_eval() do. Errors: that error, or theirs.
+/// only as gpurdma_tensor_destroy() and gpurdma_tensor_eval() do. Errors: that error, or those of these two calls.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_scope_reset(scope: *mut gpurdma_scope) -> gpurdma_status {
     let mut earlier = None;
