@@ -58,7 +58,10 @@ static std::multiset<std::string> open_files() {
 }
 
 static void expect_no_new(const std::multiset<std::string> &before) {
-  const auto after = open_files();
+  // An endpoint with GPU memory closes its connections on another thread, since CUDA may make that wait.
+  auto after = open_files();
+  for (double end = now_ms() + 10000; after.size() > before.size() && now_ms() < end; after = open_files())
+    usleep(1000);
   std::string added;
   for (const std::string &target : after)
     if (after.count(target) > before.count(target)) added += " " + target;
