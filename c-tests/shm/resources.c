@@ -54,6 +54,8 @@ static void connecting_with_no_descriptor_left_loses_nothing(void) {
     end own = open_end(LIBRARY, LENGTH), other = open_end(LIBRARY, LENGTH);
     card theirs = card_of(&other);
     connect_to(&other, card_of(&own));
+    /* Our thread frees a spare descriptor to take that channel, which the hoard must not snatch. */
+    EVENTUALLY(count_channels() == 2, PATIENCE_MS);
     leave_descriptors(spare);
     bool failed = lacks_descriptors(gpurdma_qp_connect(own.qp, &theirs.address, NULL));
     usleep(20000);
