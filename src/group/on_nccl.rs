@@ -26,7 +26,7 @@ impl Group {
         self.shared.options.checks_nccl_calls || collective.is_uneven()
     }
 
-    /// With `jobs` the ranks may compare their calls there, while NCCL has a head start. NCCL is always called on this
+    /// With `jobs` the ranks may compare their calls there, while NCCL starts early. NCCL is always called on this
     /// thread, so that its launches keep their order with the program's own.
     pub(super) fn start_on_nccl(
         self: &Arc<Self>,
@@ -39,7 +39,7 @@ impl Group {
         let is_checked = self.checks_on_nccl(collective) && self.size() > 1;
         // The library's own calls follow a comparison, so the ranks are in step and a backup would only cost time.
         let ahead = jobs.filter(|_| is_checked && !collective.is_disposable);
-        let ahead = ahead.and_then(|jobs| Some((jobs, nccl.head_start(communicator, collective)?)));
+        let ahead = ahead.and_then(|jobs| Some((jobs, nccl.early_start(communicator, collective)?)));
         let start = self.prepare(|| {
             ahead.is_none().then(|| self.shared.wait_for_jobs()).transpose()?;
             self.fence_stream()
@@ -53,10 +53,10 @@ impl Group {
             let fence = fence.map_err(|cause| mesh.control.fail_here(cause))?;
             Ok(Request::new(self, RequestState::Nccl(fence, outcome)))
         };
-        if let Some((jobs, head_start)) = ahead {
+        if let Some((jobs, early_start)) = ahead {
             let compare = |run: CollectiveRun| run.compare(true)?.verdict;
             let (_, verdict) = self.push_job(jobs, (collective, call), &[], || Ok(()), compare)?;
-            return launch(collective, Standing::Ahead(head_start, verdict));
+            return launch(collective, Standing::Ahead(early_start, verdict));
         }
         let mut workspace = self.shared.workspace.lock();
         if !is_checked {

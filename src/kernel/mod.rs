@@ -57,8 +57,8 @@ impl Compiled {
         }
     }
 
-    fn needs(&self) -> cpu::Needs {
-        if let Self::Cpu(job) = self { job.needs } else { cpu::Needs::default() }
+    fn needs(&self) -> cpu::ScratchNeeds {
+        if let Self::Cpu(job) = self { job.needs } else { cpu::ScratchNeeds::default() }
     }
 
     /// # Safety
@@ -68,7 +68,7 @@ impl Compiled {
         device: &Device,
         queue: Queue,
         arguments: StepArguments,
-        reserved: &cpu::Reservation,
+        reserved: &cpu::ScratchReservation,
         is_first: bool,
     ) -> Result<()> {
         fault::check(FaultSite::Launch)?;
@@ -130,7 +130,7 @@ pub struct Sequence {
     /// None for a step at which nothing runs.
     steps: Vec<Option<Compiled>>,
     replay: Option<Mutex<cuda::Replay>>,
-    needs: cpu::Needs,
+    needs: cpu::ScratchNeeds,
 }
 
 impl Sequence {
@@ -144,7 +144,7 @@ impl Sequence {
             _ => None,
         });
         let replay = cuda::Replay::of(device, launchers.collect())?.map(Mutex::new);
-        let needs = cpu::Needs::of_all(steps.iter().flatten().map(Compiled::needs));
+        let needs = cpu::ScratchNeeds::of_all(steps.iter().flatten().map(Compiled::needs));
         Ok(Self { steps, replay, needs })
     }
 

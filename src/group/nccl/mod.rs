@@ -38,19 +38,19 @@ struct Undo {
 }
 
 /// What it takes to start a collective while the ranks are still comparing their calls.
-pub struct HeadStart {
+pub struct EarlyStart {
     /// The kernel and the room that put the output back, if the call writes one on this rank.
     rollback: Option<(Loaded, Backup)>,
 }
 
 /// How a collective stands with the other ranks when NCCL gets it.
 pub enum Standing {
-    /// No rank has had a head start.
+    /// No rank has started early.
     Settled,
-    /// Others have had one, and wait for this rank's vote.
+    /// Others have, and wait for this rank's vote.
     Voting { accepts: bool },
     /// The comparison sets the outcome later.
-    Ahead(HeadStart, Outcome),
+    Ahead(EarlyStart, Outcome),
 }
 
 pub struct NcclCall {
@@ -134,16 +134,16 @@ impl Nccl {
 
     /// `None` if the ranks have to compare their calls first: for counts that only they can confirm, for arguments
     /// that NCCL must not see, and for want of memory or NVRTC.
-    pub fn head_start(&self, communicator: &Communicator, collective: &Collective) -> Option<HeadStart> {
+    pub fn early_start(&self, communicator: &Communicator, collective: &Collective) -> Option<EarlyStart> {
         let (rank, output) = (communicator.rank, collective.output.bytes);
         if collective.is_uneven() || collective.refusal(rank).is_some() {
             return None;
         }
         if output.len() == 0 || collective.operation == (CollectiveOp::Broadcast { root: rank }) {
-            return Some(HeadStart { rollback: None });
+            return Some(EarlyStart { rollback: None });
         }
         let kernel = *self.rollback_kernel.get_or_init(|| ballot::load_rollback(self.stream().device()).ok());
-        Some(HeadStart { rollback: Some((kernel?, Backup::reserve(self.stream(), output).ok()?)) })
+        Some(EarlyStart { rollback: Some((kernel?, Backup::reserve(self.stream(), output).ok()?)) })
     }
 
     /// A refused collective on scratch memory, so that it ends on the ranks that have started it.
@@ -174,7 +174,7 @@ impl Nccl {
         let (vote, rollback, verdict) = match standing {
             Standing::Settled => (None, None, None),
             Standing::Voting { accepts } => (Some(u64::from(accepts) * call.signature.vote()), None, None),
-            Standing::Ahead(HeadStart { rollback }, verdict) => {
+            Standing::Ahead(EarlyStart { rollback }, verdict) => {
                 (Some(call.signature.vote()), rollback, Some(verdict))
             }
         };

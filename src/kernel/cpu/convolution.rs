@@ -7,7 +7,7 @@ use std::ops::{AddAssign, Range};
 use super::matmul::{Matrix, multiply};
 use super::pool;
 use super::schedule::div_ceil;
-use super::scratch::{Needs, Purpose, Scratch};
+use super::scratch::{Purpose, Scratch, ScratchNeeds};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::fuse::Convolution;
@@ -283,10 +283,10 @@ unsafe fn add<T: Copy + AddAssign>(sums: *mut T, terms: *const T, length: usize)
     sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
 }
 
-pub fn needs(sizes: &Convolution) -> Needs {
+pub fn needs(sizes: &Convolution) -> ScratchNeeds {
     let copies = if sizes.wanted == ConvolutionArray::Weight { sizes.shares()[1] as usize - 1 } else { 0 };
     let (panel, size) = ((PANEL_ROWS * sizes.taps_at_once() * sizes.channels) as usize, sizes.dtype.size());
-    Needs::default()
+    ScratchNeeds::default()
         .with(Purpose::Task, panel * size)
         .with(Purpose::Kernel, copies * sizes.weight_elements() * size)
 }

@@ -4,7 +4,7 @@ use super::isa::Level;
 use super::program::Program;
 use super::rows::RowProgram;
 use super::schedule::{Grain, fits_tiles, steps_per_element};
-use super::scratch::Needs;
+use super::scratch::ScratchNeeds;
 use super::{convolution, indexing, matmul, pool};
 use crate::error::Result;
 use crate::fuse::{Kernel, Sort, Work};
@@ -23,7 +23,7 @@ pub struct Job {
     prepared: Prepared,
     /// About how many simple operations it takes, with those that fit into its wait for memory.
     pub cost: i64,
-    pub needs: Needs,
+    pub needs: ScratchNeeds,
 }
 
 fn cost(work: &Work) -> i64 {
@@ -60,11 +60,11 @@ impl Job {
             call => Prepared::Call(call.clone()),
         };
         let needs = match &prepared {
-            Prepared::Kernels(programs) => Needs::of_all(programs.iter().map(Program::needs)),
+            Prepared::Kernels(programs) => ScratchNeeds::of_all(programs.iter().map(Program::needs)),
             Prepared::Rows(Ok(program)) => program.needs(),
             Prepared::Call(Work::Matmul(product)) => matmul::needs(product),
             Prepared::Call(Work::Convolution(sizes)) => convolution::needs(sizes),
-            _ => Needs::default(),
+            _ => ScratchNeeds::default(),
         };
         Self { prepared, cost: cost(work), needs }
     }
@@ -89,7 +89,7 @@ impl Job {
         /// Less than this is over before other threads have woken up.
         const SHARED_FROM: i64 = 8 * Grain::TUNED.task_work;
         #[cfg(test)]
-        Needs::forget_taken();
+        ScratchNeeds::forget_taken();
         // SAFETY: each of these asks for that promise and no other.
         let outcome = unsafe {
             match &self.prepared {

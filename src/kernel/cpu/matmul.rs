@@ -4,7 +4,7 @@ use super::isa::Level;
 use super::op::{BLOCK, Extent};
 use super::pattern::{Pattern, in_bytes};
 use super::schedule::div_ceil;
-use super::scratch::{Needs, Purpose, Scratch};
+use super::scratch::{Purpose, Scratch, ScratchNeeds};
 use super::{elementwise, movement, pool};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -140,10 +140,10 @@ fn panel_bytes([m, n, k]: [i64; 3]) -> usize {
     ((m.max(n) * m.min(n).max(k.min(PANEL))) as usize + BLOCK) * size_of::<f32>()
 }
 
-pub fn needs(product: &Matmul) -> Needs {
+pub fn needs(product: &Matmul) -> ScratchNeeds {
     let [height, width] = block_size(product);
     let panels = if product.dtype.is_half() { 4 } else { 0 };
-    Needs::default().with(Purpose::Task, panels * panel_bytes([height, width, product.k]))
+    ScratchNeeds::default().with(Purpose::Task, panels * panel_bytes([height, width, product.k]))
 }
 
 unsafe fn multiply_halves(

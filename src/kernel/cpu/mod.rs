@@ -47,4 +47,4 @@ mod tests;
 pub use isa::Level;
 pub use job::Job;
 pub use pool::{set_thread_count, thread_count};
-pub use scratch::{Needs, Reservation};
+pub use scratch::{ScratchNeeds, ScratchReservation};

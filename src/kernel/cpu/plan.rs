@@ -8,7 +8,7 @@ use super::partials::{Partials, ScratchSizes};
 use super::pattern::{in_bytes, offset_at};
 use super::routine::{self, Phase, Residency, Routine, RoutineLayout, RowAlignment, TileStream};
 use super::schedule::{Grain, MAX_SWEEP, Schedule};
-use super::scratch::{LINE, Needs, Purpose, Scratch};
+use super::scratch::{LINE, Purpose, Scratch, ScratchNeeds};
 use super::step::{FIRST_STREAM, REGISTERS, SCALARS};
 use super::{jit, pool};
 use crate::dtype::DType;
@@ -152,12 +152,12 @@ impl SweepPlan {
         (3 * (FIRST_STREAM + self.layout.streams.len()) * size_of::<isize>()).next_multiple_of(LINE)
     }
 
-    pub fn needs(&self) -> Needs {
+    pub fn needs(&self) -> ScratchNeeds {
         let registers = self.routines.iter().map(|routine| routine.register_bytes).max().unwrap_or(0);
         // The routines that work in place are not built yet. They may hold each stream's tile in two more registers.
         let tile = (self.layout.schedule.tile.count() as usize + 6 * BLOCK) * size_of::<u64>();
         let task = self.cursor_bytes() + registers + 2 * self.starts.len() * tile + self.scratch.task;
-        Needs::default().with(Purpose::Kernel, self.scratch.kernel).with(Purpose::Task, task)
+        ScratchNeeds::default().with(Purpose::Kernel, self.scratch.kernel).with(Purpose::Task, task)
     }
 
     /// # Safety

@@ -6,7 +6,7 @@ use super::hoist::hoist;
 use super::isa::Level;
 use super::plan::SweepPlan;
 use super::schedule::Grain;
-use super::scratch::{Needs, Purpose, Scratch};
+use super::scratch::{Purpose, Scratch, ScratchNeeds};
 use crate::error::Result;
 use crate::fuse::Kernel;
 
@@ -37,8 +37,9 @@ impl Program {
         self.plans.iter().flatten().any(SweepPlan::has_machine_code)
     }
 
-    pub fn needs(&self) -> Needs {
-        Needs::of_all(self.plans.iter().flatten().map(SweepPlan::needs)).with(Purpose::Hoisted, self.bytes)
+    pub fn needs(&self) -> ScratchNeeds {
+        ScratchNeeds::of_all(self.plans.iter().flatten().map(SweepPlan::needs))
+            .with(Purpose::Hoisted, self.bytes)
     }
 
     /// Blocks until the kernel is done. This thread takes part.

@@ -8,7 +8,7 @@ use super::pattern::{in_bytes, offset_at};
 use super::pool;
 use super::program::Program;
 use super::schedule::{Grain, cover, product_over, steps_of};
-use super::scratch::{LINE, Needs, Purpose, Scratch};
+use super::scratch::{LINE, Purpose, Scratch, ScratchNeeds};
 use crate::error::Result;
 use crate::fuse::{Instruction, Kernel, Operand, Output, Value};
 use crate::graph::Primitive;
@@ -158,12 +158,13 @@ impl RowProgram {
         Self { grid, streams, index_steps, scalar_count, whole, last, folds, partial_bytes }
     }
 
-    pub fn needs(&self) -> Needs {
+    pub fn needs(&self) -> ScratchNeeds {
         let blocks = self.last.iter().map(|(_, last)| last).chain([&self.whole]).map(|stages| {
-            Needs::of_all(stages.programs.iter().map(Program::needs)).with(Purpose::Stages, stages.bytes)
+            ScratchNeeds::of_all(stages.programs.iter().map(Program::needs))
+                .with(Purpose::Stages, stages.bytes)
         });
         let folds = self.folds.iter().map(|(fold, ..)| fold.needs());
-        Needs::of_all(blocks.chain(folds)).with(Purpose::Blocks, self.partial_bytes)
+        ScratchNeeds::of_all(blocks.chain(folds)).with(Purpose::Blocks, self.partial_bytes)
     }
 
     /// # Safety

@@ -45,7 +45,7 @@ struct Spare {
     lines: Mutex<AlignedLines>,
     /// How many bytes it is sure to keep.
     lasting: AtomicUsize,
-    /// The [`Reservation`]s that need more. It changes only under the lock.
+    /// The [`ScratchReservation`]s that need more. It changes only under the lock.
     claims: AtomicUsize,
 }
 
@@ -64,15 +64,15 @@ fn untouched(bytes: usize) -> Option<AlignedLines> {
 
 /// The most bytes that some work takes at once on one thread, for each purpose.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Needs([usize; PURPOSES]);
+pub struct ScratchNeeds([usize; PURPOSES]);
 
 /// Keeps more than [`Scratch::MAX_KEPT`] set aside, for one purpose.
 pub struct Claim(&'static Spare);
 
 /// It must live until the work has run.
-pub type Reservation = Vec<Arc<Claim>>;
+pub type ScratchReservation = Vec<Arc<Claim>>;
 
-impl Needs {
+impl ScratchNeeds {
     pub fn with(mut self, purpose: Purpose, bytes: usize) -> Self {
         self.0[purpose as usize] = self.0[purpose as usize].max(bytes);
         self
@@ -84,8 +84,8 @@ impl Needs {
     }
 
     #[inline]
-    pub fn reserve(&self) -> Result<Reservation> {
-        let mut claims = Reservation::new();
+    pub fn reserve(&self) -> Result<ScratchReservation> {
+        let mut claims = ScratchReservation::new();
         for (spare, &bytes) in SPARES.iter().zip(&self.0) {
             if bytes > spare.lasting.load(Relaxed) {
                 claims.extend(spare.grow(bytes)?);
@@ -108,7 +108,7 @@ impl Needs {
 }
 
 #[cfg(test)]
-thread_local!(static TAKEN: Cell<Needs> = Cell::default());
+thread_local!(static TAKEN: Cell<ScratchNeeds> = Cell::default());
 
 impl Spare {
     #[cold]
@@ -139,33 +139,33 @@ impl Drop for Claim {
     }
 }
 
-enum Memory {
+enum ScratchMemory {
     Own(AlignedLines),
     Spare(MutexGuard<'static, AlignedLines>),
 }
 
 /// Memory that starts on a cache line, and holds zeros or what an earlier use left.
 pub struct Scratch {
-    memory: Memory,
+    memory: ScratchMemory,
     purpose: Purpose,
 }
 
 impl Scratch {
     pub const MAX_KEPT: usize = 64 << 20;
 
-    /// It fails only for more than has been [reserved](Needs::reserve).
+    /// It fails only for more than has been [reserved](ScratchNeeds::reserve).
     pub fn take(purpose: Purpose, bytes: usize) -> Result<Self> {
         #[cfg(test)]
         TAKEN.set(TAKEN.get().with(purpose, bytes));
         let lines = KEPT.try_with(|kept| kept[purpose as usize].take()).unwrap_or_default();
         if lines.len() * LINE >= bytes {
-            return Ok(Self { memory: Memory::Own(lines), purpose });
+            return Ok(Self { memory: ScratchMemory::Own(lines), purpose });
         }
         drop(lines);
         let (count, zeros) = (bytes.div_ceil(LINE), AlignedLine([0; LINE]));
         if let Some(mut lines) = untouched(bytes) {
             lines.resize(count, zeros);
-            return Ok(Self { memory: Memory::Own(lines), purpose });
+            return Ok(Self { memory: ScratchMemory::Own(lines), purpose });
         }
         let mut lines = SPARES[purpose as usize].lines.lock();
         if lines.capacity() < count {
@@ -174,20 +174,20 @@ impl Scratch {
         if lines.len() < count {
             lines.resize(count, zeros);
         }
-        Ok(Self { memory: Memory::Spare(lines), purpose })
+        Ok(Self { memory: ScratchMemory::Spare(lines), purpose })
     }
 
     pub fn address(&mut self) -> isize {
         match &mut self.memory {
-            Memory::Own(lines) => lines.as_mut_ptr() as isize,
-            Memory::Spare(lines) => lines.as_mut_ptr() as isize,
+            ScratchMemory::Own(lines) => lines.as_mut_ptr() as isize,
+            ScratchMemory::Spare(lines) => lines.as_mut_ptr() as isize,
         }
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if let Memory::Own(lines) = &mut self.memory
+        if let ScratchMemory::Own(lines) = &mut self.memory
             && lines.len() * LINE <= Self::MAX_KEPT
         {
             // A thread that is exiting keeps nothing.
