@@ -49,7 +49,9 @@ impl Var {
 
     /// `self / sqrt(variance + epsilon) * scale + bias`, all of one type.
     pub fn normalised(&self, variance: &Self, epsilon: f64, [scale, bias]: [Option<Self>; 2]) -> Self {
-        let unit = self.with(Mul, &variance.with(Add, &self.constant(epsilon)).map(Rsqrt));
+        // NaN if the variance has overflowed, which would otherwise give a plausible row of zeros.
+        let zero = variance.detached().with(Sub, &variance.detached());
+        let unit = self.with(Mul, &variance.with(Add, &zero.with(Add, &self.constant(epsilon))).map(Rsqrt));
         let scaled = scale.iter().fold(unit, |value, scale| value.with(Mul, scale));
         bias.iter().fold(scaled, |value, bias| value.with(Add, bias))
     }
