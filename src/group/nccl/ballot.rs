@@ -62,19 +62,13 @@ impl Ballot {
         const BLOCKS: u32 = 64;
         const THREADS: u32 = 256;
         let uses = [uses, &[(&*self.sum, Access::Read)], backup.uses().as_slice()].concat();
-        communicator.stream.enqueue_fenced(&uses, |queue| {
-            let Queue::Cuda(stream) = queue else { unreachable!("a communicator is on a GPU") };
-            let (copy, original) = (backup.copy, backup.original);
-            let mut arguments =
-                [self.sum.address(), self.unanimous as usize, copy.address(), original.address(), copy.len()];
-            let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast());
-            let (pointers, none) = (pointers.as_mut_ptr(), std::ptr::null_mut());
-            // SAFETY: the arguments are the kernel's, and their memory is declared above or is the caller's to keep.
-            let code = unsafe {
-                sys::cuLaunchKernel(kernel.raw(), BLOCKS, 1, 1, THREADS, 1, 1, 0, stream, pointers, none)
-            };
-            check(code, "cuLaunchKernel")
-        })
+        let (copy, original) = (backup.copy, backup.original);
+        let arguments =
+            [self.sum.address(), self.unanimous as usize, copy.address(), original.address(), copy.len()];
+        // SAFETY: the arguments are the kernel's, and their memory is among the uses or is the caller's to keep.
+        communicator
+            .stream
+            .enqueue_fenced(&uses, |queue| unsafe { kernel.launch(queue, (BLOCKS, THREADS), arguments) })
     }
 }
 

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use super::disk_cache::{self, CachedKernel};
 use super::nvrtc;
 use super::source::PRELUDE;
-use crate::device::Device;
 use crate::device::cuda::{Gpu, check};
+use crate::device::{Device, Queue};
 use crate::error::{Result, catch_panic};
 use crate::sync::wait;
 
@@ -43,6 +43,26 @@ impl Loaded {
         let most = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the function is loaded for good.
         check(unsafe { sys::cuFuncSetAttribute(self.raw(), most, bytes) }, "cuFuncSetAttribute")
+    }
+
+    /// Launches a kernel whose parameters are all pointers or sizes. Its GPU's context must be current.
+    ///
+    /// # Safety
+    /// The arguments are the kernel's, and all that they lead to stays valid until it ends.
+    pub unsafe fn launch<const N: usize>(
+        self,
+        queue: Queue,
+        (blocks, threads): (u32, u32),
+        mut arguments: [usize; N],
+    ) -> Result<()> {
+        let Queue::Cuda(stream) = queue else { unreachable!("a kernel runs on a GPU's stream") };
+        let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast());
+        let (pointers, none) = (pointers.as_mut_ptr(), std::ptr::null_mut());
+        // SAFETY: the arguments are the kernel's, and what they point at lasts until it ends.
+        let code = unsafe {
+            sys::cuLaunchKernel(self.raw(), blocks, 1, 1, threads, 1, 1, 0, stream, pointers, none)
+        };
+        check(code, "cuLaunchKernel")
     }
 
     pub fn raw(self) -> sys::CUfunction {

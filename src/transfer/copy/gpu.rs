@@ -3,9 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::sys;
-
-use crate::device::cuda::check;
 use crate::device::{Device, Fence, Queue, Storage, Stream};
 use crate::error::{Error, Result};
 use crate::kernel::cuda::Loaded;
@@ -90,17 +87,11 @@ impl GpuCopier {
 
     /// # Safety
     /// The arguments are the kernel's, and all that they lead to stays valid until it ends.
-    unsafe fn launch(&self, queue: Queue, kernel: Loaded, mut arguments: [usize; 6]) -> Result<()> {
-        let Queue::Cuda(stream) = queue else { unreachable!("the stream is a GPU's") };
+    unsafe fn launch(&self, queue: Queue, kernel: Loaded, arguments: [usize; 6]) -> Result<()> {
         let blocks = arguments[2].div_ceil(THREADS as usize / 32) as u32;
-        let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast());
-        let (pointers, none) = (pointers.as_mut_ptr(), std::ptr::null_mut());
         self.device().counters.launches.add(1);
         // SAFETY: the arguments are the kernel's, and what they point at lasts until it ends.
-        let code = unsafe {
-            sys::cuLaunchKernel(kernel.raw(), blocks, 1, 1, THREADS, 1, 1, 0, stream, pointers, none)
-        };
-        check(code, "cuLaunchKernel")
+        unsafe { kernel.launch(queue, (blocks, THREADS), arguments) }
     }
 
     /// After a failure, what was enqueued has ended.
