@@ -17,7 +17,7 @@ pub fn around(bytes: &Range<usize>) -> Range<usize> {
 }
 
 pub fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
-    one.start < other.end && other.start < one.end
+    one.start.max(other.start) < one.end.min(other.end)
 }
 
 /// The address of a new mapping for reading and writing. `flags` lacks `MAP_FIXED`.

@@ -20,6 +20,7 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::small_list::CollectSmall;
 use crate::graph::{Node, Place};
+use crate::os::pages::overlap;
 use crate::shape::Layout;
 use crate::sync::pruning::{push_pruning, push_weak};
 
@@ -46,10 +47,6 @@ struct WatchState {
 
 #[derive(Default)]
 pub(super) struct Watch(Mutex<WatchState>);
-
-fn overlap(first: &Range<usize>, second: &Range<usize>) -> bool {
-    first.start.max(second.start) < first.end.min(second.end)
-}
 
 /// Gives `readers` a copy of their bytes, which those that overlap share. The device's evaluator must be locked.
 pub(super) fn preserve(readers: &[Arc<Node>], stream: &Arc<Stream>) -> Result<()> {
