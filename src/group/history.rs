@@ -10,7 +10,7 @@ impl Buffer {
     /// Its first `len` bytes are overwritten, by values that leave a history behind or by plain ones.
     #[inline]
     pub(super) fn note_history(&self, len: usize, is_cut: bool) {
-        if is_cut || cuts_so_far() > 0 {
+        if is_cut || self.span.as_ref().map_or_else(|| cuts_so_far() > 0, |span| span.storage.has_cuts()) {
             let number = is_cut.then(|| self.cut.unwrap_or_else(next_cut));
             self.change_cuts(len, |span| {
                 number.map_or_else(|| span.clear_cuts(), |it| span.note_cut(it, true))
@@ -36,20 +36,21 @@ impl Buffer {
 }
 
 impl Collective {
-    /// Whether `rank` reads its input, and whether it writes its output.
     #[inline]
-    fn roles(&self, rank: usize) -> (bool, bool) {
-        match self.operation {
-            CollectiveOp::Broadcast { root } => (rank == root, rank != root),
-            _ => (true, true),
-        }
+    fn reads_input(&self, rank: usize) -> bool {
+        !matches!(self.operation, CollectiveOp::Broadcast { root } if rank != root)
+    }
+
+    #[inline]
+    pub(super) fn writes_output(&self, rank: usize) -> bool {
+        self.operation != CollectiveOp::Broadcast { root: rank }
     }
 
     /// Comes before the call, so that ops which are recorded while it runs know what its own input brings.
     #[inline]
     pub fn note_own_history(&mut self, rank: usize, in_background: bool) {
-        let (Self { input, output, .. }, (reads, writes)) = (&*self, self.roles(rank));
-        if !writes || self.refusal.is_some() {
+        let (Self { input, output, .. }, reads) = (&*self, self.reads_input(rank));
+        if !self.writes_output(rank) || self.refusal.is_some() {
             return;
         }
         // The other ranks get a scattered parameter as a constant, and the root must not fail alone.
@@ -68,7 +69,7 @@ impl Collective {
 
     #[inline]
     pub(super) fn sends_history(&self, rank: usize) -> bool {
-        self.input.sends_history() && self.roles(rank).0
+        self.input.sends_history() && self.reads_input(rank)
     }
 
     /// Some rank [sends a history](Self::sends_history).
@@ -76,7 +77,7 @@ impl Collective {
     pub(super) fn receive_history(&self, rank: usize) {
         let (output, len) = (&self.output, self.output.bytes.len());
         match output.cut {
-            _ if !self.roles(rank).1 => {}
+            _ if !self.writes_output(rank) => {}
             Some(number) => output.change_cuts(len, |span| span.confirm_cut(number)),
             None => output.note_history(len, true),
         }

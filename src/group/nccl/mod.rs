@@ -139,7 +139,7 @@ impl Nccl {
         if collective.is_uneven() || collective.refusal(rank).is_some() {
             return None;
         }
-        if output.len() == 0 || collective.operation == (CollectiveOp::Broadcast { root: rank }) {
+        if output.len() == 0 || !collective.writes_output(rank) {
             return Some(EarlyStart { rollback: None });
         }
         let kernel = *self.rollback_kernel.get_or_init(|| ballot::load_rollback(self.stream().device()).ok());
