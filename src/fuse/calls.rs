@@ -1,6 +1,6 @@
 //! The steps that are no generated kernel, and how each reads its operands.
 
-use super::{Convolution, Matmul, Scan, Scatter, Sort, Work};
+use super::{Convolution, KeyLines, Matmul, Scan, Scatter, Sort, Work};
 use std::sync::Arc;
 
 use crate::dtype::DType;
@@ -106,7 +106,7 @@ pub fn work(nodes: &[KeyNode], node: &KeyNode, call: &Call) -> Work {
             descending,
             wanted,
         }),
-        Call::Scatter { adds } => {
+        Call::Scatter { adds, is_sorted } => {
             let (values, count) = (&nodes[node.inputs[2]], first.shape.count());
             let (width, has_base) = (values.shape.count() / count, node.inputs.len() > 3);
             Work::Scatter(Scatter {
@@ -117,6 +117,8 @@ pub fn work(nodes: &[KeyNode], node: &KeyNode, call: &Call) -> Work {
                 adds,
                 has_base,
                 alignment: values.dtype.size(),
+                unsorted: (!is_sorted)
+                    .then(|| KeyLines { count: first.shape[0], rows: shape.count() / first.shape[0] }),
             })
         }
         Call::Output { offset } => Work::Output { offset },

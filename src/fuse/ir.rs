@@ -258,8 +258,8 @@ impl Sort {
 ///
 /// The launch's buffers are the sorted i64 keys, the position of the row that each belongs to, the dense
 /// values and the result. A key is a row of the result. Negative ones stand for none, and may lie between the others.
-/// Rows with one key are summed in
-/// their compute type, in an order that only the sizes decide, or else the last one wins. No size is 0.
+/// Rows with one key are summed in their compute type, in an order that only the sizes decide, or else the last one
+/// wins. No size is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Scatter {
     /// Both have one compute type. Unless it `adds`, they are the same.
@@ -272,4 +272,13 @@ pub struct Scatter {
     pub has_base: bool,
     /// Of the values' address.
     pub alignment: usize,
+    /// On the CPU, keys of single values may come in the order of those. The positions are then not read.
+    pub unsorted: Option<KeyLines>,
+}
+
+/// Keys in `count` lines of one length. Each line has its own `rows` of the result, after those of the line before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct KeyLines {
+    pub count: i64,
+    pub rows: i64,
 }

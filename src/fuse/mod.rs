@@ -23,7 +23,9 @@ mod tasks;
 mod work;
 
 pub use cache::Cache;
-pub use ir::{Convolution, Instruction, Kernel, Matmul, Operand, Output, Scan, Scatter, Sort, Value};
+pub use ir::{
+    Convolution, Instruction, Kernel, KeyLines, Matmul, Operand, Output, Scan, Scatter, Sort, Value,
+};
 pub use memory::{MemoryPlan, SegmentOffset, ValueLocation};
 pub use plan::{Plan, PlanBuffer, PlanStep};
 pub use schedule::MAX_REDUCTIONS;

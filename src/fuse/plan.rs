@@ -279,9 +279,9 @@ impl<'a> Planner<'a> {
 }
 
 impl Plan {
-    /// No root is empty. With `has_epilogues`, a matrix product can add a bias.
-    pub fn new(key: &GraphKey, capture: &Capture, has_epilogues: bool) -> Self {
-        let (nodes, count) = (rewritten(key, has_epilogues), key.nodes.len());
+    /// No root is empty.
+    pub fn new(key: &GraphKey, capture: &Capture, is_for_gpu: bool) -> Self {
+        let (nodes, count) = (rewritten(key, is_for_gpu), key.nodes.len());
         let roles = Roles::new(&nodes, key.roots.iter().map(|root| root.node));
         let mut planner = Planner {
             key,

@@ -5,6 +5,8 @@ use crate::graph::{Call, GraphKey, KeyNode, Op, Part, Primitive, are_apart};
 use crate::shape::{Dims, Layout};
 
 const MAX_STORED_VERSIONS: usize = 8;
+/// Adding without a sort keeps a sum for each element of the result. Past this, a sort takes less time and memory.
+const MAX_SUMS_PER_KEY: i64 = 8;
 
 struct Rewriter<'a> {
     key: &'a GraphKey,
@@ -28,6 +30,32 @@ impl Rewriter<'_> {
         std::mem::replace(&mut self.nodes[node], unused)
     }
 
+    /// Ends one use of `node`. What then has none takes no work.
+    fn release(&mut self, node: usize) {
+        self.uses[node] -= 1;
+        if self.uses[node] == 0 && !self.is_root[node] {
+            self.take(node).inputs.into_iter().for_each(|input| self.release(input));
+        }
+    }
+
+    /// A CPU thread stores single values in their order, which repeats without a sort and is far quicker.
+    fn skip_sort(&mut self, number: usize) {
+        let (nodes, scatter) = (&self.nodes, &self.nodes[number]);
+        let Op::Call(Call::Scatter { adds, .. }) = scatter.op else { return };
+        let mut sources = std::iter::successors(Some(scatter), |node| Some(&nodes[*node.inputs.first()?]));
+        let Some(sort) = sources.find(|node| matches!(node.op, Op::Call(Call::Sort { .. }))) else { return };
+        let (keys, count) = (sort.inputs[0], nodes[sort.inputs[0]].shape.count());
+        let is_sparse = adds && scatter.shape.count() / MAX_SUMS_PER_KEY > count;
+        if nodes[scatter.inputs[2]].shape.count() == count && !is_sparse {
+            self.nodes[number].op = Op::Call(Call::Scatter { adds, is_sorted: false });
+            self.uses[keys] += 2;
+            for input in 0..2 {
+                let sorted = std::mem::replace(&mut self.nodes[number].inputs[input], keys);
+                self.release(sorted);
+            }
+        }
+    }
+
     /// A result that is only rounded to another type is written in that type at once.
     fn fold_rounding(&mut self, number: usize) {
         let (cast, wide) = (self.nodes[number].dtype, self.nodes[number].inputs[0]);
@@ -35,7 +63,7 @@ impl Rewriter<'_> {
             // Its users might have had it on the chip.
             Op::Reduce(..) => self.uses[number] == 0,
             Op::Concat { parts, .. } => parts.iter().all(|part| part.layer == 0),
-            Op::Call(Call::Scatter { adds: true }) => self.nodes[wide].inputs.len() == 3,
+            Op::Call(Call::Scatter { adds: true, .. }) => self.nodes[wide].inputs.len() == 3,
             _ => false,
         };
         let is_rounding = self.nodes[wide].dtype == cast.compute_type().dtype() && cast != DType::Bool;
@@ -120,8 +148,8 @@ fn skip_copies(nodes: &mut [KeyNode], is_root: &[bool]) {
     }
 }
 
-/// The key's nodes. With `has_epilogues`, a product can add a bias.
-pub fn rewritten(key: &GraphKey, has_epilogues: bool) -> Vec<KeyNode> {
+/// The key's nodes, as they suit a GPU or else the CPU.
+pub fn rewritten(key: &GraphKey, is_for_gpu: bool) -> Vec<KeyNode> {
     let count = key.nodes.len();
     let (mut uses, mut is_root, mut is_assigned) = (vec![0; count], vec![false; count], vec![false; count]);
     for root in &key.roots {
@@ -138,9 +166,13 @@ pub fn rewritten(key: &GraphKey, has_epilogues: bool) -> Vec<KeyNode> {
         .filter(|&number| key.nodes[number].op == Op::Cast)
         .for_each(|cast| rewriter.fold_rounding(cast));
     (0..count).rev().for_each(|node| rewriter.fold_updates(node));
+    if !is_for_gpu {
+        (0..count).for_each(|node| rewriter.skip_sort(node));
+        return rewriter.nodes;
+    }
     // Only a sum that is stored as it is gains: any other rides in the kernel that uses it.
     let operands = key.nodes.iter().flat_map(|node| super::calls::operands(&key.nodes, node));
     let stored = operands.map(|(operand, _)| operand).chain(key.roots.iter().map(|root| root.node));
-    stored.filter(|_| has_epilogues).for_each(|sum| rewriter.fold_bias(sum));
+    stored.for_each(|sum| rewriter.fold_bias(sum));
     rewriter.nodes
 }

@@ -121,7 +121,8 @@ impl Node {
         let mut inputs: super::node::Inputs = smallvec![keys, positions, values.view(&View::Permute(order))];
         inputs.extend(base.map(|base| base.view(&View::Permute(order))));
         let permuted = Layout::dense(shape).permute(&order).shape;
-        Self::lazy(Op::Call(Call::Scatter { adds }), inputs, permuted, dtype).view(&View::Permute(back))
+        let call = Call::Scatter { adds, is_sorted: true };
+        Self::lazy(Op::Call(call), inputs, permuted, dtype).view(&View::Permute(back))
     }
 
     /// The running sums along `axis`, of f32, f64 or i64.

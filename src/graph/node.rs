@@ -79,6 +79,8 @@ pub enum Call {
     /// Over sorted keys, their positions, values and perhaps a base, as `fuse::Scatter` describes.
     Scatter {
         adds: bool,
+        /// Otherwise the keys are a matrix of lines, which also stands in for the positions.
+        is_sorted: bool,
     },
     /// The input's bytes from here on.
     Output {

@@ -6,7 +6,7 @@ use super::pool;
 use super::radix::{Entry, Selection};
 use crate::dtype::{ComputeType, DType, RoundToOdd};
 use crate::error::Result;
-use crate::fuse::{Scan, Scatter, Sort};
+use crate::fuse::{KeyLines, Scan, Scatter, Sort};
 
 const TASK_ELEMENTS: usize = 1 << 15;
 /// The columns whose sums are held at once. Short lines get less room, since clearing it takes time.
@@ -134,6 +134,7 @@ unsafe fn copy(from: usize, to: usize, len: usize) {
     // SAFETY: each arm copies those `len` bytes.
     unsafe {
         match len {
+            2 => to.copy_from_nonoverlapping(from, 2),
             4 => to.copy_from_nonoverlapping(from, 4),
             8 => to.copy_from_nonoverlapping(from, 8),
             _ => to.copy_from_nonoverlapping(from, len),
@@ -147,9 +148,19 @@ fn float_key(value: f64) -> u64 {
     if value.is_nan() { u64::MAX } else { (bits ^ (bits >> 63 | i64::MIN)) as u64 }
 }
 
-pub fn sorts_at_once(&Sort { rows, length, .. }: &Sort) -> usize {
-    let tasks = ((rows * length) as usize).div_ceil(TASK_ELEMENTS / 8);
-    tasks.min(rows as usize).min(pool::thread_count().unwrap_or(1))
+/// How many threads share out that many `lines`, which have `elements` in all.
+pub fn lines_at_once(lines: i64, elements: i64) -> usize {
+    let tasks = (elements as usize).div_ceil(TASK_ELEMENTS / 8);
+    tasks.min(lines as usize).min(pool::thread_count().unwrap_or(1))
+}
+
+/// Calls `work` with the number of each line, and with that of the one task in `at_once` that has it.
+fn share_out(lines: i64, at_once: usize, work: impl Fn(usize, usize) + Sync) -> Result<()> {
+    pool::for_each(at_once, &|task| {
+        let own = lines as usize * task / at_once..lines as usize * (task + 1) / at_once;
+        own.for_each(|line| work(line, task));
+        Ok(())
+    })
 }
 
 pub fn room_for_a_row(sort: &Sort) -> usize {
@@ -190,11 +201,7 @@ pub unsafe fn sort(
             }
         }
     };
-    pool::for_each(at_once, &|task| {
-        let own = rows as usize * task / at_once..rows as usize * (task + 1) / at_once;
-        own.for_each(|row| sort_row(row, scratch + task * room_for_a_row(sort)));
-        Ok(())
-    })
+    share_out(rows, at_once, |row, task| sort_row(row, scratch + task * room_for_a_row(sort)))
 }
 
 /// Sums the rows at `sources` into the one at `to`.
@@ -254,5 +261,61 @@ pub unsafe fn scatter(scatter: &Scatter, [keys, order, values, result]: [usize; 
             }
         }
         Ok(())
+    })
+}
+
+pub fn room_for_sums(scatter: &Scatter, lines: KeyLines) -> usize {
+    /// So that threads share no cache line.
+    const APART: usize = 128;
+    if scatter.adds { (lines.rows as usize * size_of::<f64>()).next_multiple_of(APART) } else { 0 }
+}
+
+/// # Safety
+/// The buffers hold what `scatter` describes, with its keys in these `lines`, and `scratch` has aligned room for the sums
+/// of that many `at_once`. Nothing else uses that or the result meanwhile.
+pub unsafe fn scatter_unsorted(
+    scatter @ &Scatter { from, to, count, adds, .. }: &Scatter,
+    (lines, at_once): (KeyLines, usize),
+    [keys, _, values, result]: [usize; 4],
+    scratch: usize,
+) -> Result<()> {
+    /// # Safety
+    /// `values` has `length` elements. `rows` and `room` have `count` elements and sums, which nothing else uses.
+    unsafe fn add<S: Summable>(
+        &Scatter { from, to, .. }: &Scatter,
+        row_of: impl Fn(usize) -> usize,
+        [length, count]: [usize; 2],
+        [values, rows, room]: [usize; 3],
+    ) {
+        // SAFETY: each of the three is that long. Any bits are a sum, and all are overwritten first.
+        unsafe {
+            let sums = std::slice::from_raw_parts_mut(room as *mut S, count);
+            S::read(to, rows, count, |at, base| sums[at] = base);
+            S::read(from, values, length, |at, term| {
+                sums.get_mut(row_of(at)).into_iter().for_each(|sum| *sum = sum.plus(term))
+            });
+            S::write(to, rows, sums);
+        }
+    }
+    // SAFETY: there are `count` keys.
+    let keys = unsafe { std::slice::from_raw_parts(keys as *const i64, count as usize) };
+    let sizes @ [length, rows] = [count / lines.count, lines.rows].map(|size| size as usize);
+    let (size, room) = (to.size(), room_for_sums(scatter, lines));
+    share_out(lines.count, at_once, |line, task| {
+        let (keys, first) = (&keys[line * length..][..length], line * rows);
+        // A negative key gives a row past the last.
+        let row_of = |at: usize| keys[at].saturating_sub(first as i64) as usize;
+        let own @ [values, result, _] =
+            [values + line * length * from.size(), result + first * size, scratch + task * room];
+        // SAFETY: the line's values and rows lie in their arrays. The rows and the room belong to this task alone.
+        unsafe {
+            match (adds, to.compute_type()) {
+                (true, ComputeType::I64) => add::<i64>(scatter, row_of, sizes, own),
+                (true, _) => add::<f64>(scatter, row_of, sizes, own),
+                (false, _) => (0..length)
+                    .filter(|&at| row_of(at) < rows)
+                    .for_each(|at| copy(values + at * size, result + row_of(at) * size, size)),
+            }
+        }
     })
 }

@@ -7,7 +7,7 @@ use super::schedule::{Grain, fits_tiles, steps_per_element};
 use super::scratch::ScratchNeeds;
 use super::{convolution, indexing, matmul, pool};
 use crate::error::Result;
-use crate::fuse::{Kernel, Sort, Work};
+use crate::fuse::{Kernel, KeyLines, Scatter, Sort, Work};
 
 enum Prepared {
     /// Independent of each other.
@@ -16,6 +16,8 @@ enum Prepared {
     Rows(Result<Box<RowProgram>>),
     /// With how many rows it sorts at once.
     Sort(Sort, usize),
+    /// With how many lines it stores at once.
+    UnsortedScatter(Scatter, KeyLines, usize),
     Call(Work),
 }
 
@@ -56,7 +58,12 @@ impl Job {
                 Level::chosen().map(|level| Box::new(RowProgram::new(kernel, level, Grain::TUNED))),
             ),
             Work::Batch(kernels) => Prepared::Kernels(kernels.iter().map(Program::new).collect()),
-            Work::Sort(sort) => Prepared::Sort(*sort, indexing::sorts_at_once(sort)),
+            Work::Sort(sort) => {
+                Prepared::Sort(*sort, indexing::lines_at_once(sort.rows, sort.rows * sort.length))
+            }
+            &Work::Scatter(scatter @ Scatter { unsorted: Some(lines), count, .. }) => {
+                Prepared::UnsortedScatter(scatter, lines, indexing::lines_at_once(lines.count, count))
+            }
             call => Prepared::Call(call.clone()),
         };
         let needs = match &prepared {
@@ -71,10 +78,12 @@ impl Job {
 
     /// What is as large as an operand comes from the plan, which fails for lack of it before anything runs.
     pub fn scratch_bytes(&self) -> usize {
-        if let Prepared::Sort(sort, at_once) = &self.prepared {
-            at_once * indexing::room_for_a_row(sort)
-        } else {
-            0
+        match &self.prepared {
+            Prepared::Sort(sort, at_once) => at_once * indexing::room_for_a_row(sort),
+            Prepared::UnsortedScatter(scatter, lines, at_once) => {
+                at_once * indexing::room_for_sums(scatter, *lines)
+            }
+            _ => 0,
         }
     }
 
@@ -105,6 +114,9 @@ impl Job {
                 Prepared::Call(Work::Scan(scan)) => indexing::scan(scan, all(buffers)),
                 Prepared::Sort(sort, at_once) => indexing::sort(sort, *at_once, all(buffers), scratch),
                 Prepared::Call(Work::Scatter(scatter)) => indexing::scatter(scatter, all(buffers)),
+                Prepared::UnsortedScatter(scatter, lines, at_once) => {
+                    indexing::scatter_unsorted(scatter, (*lines, *at_once), all(buffers), scratch)
+                }
                 Prepared::Call(work) => unreachable!("{work} is never launched"),
             }
         };

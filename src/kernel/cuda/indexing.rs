@@ -59,7 +59,9 @@ pub fn sort(sort @ &Sort { dtype, rows, length, descending, wanted }: &Sort) -> 
 
 /// Each launch finishes the keys that lie within a chunk. The first and last of each chunk go to the next,
 /// so a key that many rows have takes no longer than others.
-pub fn scatter(&Scatter { from, to, mut count, width, adds, has_base, alignment }: &Scatter) -> Generated {
+pub fn scatter(
+    &Scatter { from, to, mut count, width, adds, has_base, alignment, .. }: &Scatter,
+) -> Generated {
     let (mut generated, compute_type) = (Generated::default(), to.compute_type());
     let mut inputs = [Buffer(0, 0), Buffer(1, 0), Buffer(2, 0)];
     loop {

@@ -159,6 +159,7 @@ fn nvrtc_compiles_every_primitive_and_cast_in_every_type() {
                 adds: true,
                 has_base: true,
                 alignment: 16,
+                unsorted: None,
             }),
         ];
         let works = kernels.into_iter().map(Work::Kernel).chain(calls);

@@ -165,3 +165,19 @@ fn indexing_matches_plain_loops_on_cuda() {
         check_picks(&context_on(device), &mut Rng::with_seed(seed), picked, 0, Axes::one(1));
     }
 }
+
+#[test]
+fn the_cpu_stores_single_values_without_a_sort() {
+    let context = &context_on(Device::cpu());
+    let table = |dtype, values: [f64; 6]| upload(context, dtype, [2, 3].into(), &values);
+    let (values, base) = (table(F32, [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]), table(F32, [10.0; 6]));
+    let indices = table(I64, [2.0, -1.0, 2.0, 1.0, 0.0, -1.0]);
+    for (adds, expected) in
+        [(true, [10.0, 10.0, 14.0, 15.0, 14.0, 10.0]), (false, [10.0, 10.0, 3.0, 5.0, 4.0, 10.0])]
+    {
+        let result = values.scatter(Some(&base), [2, 3].into(), 1, &indices.node, adds);
+        let plan = context.explain(&[&Tensor::from_var(context, result.clone()).unwrap()]).unwrap();
+        assert!(plan.contains("store by index") && !plan.contains("sort"), "{plan}");
+        assert_eq!(download(context, result), expected);
+    }
+}
