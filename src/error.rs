@@ -39,6 +39,9 @@ pub struct Error(Box<ErrorDetails>);
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// Ends the message of a call that failed with `EMFILE`.
+pub const EMFILE_REMEDY: &str = "; close some files or raise `ulimit -n`";
+
 impl Error {
     #[cold]
     pub fn new(status: Status, message: impl Display) -> Self {
@@ -50,7 +53,7 @@ impl Error {
     pub fn os(action: impl Display, cause: std::io::Error) -> Self {
         let (status, remedy) = match cause.raw_os_error() {
             Some(libc::ENOMEM) => (Status::OutOfMemory, ""),
-            Some(libc::EMFILE) => (Status::Io, "; close some files or raise `ulimit -n`"),
+            Some(libc::EMFILE) => (Status::Io, EMFILE_REMEDY),
             _ => (Status::Io, ""),
         };
         Self::new(status, format_args!("cannot {action}: {cause}{remedy}"))

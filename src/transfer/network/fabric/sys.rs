@@ -6,7 +6,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::LazyLock;
 
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{EMFILE_REMEDY, Error, Result, ensure, error};
 
 pub const MSG: u64 = 1 << 1;
 pub const RMA: u64 = 1 << 2;
@@ -328,7 +328,7 @@ impl Libfabric {
     }
 
     pub fn check(&self, code: c_int, action: &str) -> Result<()> {
-        let remedy = if code == -libc::EMFILE { "; close some files or raise `ulimit -n`" } else { "" };
+        let remedy = if code == -libc::EMFILE { EMFILE_REMEDY } else { "" };
         ensure!(code >= 0, Network, "libfabric cannot {action}: {}{remedy}", self.describe(code));
         Ok(())
     }
