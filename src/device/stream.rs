@@ -169,6 +169,15 @@ impl Stream {
         self.enqueue_marked(uses.iter().copied(), false, launch).map(drop)
     }
 
+    pub fn zero(self: &Arc<Self>, storage: &Storage) -> Result<()> {
+        if storage.len() == 0 {
+            return Ok(());
+        }
+        // SAFETY: the storage is that long, and the stream keeps it until the write ends.
+        let zero = |queue: Queue| unsafe { Self::zero_raw(queue, storage.address(), storage.len()) };
+        self.enqueue(&[(storage, Access::Write)], zero)
+    }
+
     /// [`Stream::enqueue`] for work that others will wait for, without waiting for what follows it.
     pub fn enqueue_fenced(
         self: &Arc<Self>,

@@ -10,7 +10,7 @@ use crate::device::{Access, Span, Storage};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::graph::Primitive;
-use crate::shape::Layout;
+use crate::shape::{Dims, Layout};
 use crate::tensor::{Context, Tensor};
 
 /// Gradients travel in buckets of about this size, while the next bucket is computed.
@@ -27,6 +27,33 @@ struct Bucket<'a> {
 
 fn bytes_as(tensor: &Tensor, dtype: DType) -> usize {
     tensor.shape().count() as usize * dtype.size()
+}
+
+impl<'a> Bucket<'a> {
+    /// Assigns the members' contributions to their places in `span`, and gives those.
+    fn fill(
+        &self,
+        context: &Arc<Context>,
+        span: &Span,
+        contribution: impl Fn(&Tensor) -> Result<Arc<Tensor>>,
+    ) -> Result<Vec<(&'a Tensor, Arc<Tensor>)>> {
+        let fill_place = |&(parameter, start): &(&'a Tensor, usize)| {
+            let end = start + bytes_as(parameter, self.dtype);
+            let layout = Layout::dense(*parameter.shape());
+            let gradient = Tensor::over(context, &span.part(start..end), self.dtype, layout)?;
+            gradient.assign(context, &*contribution(parameter)?)?;
+            // The padding travels too, and what its memory held before must not reach the other ranks.
+            let padding = end..end.next_multiple_of(ALIGNMENT);
+            if !padding.is_empty() {
+                let shape = Dims::filled(1, padding.len() as i64);
+                let zeros = Tensor::full(context, DType::U8, shape, 0.0)?;
+                Tensor::over(context, &span.part(padding), DType::U8, Layout::dense(shape))?
+                    .assign(context, &zeros)?;
+            }
+            Ok((parameter, gradient))
+        };
+        self.members.iter().map(fill_place).collect()
+    }
 }
 
 /// Last parameters first, since backward reaches them first.
@@ -196,18 +223,13 @@ impl Group {
         contribution: impl Fn(&Tensor) -> Result<Arc<Tensor>>,
     ) -> Result<Vec<(&'a Tensor, Arc<Tensor>)>> {
         let (mut requests, mut gradients, mut storages) = (Vec::new(), Vec::new(), Vec::new());
-        for (number, &Bucket { ref members, len, dtype }) in buckets.iter().enumerate() {
-            let span = Span::whole(self.bucket_storage(context, len)?);
+        for (number, bucket) in buckets.iter().enumerate() {
+            let span = Span::whole(self.bucket_storage(context, bucket.len)?);
             storages.push(Arc::clone(&span.storage));
-            for &(parameter, start) in members {
-                let place = span.part(start..start + bytes_as(parameter, dtype));
-                let gradient = Tensor::over(context, &place, dtype, Layout::dense(*parameter.shape()))?;
-                gradient.assign(context, &*contribution(parameter)?)?;
-                gradients.push((parameter, gradient));
-            }
+            gradients.extend(bucket.fill(context, &span, &contribution)?);
             span.begin(Access::Write)?;
             let collective =
-                Collective::in_place(CollectiveOp::AllReduce(reduction), Buffer::over(span, dtype));
+                Collective::in_place(CollectiveOp::AllReduce(reduction), Buffer::over(span, bucket.dtype));
             let collective = Ok(Collective { is_disposable: true, ..collective });
             if number + 1 == buckets.len() {
                 self.run(&collective)?;
@@ -228,5 +250,26 @@ impl Group {
         let spare = self.mesh().plane.lock().channels.one_sided.as_mut().and_then(take);
         let is_clean = |spare: &Arc<Storage>| !spare.is_shared() && spare.vouch(Access::Read).is_ok();
         spare.filter(is_clean).map_or_else(|| Storage::on_stream(context.stream(), len), Ok)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::Device;
+    use crate::tensor::tests::context_on;
+
+    #[test]
+    fn a_filled_bucket_keeps_nothing_of_what_it_held() {
+        let context = &context_on(Device::cpu());
+        let vector = |count, value| Tensor::full(context, DType::F32, Dims::filled(1, count), value);
+        let parameters = [1, 4, 3].map(|count| vector(count, 0.0).unwrap());
+        let bucket = &buckets(&parameters.each_ref().map(|parameter| &**parameter), None)[0];
+        let memory = vector(12, 9.0).unwrap();
+        let span = memory.dense_span(context, Access::Write).unwrap();
+        bucket
+            .fill(context, &span, |parameter| vector(parameter.shape()[0], parameter.shape()[0] as f64))
+            .unwrap();
+        assert_eq!(memory.to_vec::<i32>(context, DType::I32).unwrap(), [3, 3, 3, 0, 4, 4, 4, 4, 1, 0, 0, 0]);
     }
 }

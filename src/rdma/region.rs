@@ -109,9 +109,7 @@ pub fn zeroed_span(stream: Option<&Arc<Stream>>, len: usize) -> Result<Span> {
         return Ok(disclosed(storage));
     };
     let storage = Storage::idle(stream.device(), len)?;
-    // SAFETY: the storage is that long, and the stream keeps it until the write ends.
-    let zero = |queue: crate::device::Queue| unsafe { Stream::zero_raw(queue, storage.address(), len) };
-    stream.enqueue(&[(&storage, Access::Write)], zero)?;
+    stream.zero(&storage)?;
     storage.wait_for_streams(Access::Write, &stream.deadline())?;
     Ok(disclosed(storage))
 }

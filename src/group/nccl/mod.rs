@@ -155,8 +155,12 @@ impl Nccl {
             CollectiveOp::Scatter { .. } if is_root => [share * ranks, share],
             _ => [refused.input.bytes.len(), refused.output.bytes.len()],
         };
-        let scratch = |len| Storage::on_stream(self.stream(), len).map(Span::whole);
-        let [input, output] = lens.map(|len| scratch(len).map(|span| Buffer::over(span, *dtype)));
+        let [input, output] = lens.map(|len| -> Result<_> {
+            let scratch = Storage::on_stream(self.stream(), len)?;
+            // What it held before must not reach the other ranks.
+            self.stream().zero(&scratch)?;
+            Ok(Buffer::over(Span::whole(scratch), *dtype))
+        });
         Ok(Collective::new(refused.operation, input?, output?))
     }
 
