@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "check.hpp"
+#include "under_valgrind.h"
 
 using namespace gpurdma;
 using Floats = std::vector<float>;
@@ -136,6 +137,8 @@ static void a_repeated_step_follows_its_inputs_rates_seeds_and_shapes() {
 }
 
 static void checkpoints_save_memory_and_keep_the_gradients() {
+  if (RUNNING_ON_VALGRIND)
+    skip("speed", "under valgrind, a step of this size outlasts the context's timeout");
   Context context;
   const Transformer plain(context, 10), marked(context, 10);
   const uint64_t whole = peak_of(context, [&] { plain.step(64, 1, 0.1); });

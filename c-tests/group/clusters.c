@@ -20,7 +20,7 @@ static void replace(const char *path, const char *text) {
   char copy[] = "/tmp/gpurdma-test-XXXXXX";
   CHECK(!close(mkstemp(copy)) && !unshare(CLONE_NEWNS));
   write_file(copy, text);
-  CHECK(!mount(copy, path, NULL, MS_BIND, NULL) && !unlink(copy));
+  CHECK(!mount(copy, path, "none", MS_BIND, NULL) && !unlink(copy));
 }
 
 static void isolate(void) {
@@ -32,7 +32,7 @@ static void isolate(void) {
     write_file("/proc/self/uid_map", users), write_file("/proc/self/setgroups", "deny"),
         write_file("/proc/self/gid_map", groups);
   }
-  CHECK(!mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
+  CHECK(!mount("none", "/", "none", MS_REC | MS_PRIVATE, NULL));
   run("ip link set lo up && ip address add " OUTSIDE " dev lo");
   replace("/etc/nsswitch.conf", "hosts: files\n");
 }

@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 
 #include "arrays.h"
+#include "under_valgrind.h"
 
 static gpurdma_traffic_counters traffic(void) {
   gpurdma_traffic_counters counted = {.struct_size = sizeof counted};
@@ -111,6 +112,7 @@ static void connect_with_few_descriptors(void) {
 }
 
 static void a_lack_of_descriptors_is_named(void) {
+  if (RUNNING_ON_VALGRIND) skip("rlimit", "valgrind only imitates the limit, with other errors");
   for (spare_descriptors = 4; spare_descriptors < 10; spare_descriptors++)
     run_processes(2, 0, connect_with_few_descriptors);
 }

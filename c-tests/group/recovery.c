@@ -125,7 +125,7 @@ static void a_failed_reduction_keeps_its_input(void) {
 /* The sleeper is stopped at some point of a call, and wakes when the other has given up, left and used its
  * memory for something else. It must end with its input or with the sum. */
 static void sum_in_place_beside_a_sleeper(void) {
-  join(400);
+  join(getenv("GPURDMA_TEST_WRAPPER") ? 5000 : 400);
   array a = array_of(GPURDMA_I32, 4000037, reduction.as_tensor, one);
   if (rank == victim) *left = getpid();
   OK(gpurdma_group_barrier(group, NULL));
