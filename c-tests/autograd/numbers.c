@@ -150,17 +150,11 @@ TENSOR_CASE(derivatives_of_activations_stay_finite_for_the_largest_arguments) {
   }
 }
 
-TENSOR_CASE(a_norm_whose_squares_overflow_gives_nan_for_that_row_alone) {
-  const gpurdma_dtype types[] = {GPURDMA_F32, GPURDMA_BF16};
-  for (size_t i = 0; i < COUNT(types); i++) {
-    tensor rows = OP(cast, OP(reshape, VECTOR(1e20, -1e20, 0x1p56, -0x1p56), DIMS(2, 2)), types[i]);
-    tensor norms[] = {OP(layer_norm, rows, 1, NULL, NULL, 1e-5), OP(rms_norm, rows, 1, NULL, 1e-5),
-                      OP(batch_norm, rows, 0, NULL, NULL, NULL, NULL, true, 0.1, 1e-5)};
-    for (size_t j = 0; j < COUNT(norms); j++) {
-      HOLDS(OP(isnan, norms[j]), 1, 1, 0, 0);
-      HOLDS(OP(slice, norms[j], 0, 1, 2, 1), 1, -1);
-    }
-  }
+TENSOR_CASE(an_overflowed_running_variance_gives_nan_and_not_zeros) {
+  tensor rows = OP(reshape, VECTOR(3, 3), DIMS(1, 2)), variance = VECTOR(INFINITY, 4);
+  tensor normalised = OP(batch_norm, rows, 1, NULL, NULL, VECTOR(1, 1), variance, false, 0.1, 0);
+  HOLDS(OP(isnan, normalised), 1, 0);
+  HOLDS(OP(slice, normalised, 1, 1, 2, 1), 1);
 }
 
 int main(int argc, char **argv) {
@@ -175,6 +169,6 @@ int main(int argc, char **argv) {
                              CASE(a_half_gradient_outlives_a_result_that_underflows),
                              CASE(every_derivative_of_a_power_holds_at_zero),
                              CASE(derivatives_of_activations_stay_finite_for_the_largest_arguments),
-                             CASE(a_norm_whose_squares_overflow_gives_nan_for_that_row_alone)};
+                             CASE(an_overflowed_running_variance_gives_nan_and_not_zeros)};
   return run_tensor_cases(cases, COUNT(cases), argc, argv);
 }

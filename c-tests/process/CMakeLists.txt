@@ -9,6 +9,10 @@ gpurdma_program(test-host-memory memory.cpp)
 gpurdma_test(host-memory test-host-memory ON cpu)
 gpurdma_test(busy-blocks test-host-memory ARGS a_busy_block_past_the_cache_limit_is_trimmed_when_its_work_ends ON cuda)
 
+gpurdma_program(test-full-heap full-heap.cpp)
+# By its path, so that the memory checkers leave it out.
+gpurdma_test(full-heap $<TARGET_FILE:test-full-heap> ON cpu)
+
 # It must not link the library, or dlclose would have nothing to do.
 gpurdma_program(test-reload reload.c)
 set_target_properties(test-reload PROPERTIES LINK_LIBRARIES "Threads::Threads;${CMAKE_DL_LIBS}")

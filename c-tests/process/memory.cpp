@@ -1,6 +1,5 @@
 // Host memory: it costs about its size, what is freed goes back, and running out is an error.
 #include <malloc.h>
-#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <atomic>
@@ -8,17 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "check.hpp"
+#include "limit.hpp"
 #include "under_valgrind.h"
 
 using namespace gpurdma;
-
-static size_t status_bytes(const std::string &field) {
-  std::ifstream file("/proc/self/status");
-  for (std::string line; getline(file, line);)
-    if (!line.rfind(field + ":", 0)) return std::stoul(line.substr(field.size() + 1)) << 10;
-  FAIL("there is no %s", field.c_str());
-}
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 static const char COUNTED[] = "memfd:";  // a sanitizer's heap has many mappings, and keeps freed ones
@@ -32,20 +24,6 @@ static size_t count_mappings() {
   for (std::string line; getline(file, line);) count += line.find(COUNTED) != line.npos;
   return count;
 }
-
-class Limit {
- public:
-  Limit(decltype(RLIMIT_AS) what, rlim_t bytes) : what_(what) {
-    CHECK(!getrlimit(what, &usual_));
-    rlimit low{bytes, usual_.rlim_max};
-    CHECK(!setrlimit(what, &low));
-  }
-  ~Limit() { setrlimit(what_, &usual_); }
-
- private:
-  decltype(RLIMIT_AS) what_;
-  rlimit usual_;
-};
 
 // In a child, whose heap has no free memory from earlier cases. So it comes before the first handle.
 static void a_full_address_space_is_an_error_until_something_is_freed() {

@@ -10,12 +10,16 @@ use smallvec::SmallVec;
 use super::rearrange::SliceUpdate;
 use super::tape::{History, Rule, Step};
 use super::{Sink, Tape, Var};
+use crate::device::heap;
 use crate::error::{Result, bail, ensure};
 use crate::graph::small_list::CollectSmall;
 use crate::graph::{Node, Primitive};
 use crate::shape::{Axes, Layout};
 
 const MAX_LAZY_SCATTERS: u8 = 4;
+/// The most heap that lists take for each visit while they grow, and that the gradient of one input or piece takes.
+const VISIT_BYTES: usize = 512;
+const GRADIENT_BYTES: usize = 2 << 10;
 
 /// Evaluates a node whose graph has grown long, so that a long pass stays in bounded pieces.
 pub trait Evaluate: Send + Sync {
@@ -107,6 +111,7 @@ impl Visit {
     fn scatter_lookups(&mut self, evaluator: &dyn Evaluate) -> Result<()> {
         let Some(lookups) = self.lookups.as_deref_mut().map(std::mem::take) else { return Ok(()) };
         lookups.groups.into_iter().try_for_each(|((axis, _), group)| {
+            heap::check_room(group[0].len(), GRADIENT_BYTES)?;
             let [indices, gradient] = group.map(|parts| match &parts[..] {
                 [only] => only.clone(),
                 _ => Var::joined(&Vec::from_iter(parts.iter().rev()), axis),
@@ -179,6 +184,8 @@ impl BackwardPass<'_> {
                 History::Step(step) => (Some(Arc::clone(step)), false),
                 other => (None, matches!(other, History::Freed)),
             };
+            heap::check_growth(visits.len(), VISIT_BYTES)?;
+            heap::check_room(step.as_ref().map_or(0, |step| step.parents.len()), VISIT_BYTES)?;
             let parents = step.iter().flat_map(|step| &step.parents).zip(0..).map(|(parent, input)| {
                 let parent = parent.as_deref().filter(|parent| is_of_use(parent));
                 parent.inspect(|parent| frontier.push((parent.number, at, input)));
@@ -303,6 +310,8 @@ impl BackwardPass<'_> {
         }
         for at in 0..visits.len() {
             let (step, inherited) = (visits[at].step.take(), visits[at].evaluator.take());
+            heap::check_growth(at, VISIT_BYTES)?;
+            heap::check_room(visits[at].parents.len() + visits[at].pieces.len(), GRADIENT_BYTES)?;
             let update = step.as_deref().and_then(Step::contiguous_update);
             let own_evaluator = inherited.as_deref().unwrap_or(first_evaluator);
             if !visits[at].pieces.is_empty() {
@@ -374,6 +383,8 @@ impl BackwardPass<'_> {
                 }
             }
         }
+        // Whoever receives them casts and lists each.
+        heap::check_room(visits.iter().filter(|visit| visit.is_goal).count(), GRADIENT_BYTES)?;
         Ok(Gradients(visits))
     }
 }

@@ -5,9 +5,9 @@
 use super::Var;
 use crate::dtype::DType;
 use crate::graph::Primitive::{
-    Abs, Add, Cos, Div, Equal, Floor, Less, Mul, MulOrZero, Neg, NotEqual, Sigmoid, Sin, Sub,
+    Abs, Add, Cos, Div, Equal, Floor, Less, Mul, Neg, NotEqual, Sigmoid, Sin, Sub,
 };
-use crate::graph::{Node, Number, Reduction, View};
+use crate::graph::{Node, Number, Reduction};
 use crate::shape::{Axes, Dims, MAX_RANK};
 
 impl Var {
@@ -28,6 +28,10 @@ impl Var {
         self.reduce(reduction, axes, self.shape().replaced(axes, 1))
     }
 
+    pub(super) fn row_sums(&self, axes: Axes) -> Self {
+        self.reduce_keeping_axes(Reduction::Sum, axes)
+    }
+
     /// Integers and masks sum to i64.
     pub fn sum(&self, axes: Axes, shape: Dims) -> Self {
         let sum = self.widened().reduce(Reduction::Sum, axes, shape);
@@ -40,60 +44,6 @@ impl Var {
             ([], only) => only[0].clone(),
             (left, right) => Self::total(left).with(Add, &Self::total(right)),
         }
-    }
-
-    /// Integers and masks give f32.
-    pub fn mean(&self, axes: Axes, shape: Dims) -> Self {
-        let mut sum = self.widened().reduce(Reduction::Sum, axes, shape);
-        if !self.dtype().is_float() {
-            sum = sum.cast(DType::F64);
-        }
-        if self.dtype() == DType::I64 {
-            // The exact sum may have wrapped, and then the rough one is as good.
-            let rough = self.cast(DType::F64).reduce(Reduction::Sum, axes, shape);
-            sum = rough.map(Abs).with(Less, &rough.constant(2_f64.powi(62))).select(&sum, &rough);
-        }
-        let count: i64 = axes.iter().map(|axis| self.shape()[axis]).product();
-        sum.with(Div, &sum.constant(count as f64)).cast(self.dtype().as_float())
-    }
-
-    /// Integers and masks give i64. Pairs are multiplied in turn, so no derivative divides by an element.
-    ///
-    /// The pairs are neighbours, in f64. A partial product is then the ratio of two running products, and
-    /// overflows only after one of those has left the range of f32 or has become 0.
-    pub fn product(&self, axes: Axes, shape: Dims) -> Self {
-        let is_float = self.dtype().is_float();
-        let (wide, times) = if is_float { (self.cast(DType::F64), MulOrZero) } else { (self.widened(), Mul) };
-        let (zero, one, mut product) = (wide.constant(0.0), wide.constant(1.0), wide.clone());
-        if self.shape().count() == 0 {
-            product = product.reduce(Reduction::Sum, axes, shape).with(Add, &one);
-        }
-        for axis in
-            (0..self.shape().len()).rev().filter(|&axis| axes.contains(axis) && self.shape().count() > 0)
-        {
-            let mut odd_ones = Vec::new();
-            while let size @ 2.. = product.shape()[axis] {
-                odd_ones.extend((size % 2 == 1).then(|| product.narrow(axis, size - 1, 1)));
-                let every_other = |start| product.view(View::Slice { axis, start, count: size / 2, step: 2 });
-                product = every_other(0).with(times, &every_other(1));
-            }
-            product = odd_ones.iter().rfold(product, |product, odd| product.with(times, odd));
-        }
-        let product = product.view(View::Reshape(shape));
-        if !is_float {
-            return product;
-        }
-        // A zero outweighs an overflow, but not an element that is itself infinite or NaN.
-        let one_or_nan = wide.detached().with(Mul, &zero).sum(axes, shape).with(Add, &one);
-        product.with(Mul, &product.is_zero().select(&one_or_nan, &one)).cast(self.dtype())
-    }
-
-    /// The squared distances from the mean, summed and divided by their number less `correction`.
-    pub fn variance(&self, axes: Axes, shape: Dims, correction: f64) -> Self {
-        let [_, variance] = self.centred(axes);
-        let count = axes.iter().map(|axis| self.shape()[axis]).product::<i64>() as f64;
-        let factor = variance.constant(count / (count - correction).max(0.0));
-        variance.with(Mul, &factor).reshape(shape).cast(self.dtype())
     }
 
     /// Whether any element is not zero.

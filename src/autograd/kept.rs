@@ -5,8 +5,10 @@ use std::sync::{Arc, Weak};
 
 use super::Tape;
 use super::tape::{History, Rule};
+use crate::device::heap;
+use crate::error::Result;
 use crate::graph::Node;
-use crate::sync::pruning::push_weak;
+use crate::sync::pruning::{prune_now, push_weak};
 
 /// Some histories on one device. A step that keeps nothing of interest is looked at only once.
 #[derive(Default)]
@@ -23,6 +25,10 @@ impl KeptValues {
         push_weak(&mut self.tapes, tape);
     }
 
+    pub fn prune(&mut self) {
+        prune_now(&mut self.tapes);
+    }
+
     pub fn merge(&mut self, mut other: Self) {
         self.tapes.append(&mut other.tapes);
         self.first_unseen = self.first_unseen.max(other.first_unseen);
@@ -30,7 +36,8 @@ impl KeptValues {
 
     /// The values that are `wanted`, once for each time that a step holds one. A step that has none is
     /// forgotten.
-    pub fn find(&mut self, is_wanted: impl Fn(&Node) -> bool) -> Vec<Arc<Node>> {
+    pub fn find(&mut self, is_wanted: impl Fn(&Node) -> bool) -> Result<Vec<Arc<Node>>> {
+        heap::check_room(self.tapes.len(), 128)?;
         let numbered = |tape: Arc<Tape>| (tape.number, tape);
         let mut frontier =
             BTreeMap::from_iter(self.tapes.drain(..).filter_map(|tape| tape.upgrade()).map(numbered));
@@ -43,12 +50,16 @@ impl KeptValues {
             if matches!(&step.rule, Rule::Custom(rule) if rule.evaluator().is_some()) {
                 continue;
             }
+            heap::check_room(step.parents.len(), 128)?;
             let unseen = step.parents.iter().flatten().filter(|parent| parent.number >= first_unseen);
             frontier.extend(unseen.cloned().map(numbered));
             let earlier = found.len();
             found.extend(step.nodes().filter(|node| is_wanted(node)).cloned());
-            self.tapes.extend((found.len() > earlier).then(|| Arc::downgrade(&tape)));
+            if found.len() > earlier {
+                self.tapes.push(Arc::downgrade(&tape));
+                heap::check_growth(self.tapes.len(), 256)?;
+            }
         }
-        found
+        Ok(found)
     }
 }

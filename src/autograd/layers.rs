@@ -1,4 +1,4 @@
-//! Norms, dropout and cross entropy, written from other ops. Half types are widened first and rounded once.
+//! Dropout and cross entropy, written from other ops. Half types are widened first and rounded once.
 
 use std::sync::Arc;
 
@@ -6,9 +6,7 @@ use super::Var;
 use super::softmax::log_softmax_gradient;
 use super::tape::Rule;
 use crate::dtype::DType;
-use crate::graph::Primitive::{
-    Add, Div, Exp, LessEqual, Log1p, Maximum, Minimum, Mul, Neg, RandomBits, Rsqrt, Sub,
-};
+use crate::graph::Primitive::{Add, Div, Exp, LessEqual, Log1p, Mul, Neg, RandomBits, Sub};
 use crate::graph::{Node, Reduction};
 use crate::shape::Axes;
 
@@ -37,60 +35,6 @@ impl Var {
         is_kept.select(&wide.with(Mul, &scale), &wide.constant(0.0)).cast(self.dtype())
     }
 
-    /// The mean over `axes`, which stay.
-    pub fn row_means(&self, axes: Axes) -> Self {
-        self.mean(axes, self.shape().replaced(axes, 1))
-    }
-
-    /// The mean of the squares over `axes`, which stay.
-    pub fn mean_square(&self, axes: Axes) -> Self {
-        self.with(Mul, self).row_means(axes)
-    }
-
-    /// `self / sqrt(variance + epsilon) * scale + bias`, all of one type.
-    pub fn normalised(&self, variance: &Self, epsilon: f64, [scale, bias]: [Option<Self>; 2]) -> Self {
-        // NaN if the variance has overflowed, which would otherwise give a plausible row of zeros.
-        let zero = variance.detached().with(Sub, &variance.detached());
-        let unit = self.with(Mul, &variance.with(Add, &zero.with(Add, &self.constant(epsilon))).map(Rsqrt));
-        let scaled = scale.iter().fold(unit, |value, scale| value.with(Mul, scale));
-        bias.iter().fold(scaled, |value, bias| value.with(Add, bias))
-    }
-
-    /// This value less its mean over `axes`, and the variance, in the accumulator's type.
-    pub fn centred(&self, axes: Axes) -> [Self; 2] {
-        let (wide, count) = (self.widened(), axes.iter().map(|axis| self.shape()[axis]).product::<i64>());
-        // The sum of this many equal elements is exact in f32, so their mean needs no correction.
-        if matches!((self.dtype(), count), (DType::F16, ..=0x2000) | (DType::BF16, ..=0x10000)) {
-            let centred = wide.with(Sub, &wide.row_means(axes));
-            let variance = centred.mean_square(axes);
-            return [centred, variance];
-        }
-        // The first mean is rounded, and what it leaves is summed in the same pass as the squares.
-        let shifted = wide.with(Sub, &wide.detached().row_means(axes));
-        let (excess, squares) = (shifted.row_means(axes), shifted.mean_square(axes));
-        let surplus = excess.with(Mul, &excess);
-        // Neither an overflow of both terms nor their rounding may lead to NaN.
-        let largest = wide.constant(if wide.dtype() == DType::F64 { f64::MAX } else { f32::MAX.into() });
-        let variance = squares.detached().with(Sub, &surplus.detached().with(Minimum, &largest));
-        let variance = variance.with(Maximum, &wide.constant(0.0)).node;
-        [shifted.with(Sub, &excess), Self::made(variance, Rule::Apply(Sub), &[&squares, &surplus])]
-    }
-
-    /// This value less its mean over `axes`, that mean, and the variance, from one pass over long rows.
-    ///
-    /// Squares are taken around the mean of an eighth of the elements. That is within three deviations of the
-    /// whole mean, so the variance loses at most three bits.
-    pub fn centred_in_one_pass(&self, axes: Axes) -> [Self; 3] {
-        const PARTS: i64 = 8;
-        let (whole, long) = (self.detached(), axes.iter().find(|&axis| self.shape()[axis] >= PARTS));
-        let sample = long.map(|axis| whole.narrow(axis, 0, (self.shape()[axis] + PARTS - 1) / PARTS));
-        let guess = sample.unwrap_or(whole).row_means(axes);
-        let shifted = self.with(Sub, &guess);
-        let excess = shifted.row_means(axes);
-        let variance = shifted.mean_square(axes).with(Sub, &excess.with(Mul, &excess));
-        [shifted.with(Sub, &excess), guess.with(Add, &excess), variance]
-    }
-
     /// The loss of each line of logits along `axis`, which stays, in the accumulator's type.
     /// It is 0 where the target is negative.
     pub fn cross_entropy(&self, axis: usize, targets: &Arc<Node>) -> Self {
@@ -110,7 +54,7 @@ impl Var {
     /// The mean of these losses over the `targets` that are not negative.
     pub fn mean_over_targets(&self, targets: &Arc<Node>) -> Self {
         let total = |terms: &Self| terms.sum(Axes::all(terms.shape().len()), [].into());
-        total(self).with(Div, &total(&counted(targets)).cast(self.dtype()))
+        self.averaged(self.shape().count(), &total(&counted(targets)).cast(self.dtype()), total)
     }
 }
 

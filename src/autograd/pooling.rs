@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{CustomRule, Var};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::Primitive::{Add, Div, Equal, Less, LessEqual, Maximum, Minimum, Mul, Sub};
+use crate::graph::Primitive::{Add, Equal, Less, LessEqual, Maximum, Minimum, Mul, Sub};
 use crate::graph::{Node, Reduction};
 use crate::shape::{Axes, Dims, Layout};
 
@@ -118,22 +118,24 @@ impl Var {
 
     /// What a window has beyond the padding never counts.
     pub fn average_pool(&self, all: &[Windows], counts_padding: bool) -> Self {
-        let sums = self.sum_pool(all);
+        let (mut shape, dtype) = (*self.shape(), self.dtype().accumulator());
+        all.iter().for_each(|own| shape[own.axis] = own.count);
         let counted = |own: &Windows| {
             let (length, margin) = (self.shape()[own.axis], if counts_padding { own.padding } else { 0 });
             if own.margins(length).1.iter().all(|&reach| reach <= margin) {
-                return sums.constant(own.size as f64);
+                return Self::number(own.size as f64, dtype);
             }
-            let numbers = Self::from(Node::positions(sums.shape(), own.axis));
+            let numbers = Self::from(Node::positions(&shape, own.axis));
             let edge = |at| {
                 numbers.with(Mul, &Self::integer(own.stride)).with(Add, &Self::integer(at - own.padding))
             };
             let end = edge(own.size).with(Minimum, &Self::integer(length + margin));
-            end.with(Sub, &edge(0).with(Maximum, &Self::integer(-margin))).cast(sums.dtype())
+            end.with(Sub, &edge(0).with(Maximum, &Self::integer(-margin))).cast(dtype)
         };
         let counts =
             all.iter().map(counted).reduce(|all, own| all.with(Mul, &own)).expect("it pools an axis");
-        sums.with(Div, &counts).cast(self.dtype())
+        let most = all.iter().map(|own| own.size.min(self.shape()[own.axis])).product();
+        self.averaged(most, &counts, |terms| terms.sum_pool(all)).cast(self.dtype())
     }
 }
 

@@ -13,10 +13,6 @@ use crate::graph::{Node, Reduction};
 use crate::shape::{Axes, Dims};
 
 impl Var {
-    fn row_sums(&self, axes: Axes) -> Self {
-        self.reduce_keeping_axes(Reduction::Sum, axes)
-    }
-
     fn row_peaks(&self, axes: Axes) -> Self {
         self.reduce_keeping_axes(Reduction::Max, axes)
     }

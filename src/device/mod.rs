@@ -8,6 +8,7 @@ mod cuts;
 mod free_list;
 mod gate;
 mod hazard;
+pub mod heap;
 mod pool;
 mod ranges;
 mod release;

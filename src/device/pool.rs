@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::cpu::Sharing;
 use super::hazard::{Access, Hazards};
@@ -252,10 +253,10 @@ impl Pool {
 
     /// `is_unwanted` gets a block, and the bytes that are still cached.
     fn trim(&self, device: &Device, is_unwanted: impl Fn(&Block, usize) -> bool) {
-        // A few at a time, since this also runs when the heap is full.
-        const BATCH: usize = 256;
+        // A few at a time, on the stack, since this also runs when the heap is full.
+        const BATCH: usize = 64;
         loop {
-            let mut released = Vec::new();
+            let mut released = SmallVec::<[_; BATCH]>::new();
             {
                 let PoolState { classes, usage, .. } = &mut *self.state.lock();
                 for blocks in classes.iter_mut().rev() {

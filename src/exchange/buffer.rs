@@ -112,6 +112,9 @@ impl Cause for Invalid {
 }
 
 impl Declaration {
+    /// The most heap that making an exchange takes for each buffer.
+    pub const BOOKKEEPING_BYTES: usize = 1 << 10;
+
     /// The checks that need not read the declarations.
     pub fn check_counts(struct_bytes: usize, buffers: usize) -> crate::error::Result<()> {
         match struct_bytes {

@@ -16,7 +16,7 @@ use super::buffer::{
 };
 use super::dirty::Dirty;
 use super::{Side, bulk};
-use crate::device::{Access, Device, Pool, Span};
+use crate::device::{Access, Device, Pool, Span, heap};
 use crate::error::Result;
 use crate::sync::wait::Deadline;
 
@@ -82,6 +82,8 @@ impl ExchangeMemory {
         // SAFETY: the slab is new, idle and that long.
         unsafe { bulk::zero(blocks[0][0].storage.address() + cleared, host_len - cleared) }?;
 
+        // The slabs may have taken what was free.
+        heap::check_room(declared.len(), Declaration::BOOKKEEPING_BYTES)?;
         let mut buffers = Vec::with_capacity(declared.len());
         for (index, &Declaration { offset, direction, extent }) in declared.iter().enumerate() {
             let mut place = |side: Side, start: Option<usize>| -> Result<Option<BufferLocation>> {

@@ -58,6 +58,7 @@ pub(crate) fn create<K: HandleKind, O: Into<std::sync::Arc<K::Object>>, F: FnOnc
     let mut out = args::cleared(out);
     let made = protect(|| {
         let out = args::required(out.take(), "the output handle")?;
+        crate::device::heap::check()?;
         *out = handle::insert(make()?)?;
         Ok(())
     });

@@ -91,7 +91,7 @@ pub(crate) fn any_ever_made() -> bool {
 }
 
 fn vacant_index() -> Result<usize> {
-    crate::os::reserve::check(|| crate::device::Device::cpu().trim_pools())?;
+    crate::device::heap::check()?;
     let mut vacancies = VACANCIES.lock();
     let index = vacancies.free.pop().map_or(vacancies.slots, |index| index as usize);
     if index == vacancies.slots {

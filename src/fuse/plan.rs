@@ -8,7 +8,9 @@ use super::roles::{Role, Roles};
 use super::schedule::{TaskGroup, schedule};
 use super::tasks::{Task, TaskKind, tasks};
 use super::{Instruction, Kernel, Operand, Output, Value, Work};
+use crate::device::heap;
 use crate::dtype::DType;
+use crate::error;
 use crate::graph::{Capture, Destination, GraphKey, Op};
 use crate::shape::{Axes, Layout};
 
@@ -119,7 +121,7 @@ impl<'a> Planner<'a> {
     }
 
     /// One attempt. `None` if it found more that must be stored or staged, and has noted that.
-    fn attempt(&mut self) -> Option<Vec<PlanStep>> {
+    fn attempt(&mut self) -> error::Result<Option<Vec<PlanStep>>> {
         let nodes = self.roles.nodes;
         self.roles.measure();
         self.find_lasting();
@@ -148,6 +150,7 @@ impl<'a> Planner<'a> {
                 step.completes.extend(is_complete.then(|| (node, self.buffer(node))));
             }
             steps.push(step);
+            heap::check()?;
         }
         for obstacle in &obstacles {
             match *obstacle {
@@ -158,7 +161,7 @@ impl<'a> Planner<'a> {
         let again = !obstacles.is_empty()
             || self.roles.store_repeated(&kernels_computing)
             || self.stage_unsafe_assignments(&steps);
-        (!again).then_some(steps)
+        Ok((!again).then_some(steps))
     }
 
     /// `later_users` counts, for each node, the tasks after `group` that may need it.
@@ -280,7 +283,7 @@ impl<'a> Planner<'a> {
 
 impl Plan {
     /// No root is empty.
-    pub fn new(key: &GraphKey, capture: &Capture, is_for_gpu: bool) -> Self {
+    pub fn new(key: &GraphKey, capture: &Capture, is_for_gpu: bool) -> error::Result<Self> {
         let (nodes, count) = (rewritten(key, is_for_gpu), key.nodes.len());
         let roles = Roles::new(&nodes, key.roots.iter().map(|root| root.node));
         let mut planner = Planner {
@@ -295,10 +298,13 @@ impl Plan {
             planner.in_place[root.node] = root.destination.as_ref().map(|_| number);
         }
         // Each failed attempt raises a role, ends a kernel or stages an assignment, and none is ever undone.
-        let mut steps =
-            std::iter::repeat_with(|| planner.attempt()).flatten().next().expect("an endless iterator");
+        let mut steps = std::iter::repeat_with(|| planner.attempt())
+            .find_map(Result::transpose)
+            .expect("an endless iterator")?;
+        // Batching copies kernels, and where values lie is still to be planned.
+        heap::check_room(steps.len() + count, 2 << 10)?;
         steps.extend(planner.staged_copies());
         let steps = if steps.len() > 1 { batched(key, steps) } else { steps };
-        Self { steps, lasts: planner.lasts, is_brief: planner.is_brief }
+        Ok(Self { steps, lasts: planner.lasts, is_brief: planner.is_brief })
     }
 }

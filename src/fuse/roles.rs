@@ -202,11 +202,17 @@ impl<'a> Roles<'a> {
     pub fn store_repeated(&mut self, kernels_computing: &[u32]) -> bool {
         const COSTLY_OPS: usize = 40;
         const COSTLY_STREAMS: usize = 3;
+        const SHARERS: i64 = 32;
         let mut remaining: Vec<Cone> = Vec::with_capacity(self.nodes.len());
         let mut any = false;
         for (number, node) in self.nodes.iter().enumerate() {
             let inputs = node.inputs.iter().filter(|_| self.role[number] == Role::Inline);
-            let mut cone = union(inputs.flat_map(|&input| remaining[input].iter().copied().chain([input])));
+            // A value that many elements share, as a channel's statistics are, is cheap whatever it takes.
+            let behind = |input: usize| {
+                let is_shared = self.nodes[input].shape.count() * SHARERS <= node.shape.count();
+                if is_shared { &[][..] } else { &remaining[input] }
+            };
+            let mut cone = union(inputs.flat_map(|&input| behind(input).iter().copied().chain([input])));
             let is_stream = |&&source: &&usize| {
                 self.role[source] != Role::Inline && self.nodes[source].shape.count() >= node.shape.count()
             };

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::key::{Destination, GraphKey, KeyNode, Root};
 use super::node::NodeState;
 use super::{Node, Op, Place};
-use crate::device::Span;
+use crate::device::{Span, heap};
 use crate::error::Result;
 
 /// Keeps all that values would hash. Only equal values hash the same sequence, so only those give equal words.
@@ -69,6 +69,11 @@ fn with_key_op<T>(state: &NodeState, work: impl FnOnce(&Op) -> T) -> Result<T> {
 }
 
 impl Capture {
+    /// The most heap that its lists take for a node or an input, while they grow.
+    const BYTES_EACH: usize = 512;
+    /// Likewise for its key, and for planning that. The steps check for themselves.
+    const PLANNING_BYTES: usize = 3 << 10;
+
     /// Empties it but keeps its memory, so that a loop's capture allocates nothing.
     pub fn clear(&mut self) {
         // Users first, so that none has to take a chain of inputs apart.
@@ -174,6 +179,7 @@ impl Capture {
 
     /// The evaluator has been locked since the capture began, so no node has changed.
     pub fn key(&self) -> Result<GraphKey> {
+        heap::check_room(self.nodes.len() + self.inputs.len(), Self::PLANNING_BYTES)?;
         let key_node = |(number, node): (usize, &Arc<Node>)| {
             let (op, inputs) = (with_key_op(&node.state.lock(), Op::clone)?, self.inputs(number).collect());
             Ok(KeyNode { op, inputs, shape: node.shape, dtype: node.dtype })
@@ -206,6 +212,7 @@ impl Capture {
         let (state, waiting) = (node.state.lock(), self.unnumbered.len());
         let inputs = if let NodeState::Lazy { inputs, .. } = &*state { &inputs[..] } else { &[] };
         let mut numbers = SmallVec::<[u32; 4]>::new();
+        heap::check_room(inputs.len(), Self::BYTES_EACH)?;
         for input in inputs {
             match self.number(input) {
                 Some(number) => numbers.push(number as u32),
@@ -240,6 +247,6 @@ impl Capture {
         self.nodes.push(node);
         self.input_ends.push(self.inputs.len() as u32);
         self.uses.push(0);
-        Ok(())
+        heap::check_growth(self.nodes.len(), Self::BYTES_EACH)
     }
 }

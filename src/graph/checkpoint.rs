@@ -8,6 +8,8 @@ use smallvec::smallvec;
 
 use super::node::{Inputs, NodeState};
 use super::{Node, Op};
+use crate::device::heap;
+use crate::error::Result;
 
 /// For some nodes, twins that compute the same from the checkpoints before them.
 #[derive(Default)]
@@ -15,16 +17,19 @@ pub struct Recomputed(FxHashMap<*const Node, (Arc<Node>, Arc<Node>)>);
 
 impl Recomputed {
     /// For the unevaluated nodes from the latest checkpoint behind `ends` up to them.
-    pub fn up_to<'a>(ends: impl Iterator<Item = &'a Arc<Node>>) -> Self {
+    pub fn up_to<'a>(ends: impl Iterator<Item = &'a Arc<Node>>) -> Result<Self> {
         let entry = |node: &Arc<Node>| ((node.time, Arc::as_ptr(node)), Arc::clone(node));
         let (mut frontier, mut between) = (BTreeMap::from_iter(ends.map(entry)), Vec::new());
         while let Some(latest) = frontier.last_entry().filter(|latest| !latest.get().is_checkpoint) {
             let node = latest.remove();
             if let NodeState::Lazy { op, inputs } = &*node.state.lock() {
+                heap::check_room(inputs.len(), 128)?;
                 frontier.extend(inputs.iter().map(entry));
                 between.push((Arc::clone(&node), op.clone(), inputs.clone()));
+                heap::check_growth(between.len(), 512)?;
             }
         }
+        heap::check_room(between.len() + frontier.len(), 1 << 10)?;
         let mut twins = Self::default();
         for start in frontier.into_values().filter(|node| node.is_checkpoint) {
             twins.add(&start, Op::Checkpoint { again: true }, smallvec![Arc::clone(&start)]);
@@ -34,7 +39,7 @@ impl Recomputed {
                 twins.add(&node, op, inputs.iter().map(|input| twins.of(input)).collect());
             }
         }
-        twins
+        Ok(twins)
     }
 
     fn add(&mut self, node: &Arc<Node>, op: Op, inputs: Inputs) {

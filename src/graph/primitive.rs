@@ -48,6 +48,12 @@ macro_rules! primitives {
             Floor(a): Float, "floor(a)", a.floor(), [g.zeros()];
             Round(a): Float, "rint(a)", a.round(), [g.zeros()];
             RoundToOdd(a): Number, "round_to_odd(a)", a.round_to_odd(), [];
+            // floor(log2(|a|)), or 0 where that is not finite.
+            Exponent(a): Float, "a != 0 && isfinite(a) ? logb(a) : T(0)", a.exponent(), [];
+            // `a * 2^b`, for a whole `b`.
+            Ldexp(a, b): Float, "ldexp(a, (int)rint(fmin(fmax(b, T(-4096)), T(4096))))", a.ldexp(b), [g.with(Ldexp, b), g.zeros()];
+            // The power of two that brings the larger of two magnitudes to between 1 and 2, or the nearest normal one.
+            UnitScale(a, b): Float, "unit_scale(fmax(a, b))", a.maximum(b).unit_scale(), [];
             Exp(a): Float, "exp(a)", a.exp(), [g * y];
             Expm1(a): Float, "expm1(a)", a.expm1(), [g * a.map(Exp)];
             Log(a): Float, "log(a)", a.log(), [g / a];

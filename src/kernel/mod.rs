@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 pub use arguments::Arguments;
 use arguments::StepArguments;
 
-use crate::device::{Access, Device, Queue, Span, Storage, Stream};
+use crate::device::{Access, Device, Queue, Span, Storage, Stream, heap};
 use crate::diagnostics::fault::{self, FaultSite};
 use crate::error::Result;
 use crate::fuse::Work;
@@ -41,7 +41,10 @@ impl Compiled {
             Some(_) => {
                 cuda::Launcher::all(device, &distinct)?.into_iter().map(Arc::new).map(Self::Cuda).collect()
             }
-            None => distinct.into_iter().map(cpu::Job::new).map(Arc::new).map(Self::Cpu).collect(),
+            None => {
+                let compile = |work| heap::check().map(|()| Self::Cpu(Arc::new(cpu::Job::new(work))));
+                distinct.into_iter().map(compile).collect::<Result<_>>()?
+            }
         };
         Ok(picks.into_iter().map(|pick| compiled[pick].clone()).collect())
     }

@@ -11,7 +11,7 @@ use safetensors::{Dtype, SafeTensorError};
 use super::checkpoint::{Checkpoint, LARGEST_HEADER, LENGTH_BYTES, ShardFile};
 use super::replacement::Replacement;
 use super::{Context, Tensor};
-use crate::device::Access;
+use crate::device::{Access, heap};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
 use crate::shape::{self, Dims};
@@ -151,6 +151,10 @@ impl Archive {
 
     /// Writes a new file beside `path` and then renames it, so that a failure leaves the old one whole.
     pub fn save(path: &Path, tensors: &[(&str, &Tensor)], metadata: &[(&str, &str)]) -> Result<()> {
+        let texts =
+            metadata.iter().flat_map(|&(key, value)| [key, value]).chain(tensors.iter().map(|own| own.0));
+        // Escaped, a byte can become six, of which there are several copies.
+        heap::check_room(texts.map(|text| 24 * text.len() + 1024).sum(), 1)?;
         let mut names = std::collections::HashSet::from(["__metadata__"]);
         if let Some((name, _)) = tensors.iter().find(|(name, _)| !names.insert(name)) {
             return Err(error!(

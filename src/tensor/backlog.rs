@@ -12,10 +12,10 @@ use smallvec::SmallVec;
 use super::Context;
 use super::handle::Base;
 use crate::autograd::{KeptValues, Tape};
-use crate::device::Storage;
-use crate::error::Result;
+use crate::device::{Storage, heap};
+use crate::error::{Result, Status};
 use crate::graph::{Capture, Node};
-use crate::sync::pruning::push_weak;
+use crate::sync::pruning::{prune_now, push_weak};
 use crate::sync::spin_lock::SpinLock;
 
 const MIN_MARGIN: usize = 2 << 20;
@@ -86,7 +86,7 @@ impl Context {
     }
 
     /// The values that histories keep, and that could free memory by being evaluated.
-    fn kept_for_backward(&self) -> Vec<Arc<Node>> {
+    fn kept_for_backward(&self) -> Result<Vec<Arc<Node>>> {
         let mut histories = std::mem::take(&mut *self.backlog.histories.lock());
         // What a checkpoint computes again is lazy on purpose.
         let kept = histories.find(|node| {
@@ -103,9 +103,20 @@ impl Context {
         op(self)
     }
 
+    /// Fails if the heap is full even without what the lists hold of destroyed tensors.
+    #[inline]
+    pub(super) fn check_heap(&self) -> Result<()> {
+        heap::check().or_else(|_| {
+            prune_now(&mut self.backlog.tensors.lock());
+            self.backlog.histories.lock().prune();
+            heap::check()
+        })
+    }
+
     /// Comes before work is recorded.
     #[inline]
     pub(super) fn check_backlog(&self) -> Result<()> {
+        self.check_heap()?;
         let (in_use, low_water) = (self.device().bytes_in_storage(), self.backlog.low_water.load(Relaxed));
         if in_use < low_water {
             self.backlog.low_water.store(in_use, Relaxed);
@@ -120,12 +131,14 @@ impl Context {
     /// Evaluates what frees memory by that. What reads `leaving` counts as its only user.
     #[cold]
     pub(super) fn shrink_backlog(&self, leaving: Option<&Arc<Storage>>) -> Result<()> {
+        let count = self.backlog.tensors.lock().len();
+        heap::check_room(count, 128)?;
         let listed = std::mem::take(&mut *self.backlog.tensors.lock());
         let lazy = |base: Arc<Base>| Some((base.lazy_node().filter(|node| node.depth() > 0)?, base));
         let (mut roots, bases): (Vec<_>, Vec<_>) =
             listed.iter().filter_map(Weak::upgrade).filter_map(lazy).unzip();
         self.backlog.tensors.lock().extend(bases.iter().map(Arc::downgrade));
-        roots.extend(self.kept_for_backward());
+        roots.extend(self.kept_for_backward()?);
         let values = roots.len();
         roots.extend(self.agenda.lock().assignments.iter().map(|assignment| Arc::clone(&assignment.node)));
         if roots.is_empty() {
@@ -134,7 +147,9 @@ impl Context {
         let mut capture = Capture::default();
         let evaluator = self.evaluator.lock(self.stream().timeout())?;
         // A value that is lost gives its error when it is read.
-        roots.iter().for_each(|root| drop(capture.visit(root)));
+        let mut failures = roots.iter().filter_map(|root| capture.visit(root).err());
+        failures.find(|cause| cause.status() == Status::OutOfMemory).map_or(Ok(()), Err)?;
+        heap::check_room(capture.nodes.len() + roots.len(), 128)?;
         let shares = shares(&capture, &roots, leaving);
         drop(evaluator);
         drop(capture);

@@ -9,6 +9,7 @@ use safetensors::tensor::Metadata;
 use serde_json::Value;
 
 use super::transfer::host_zeros;
+use crate::device::heap;
 use crate::error::{Error, Result, ensure, error};
 
 /// The format's own limit.
@@ -30,6 +31,12 @@ pub struct ShardFile {
     pub file: File,
     pub header: Metadata,
     pub data_start: u64,
+}
+
+/// A short key or a number in JSON takes far more memory than its text.
+fn check_room_to_parse(path: &Path, text: &[u8]) -> Result<()> {
+    let values = text.iter().filter(|byte| b",:[{".contains(byte)).count();
+    heap::check_room(4 * text.len() + 256 * values, 1).map_err(|cause| cause.context(path.display()))
 }
 
 impl ShardFile {
@@ -60,6 +67,7 @@ impl ShardFile {
         );
         let mut text = host_zeros(length as usize, format_args!("the header of {shown}"))?;
         file.read_exact_at(&mut text, LENGTH_BYTES).map_err(unreadable)?;
+        check_room_to_parse(path, &text)?;
         let header: Metadata = serde_json::from_slice(&text)
             .map_err(|cause| error!(Format, "{shown} has a malformed safetensors header: {cause}"))?;
         let needed = data_start.saturating_add(header.data_len() as u64);
@@ -95,6 +103,7 @@ impl Index {
         let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
         let text =
             text.ok_or_else(|| error!(Format, "{shown} is not an index of shards: it is not text in UTF-8"))?;
+        check_room_to_parse(path, &bytes)?;
         serde_json::from_str(text.trim_start_matches('\u{feff}'))
             .map_err(|cause| error!(Format, "{shown} is not an index of shards: {cause}"))
     }

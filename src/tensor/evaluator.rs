@@ -103,7 +103,7 @@ impl Plans {
         }
         let _range = profile::range(c"gpurdma plan and compile");
         let key = capture.key()?;
-        let plan = Plan::new(&key, capture, device.gpu().is_some());
+        let plan = Plan::new(&key, capture, device.gpu().is_some())?;
         device.counters.plans.add(1);
         let works: Vec<_> = plan.steps.iter().map(|step| &step.work).collect();
         works.iter().for_each(|work| log::debug!("planned {work}"));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::run::Evaluation;
 use super::{Context, Tensor};
+use crate::device::heap;
 use crate::error::{Error, Result};
 use crate::fuse::{MemoryPlan, Plan};
 use crate::graph::{Capture, GraphKey, Node};
@@ -32,7 +33,7 @@ impl Context {
             Evaluation::new(self, &agenda.assignments).capture(&mut capture, &Self::unreadable(nodes))?;
         let key = capture.key()?;
         drop((agenda, evaluator, readers));
-        let plan = Plan::new(&key, &capture, self.device().gpu().is_some());
+        let plan = Plan::new(&key, &capture, self.device().gpu().is_some())?;
         Ok((capture, key, plan))
     }
 
@@ -57,6 +58,7 @@ impl Context {
             let _ = writeln!(text, "{note}");
         }
         for (number, step) in (1..).zip(&plan.steps) {
+            heap::check_room(text.len(), 4)?;
             let _ = writeln!(
                 text,
                 "step {number}: {}\n{}",

@@ -143,7 +143,7 @@ impl Tensor {
 
     /// The same value, up to which backward computes again what lies after the checkpoint before.
     pub fn checkpoint(&self, context: &Arc<Context>) -> Result<Arc<Self>> {
-        Self::from_var(context, self.var(context)?.checkpoint())
+        Self::from_var(context, self.var(context)?.checkpoint()?)
     }
 
     /// What has accumulated so far, which is zeros at first. Writes to it change the gradient.

@@ -160,6 +160,9 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// The most heap that a call takes for each tensor in an array.
+    pub const BOOKKEEPING_BYTES: usize = 3 << 10;
+
     pub(super) fn new(
         context: &Arc<Context>,
         base: Arc<Base>,

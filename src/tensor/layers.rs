@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::indices::IndexRange;
 use super::{Context, Tensor};
-use crate::autograd::Var;
+use crate::autograd::{BatchNorm, Norm, Var};
 use crate::error::{Result, bail, ensure};
-use crate::graph::Primitive::{Add, Mul, Sub};
+use crate::graph::Primitive::{Add, Mul, Rsqrt, Sub};
 use crate::shape::{Axes, Dims};
 
 /// What a batch norm keeps for each channel.
@@ -66,15 +66,11 @@ impl Tensor {
         check_epsilon(epsilon)?;
         let (axes, row) =
             (Axes::all(rank) - Axes::all(rank - axis_count), &self.shape()[rank - axis_count..]);
-        let affine = [self.coefficients(context, scale, row)?, self.coefficients(context, bias, row)?];
-        let given = self.float_operand(context)?;
-        let [value, variance] = if centres {
-            given.centred(axes)
-        } else {
-            let wide = given.widened();
-            [wide.clone(), wide.mean_square(axes)]
-        };
-        Self::from_var(context, value.normalised(&variance, epsilon, affine).cast(self.dtype()))
+        let [scale, bias] = [self.coefficients(context, scale, row)?, self.coefficients(context, bias, row)?];
+        let unit = Norm { axes, centres }.of(&self.float_operand(context)?, epsilon);
+        let scaled = scale.iter().fold(unit, |value, scale| value.with(Mul, scale));
+        let result = bias.iter().fold(scaled, |value, bias| value.with(Add, bias));
+        Self::from_var(context, result.cast(self.dtype()))
     }
 
     /// Normalises over all axes but that of the channels.
@@ -94,12 +90,19 @@ impl Tensor {
                 .coefficients(context, given, &[channels])?
                 .map(|own| own.reshape(self.shape().replaced(axes, 1))))
         };
-        let (scale, bias, kept) = (per_channel(scale)?, per_channel(bias)?, running.mean_and_variance);
+        let scale = per_channel(scale)?.unwrap_or_else(|| wide.constant(1.0));
+        let (bias, kept) =
+            (per_channel(bias)?.unwrap_or_else(|| wide.constant(-0.0)), running.mean_and_variance);
         let earlier =
             [per_channel(kept[0])?, per_channel(kept[1])?].map(|own| own.as_ref().map(Var::detached));
         let (mut updates, count) = (Vec::new(), self.shape().without(Axes::one(axis)).count() as f64);
-        let (centred, variance) = match (running.momentum, &earlier) {
-            (None, [Some(mean), Some(variance)]) => (wide.with(Sub, mean), variance.clone()),
+        let result = match (running.momentum, &earlier) {
+            (None, [Some(mean), Some(variance)]) => {
+                // NaN if the running variance has overflowed, which would otherwise give plausible zeros.
+                let padding = variance.with(Sub, variance).with(Add, &wide.constant(epsilon));
+                let factor = variance.with(Add, &padding).map(Rsqrt).with(Mul, &scale);
+                wide.with(Sub, mean).with(Mul, &factor).with(Add, &bias)
+            }
             (None, _) => {
                 bail!(InvalidArgument, "outside training, it needs a running mean and a running variance")
             }
@@ -114,23 +117,21 @@ impl Tensor {
                     Shape,
                     "training needs more than one element for each channel, but the input is {self}"
                 );
-                let [centred, mean, variance] = wide.centred_in_one_pass(axes);
-                let scaled = |value: &Var, factor| value.detached().with(Mul, &value.constant(factor));
-                let shares = [scaled(&mean, momentum), scaled(&variance, momentum * count / (count - 1.0))];
+                let BatchNorm { result, mean, moments } =
+                    Norm::of_batch(axes, &wide, [&scale, &bias], epsilon);
+                let shares =
+                    [mean.times(momentum), moments.unscaled_variance(momentum * count / (count - 1.0))];
                 for ((tensor, earlier), share) in
                     kept.into_iter().zip(&earlier).zip(shares).filter(|_| count > 0.0)
                 {
                     let updated =
-                        earlier.as_ref().map(|earlier| scaled(earlier, 1.0 - momentum).with(Add, &share));
+                        earlier.as_ref().map(|earlier| earlier.times(1.0 - momentum).with(Add, &share));
                     updates
                         .extend(tensor.zip(updated.map(|updated| updated.reshape([channels].into()).node)));
                 }
-                (centred, variance)
+                result
             }
         };
-        // One factor for each channel leaves the backward pass one sum for both the scale and the variance.
-        let factor = wide.constant(1.0).normalised(&variance, epsilon, [scale, None]);
-        let result = bias.iter().fold(centred.with(Mul, &factor), |value, bias| value.with(Add, bias));
         let result = Self::from_var(context, result.cast(self.dtype()))?;
         drop(earlier);
         context.assign_together(updates).map(|()| result)

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Context, Tensor};
 use crate::autograd::{Padding, Var};
+use crate::device::heap;
 use crate::error::{Result, ensure, error};
 use crate::graph::View;
 use crate::shape::{self, Axes};
@@ -52,6 +53,7 @@ impl Tensor {
             Shape,
             "the sizes add up to {total}, but axis {axis} of {self} has size {length}"
         );
+        heap::check_room(sizes.len(), Self::BOOKKEEPING_BYTES)?;
         let part = |&size: &i64| {
             end += size;
             self.slice(context, axis, end - size, end, 1)

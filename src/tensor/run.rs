@@ -9,7 +9,7 @@ use super::context::Assignment;
 use super::evaluator::{EvaluatorState, Executable};
 use super::indices::NodeDoubts;
 use super::watch::{Watch, preserve};
-use crate::device::{Access, Span, Storage, Stream};
+use crate::device::{Access, Span, Storage, Stream, heap};
 use crate::error::{Result, error};
 use crate::fuse::{MemoryPlan, Plan, PlanBuffer, SegmentOffset, ValueLocation};
 use crate::graph::{Capture, Node};
@@ -138,6 +138,8 @@ impl<'a> Evaluation<'a> {
         preserve(&survivors, stream)?;
         let doubts = NodeDoubts::of(capture);
         self.allocate(memory, capture, addresses)?;
+        // For the launches' arguments and jobs. The results may have taken what was free.
+        heap::check_room(capture.nodes.len() + plan.steps.len(), 256)?;
         let destination = |root: usize| self.assignments[root].place.span.address();
         executable.bind(arguments, &self.segments, addresses, &capture.scalars, destination);
 
@@ -185,6 +187,7 @@ impl<'a> Evaluation<'a> {
                     capture.spans[call].as_ref().map(|all| all.part(offset..offset + node.bytes())),
                 ),
                 ValueLocation::Own => {
+                    heap::check()?;
                     let storage = Storage::on_stream(stream, node.bytes()).map_err(|cause| {
                         cause.context(format_args!("a result of shape {} in {}", node.shape, node.dtype))
                     })?;

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 
+use crate::device::heap;
 use crate::error::{Result, bail};
 use crate::exchange::{BufferSpec, Declaration, Exchange, ExchangeOptions, ExchangeState, MoveDirection};
 use crate::ffi::args;
@@ -122,6 +123,7 @@ pub unsafe extern "C" fn gpurdma_exchange_create(
             guard: flags & GPURDMA_EXCHANGE_GUARD != 0
                 || settings::flag("GPURDMA_EXCHANGE_GUARD")? == Some(true),
         };
+        heap::check_room(buffer_count, Declaration::BOOKKEEPING_BYTES)?;
         let buffers = buffers.iter().enumerate().map(declaration).collect::<Result<Vec<_>>>()?;
         // SAFETY: the header asks that adopted memory outlive its use, and destroy closes the exchange.
         unsafe { Exchange::new(context.stream(), struct_bytes, &buffers, options) }

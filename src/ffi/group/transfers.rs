@@ -7,7 +7,7 @@ use smallvec::{SmallVec, smallvec};
 use super::object::gpurdma_group;
 use super::payload::{gpurdma_payload, resolve};
 use super::request::{deliver, gpurdma_envelope, gpurdma_request};
-use crate::device::Access;
+use crate::device::{Access, heap};
 use crate::error::{Result, bail, ensure};
 use crate::ffi::args;
 use crate::ffi::guard::{create, guard};
@@ -191,6 +191,7 @@ pub unsafe extern "C" fn gpurdma_group_send_receive(
         };
         // SAFETY: the header asks for `count` messages.
         let messages = unsafe { args::array(messages, count, "messages") }?.iter().enumerate();
+        heap::check_room(count, 1 << 10)?;
         let transfers = messages.map(|(index, message)| {
             parse(message).map_err(|cause| cause.context(format_args!("message {index}")))
         });

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::{GPURDMA_MAX_RANK, gpurdma_scope, gpurdma_tensor, op, statement, with_tensors};
-use crate::device::Span;
+use crate::device::{Span, heap};
 use crate::error::Result;
 use crate::ffi::args::{self, Growable};
 use crate::ffi::dtype::{self, gpurdma_dtype};
@@ -65,8 +65,11 @@ pub(crate) unsafe fn parse_path<'a>(path: *const c_char) -> Result<&'a Path> {
 /// # Safety
 /// `texts` has `count` C strings.
 unsafe fn parse_texts<'a>(texts: *const *const c_char, count: usize, name: &str) -> Result<Vec<&'a str>> {
-    // SAFETY: the caller's array has `count` C strings.
-    unsafe { args::array(texts, count, name)?.iter().map(|&text| args::text(text, name)).collect() }
+    // SAFETY: the caller's array has `count` entries.
+    let texts = unsafe { args::array(texts, count, name) }?;
+    heap::check_room(count, 128)?;
+    // SAFETY: each is a C string.
+    texts.iter().map(|&text| unsafe { args::text(text, name) }).collect()
 }
 
 /// # Safety

@@ -26,6 +26,7 @@ use smallvec::SmallVec;
 
 use super::args;
 use super::handle::{self, handle_kind};
+use crate::device::heap;
 use crate::error::Result;
 use crate::shape::{self, Dims};
 use crate::tensor::Tensor;
@@ -66,6 +67,7 @@ pub(crate) unsafe fn with_tensors<T>(
 ) -> Result<T> {
     // SAFETY: the caller's pointer has that many elements for the length of the call.
     let handles = unsafe { args::array(tensors, count, "the array of tensors") }?;
+    heap::check_room(count, Tensor::BOOKKEEPING_BYTES)?;
     let (mut held, mut tensors) = (SmallVec::<[_; 4]>::new(), SmallVec::<[&Tensor; 8]>::new());
     for &tensor in handles {
         held.push(handle::get(tensor)?);

@@ -4,7 +4,7 @@
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use super::isa::Isa;
-use super::math::{self, tails};
+use super::math::{self, scaling, tails};
 use crate::dtype::RoundToOdd;
 
 /// f32, f64 or i64. Integers wrap.
@@ -58,6 +58,9 @@ pub trait Float<I: Isa>: Arithmetic {
     fn floor(self) -> Self;
     /// Ties go to the even number.
     fn round(self) -> Self;
+    fn exponent(self) -> Self;
+    fn ldexp(self, exponent: Self) -> Self;
+    fn unit_scale(self) -> Self;
     fn expm1(self) -> Self;
     fn sigmoid_tail(self) -> Self;
     fn tanh_tail(self) -> Self;
@@ -148,6 +151,9 @@ macro_rules! float {
                 fn log1p(self) -> Self = math::log1p::<I, _>(self);
                 fn floor(self) -> Self = <$float>::floor(self);
                 fn round(self) -> Self = self.round_ties_even();
+                fn exponent(self) -> Self = scaling::exponent(self);
+                fn ldexp(self, exponent: Self) -> Self = scaling::ldexp(self, exponent);
+                fn unit_scale(self) -> Self = scaling::unit_scale(self);
                 fn expm1(self) -> Self = math::expm1::<I, _>(self);
                 fn sigmoid_tail(self) -> Self = tails::sigmoid_tail::<I, _>(self);
                 fn tanh_tail(self) -> Self = tails::tanh_tail::<I, _>(self);

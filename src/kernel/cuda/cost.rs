@@ -48,8 +48,8 @@ pub fn instructions(value: &Value) -> f64 {
     let single = match value.instruction {
         Instruction::Scalar(_) | Instruction::Apply(Neg | Abs, _) => 0.0,
         Instruction::Load(operand) => f64::from(operand.dtype != value.compute_type.dtype()),
-        Instruction::Apply(Div, _) => 7.0,
-        Instruction::Apply(Exp | Sqrt | Rsqrt | RoundToOdd, _) => 10.0,
+        Instruction::Apply(Div | UnitScale, _) => 7.0,
+        Instruction::Apply(Exp | Sqrt | Rsqrt | RoundToOdd | Exponent | Ldexp, _) => 10.0,
         Instruction::Apply(TanhTail | Tanh | SigmoidTail | GeluTanh | GeluTanhSlope, _) => 12.0,
         Instruction::Apply(Log | Log1p | Expm1 | Erf | Gelu | GeluSlope | RandomBits, _) => 24.0,
         Instruction::Apply(Pow | IntegerPow | Remainder | Sin | Cos | Atan2 | Erfc, _) => 60.0,

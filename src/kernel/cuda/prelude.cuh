@@ -111,6 +111,14 @@ INLINE float round_to_odd(float a) { return __uint_as_float(with_sticky_bit(__fl
 INLINE double round_to_odd(double a) { return __longlong_as_double(with_sticky_bit(__double_as_longlong(a), 37)); }
 INLINE i64 round_to_odd(i64 a) { return with_sticky_bit(a, max(48 - __clzll(magnitude(a)), 0)); }
 
+// As unit_scale in cpu/math/scaling.rs. It takes the word that holds the exponent, whose bits are `MASK`.
+template <int MASK> INLINE int inverse_binade(int word) {
+  constexpr int unit = MASK & -MASK;
+  return MASK - unit - min(max(word & MASK, unit), MASK - 2 * unit);
+}
+INLINE float unit_scale(float a) { return __int_as_float(inverse_binade<0x7f800000>(__float_as_int(a))); }
+INLINE double unit_scale(double a) { return __hiloint2double(inverse_binade<0x7ff00000>(__double2hiint(a)), 0); }
+
 // Functions that level off are computed from their distance to the level, which keeps the tails accurate.
 // The compiler shares these helpers between a function and its slope. Coefficients go highest power first.
 template <class T, class... Rest> INLINE T polynomial(T x, T sum, Rest... rest) {

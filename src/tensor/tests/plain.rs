@@ -65,6 +65,9 @@ pub const INTERNAL: &[Primitive] = {
     &[
         RandomBits,
         RoundToOdd,
+        Exponent,
+        Ldexp,
+        UnitScale,
         IntegerPow,
         MulOrZero,
         TanhTail,
@@ -116,8 +119,8 @@ fn primitive(primitive: Primitive, [a, b, c]: [f64; 3]) -> f64 {
             a / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (a + 0.044715 * a.powi(3))).tanh())
         }
         Remainder => a - b * (a / b).floor(),
-        RandomBits | RoundToOdd | IntegerPow | MulOrZero | TanhTail | TanhSlope | SigmoidTail
-        | SigmoidSlope | GeluSlope | GeluTanhSlope => {
+        RandomBits | RoundToOdd | Exponent | Ldexp | UnitScale | IntegerPow | MulOrZero | TanhTail
+        | TanhSlope | SigmoidTail | SigmoidSlope | GeluSlope | GeluTanhSlope => {
             unreachable!("it is among the INTERNAL")
         }
     }

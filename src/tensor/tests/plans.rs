@@ -88,7 +88,8 @@ fn a_norm_or_a_softmax_takes_one_kernel_each_way_over_any_axis() {
 #[test]
 fn only_row_results_that_backward_needs_are_stored() {
     let plans = TestLayer::LayerNorm.plans(DType::F32, &[6, 5], 1);
-    assert_eq!([outputs(&plans[0]), outputs(&plans[1])], [[[6, 6, 30]], [[5, 5, 30]]]);
+    // Each of its two means has a plain sum and a scaled one.
+    assert_eq!([outputs(&plans[0]), outputs(&plans[1])], [vec![vec![6, 6, 6, 6, 30]], vec![vec![5, 5, 30]]]);
 }
 
 #[test]

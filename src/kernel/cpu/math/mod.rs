@@ -3,6 +3,7 @@
 //! Each computes every case and then selects. The polynomials are fits at Chebyshev nodes, highest power first.
 
 pub mod double;
+pub mod scaling;
 pub mod tails;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_PI_2, FRAC_PI_4, LOG2_E, PI};
@@ -58,6 +59,8 @@ pub trait Ieee: Arithmetic + Real<Format = Self> + Into<f64> {
 
     fn with_sign_of(self, other: Self) -> Self;
     fn is_whole(self) -> bool;
+    /// `2^-floor(log2(self))`, for a positive normal number.
+    fn inverse_binade(self) -> Self;
     /// A positive normal number as `m * 2^e`, with `m` from sqrt(1/2) to sqrt(2).
     fn split(self) -> (Self, Self);
     /// ln(1 + f) - f, for such an `m = 1 + f`.
@@ -117,6 +120,12 @@ macro_rules! format {
         methods! {
             fn with_sign_of(self, other: Self) -> Self = self.copysign(other);
             fn is_whole(self) -> bool = self.round_ties_even() == self;
+        }
+
+        #[inline(always)]
+        fn inverse_binade(self) -> Self {
+            let exponent = self.to_bits() & Self::INFINITY.to_bits();
+            Self::from_bits((2 * Self::of(1.0).to_bits()).wrapping_sub(exponent))
         }
 
         #[inline(always)]

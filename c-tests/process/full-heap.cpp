@@ -1,0 +1,190 @@
+// Calls whose bookkeeping is far larger than the library's reserve give an error under any `ulimit -v`, and then
+// work once there is room.
+#include <sys/wait.h>
+
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "limit.hpp"
+
+using tensor = gpurdma_tensor *;
+
+static const size_t many = 100000;
+static gpurdma_context *context;
+static gpurdma_scope *s;
+
+#define OP(name, ...) gpurdma_op_##name(s, __VA_ARGS__)
+
+static gpurdma_status status_of(tensor made) { return made ? GPURDMA_OK : gpurdma_last_status(); }
+
+static double item(tensor a) {
+  double value;
+  return OK(gpurdma_tensor_item(s, a, &value)), value;
+}
+
+static tensor ones(int64_t count) { return OP(parameter, OP(ones, GPURDMA_F64, &count, 1)); }
+
+static tensor sum(tensor a) { return OP(sum, a, nullptr, 0, false); }
+
+template <class Call>
+static gpurdma_status with_room(size_t bytes, Call call) {
+  Limit limit(RLIMIT_AS, status_bytes("VmSize") + bytes);
+  return call();
+}
+
+// Gives `call` more and more room until it succeeds, which it must not at first.
+template <class Call>
+static void squeeze(int line, Call call) {
+  size_t refusals = 0;
+  for (size_t room = 1 << 20; gpurdma_status status = with_room(room, call); room += room / 2, refusals++)
+    if (status != GPURDMA_ERROR_OUT_OF_MEMORY || room > size_t(16) << 30)
+      FAIL("line %d, with %zu bytes: %s", line, room, gpurdma_last_error());
+  if (!refusals) FAIL("line %d needs no room", line);
+}
+#define SQUEEZE(call) squeeze(__LINE__, [&] { return call; })
+
+// In children, whose heaps have no free memory from earlier cases. The first thread's heap grows in another way
+// than the others' do.
+static void on_both_kinds_of_thread(void (*body)()) {
+  auto run = [body] {
+    OK(gpurdma_context_create(nullptr, &context));
+    OK(gpurdma_scope_create_unmanaged(context, &s));
+    body();
+  };
+  pid_t children[2];
+  for (bool is_first : {false, true})
+    if (!(children[is_first] = fork())) {
+      is_first ? run() : std::thread(run).join();
+      _exit(0);
+    }
+  for (pid_t child : children) {
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+  }
+}
+
+#define HEAP_CASE(name) \
+  static void name##_body(); \
+  static void name() { on_both_kinds_of_thread(name##_body); } \
+  static void name##_body()
+
+static tensor long_history(tensor x) {
+  for (size_t step = 0; step < 3 * many; step++) x = OP(abs, x);
+  return x;
+}
+
+HEAP_CASE(a_long_backward_pass) {
+  tensor x = ones(1), y = long_history(x);
+  SQUEEZE(gpurdma_tensor_backward(s, y, nullptr, 0));
+  CHECK(item(OP(grad, x)) == 1);
+}
+
+HEAP_CASE(a_checkpoint_after_a_long_history) {
+  tensor y = long_history(ones(1));
+  SQUEEZE(status_of(OP(checkpoint, y)));
+}
+
+HEAP_CASE(a_wide_graph) {
+  tensor x = ones(many), joined;
+  std::vector<int64_t> sizes(many, 1);
+  std::vector<tensor> parts(many);
+  SQUEEZE(gpurdma_tensor_split(s, x, 0, sizes.data(), many, parts.data()));
+  for (tensor &part : parts) part = OP(mul, part, part);
+  SQUEEZE(status_of(joined = OP(stack, parts.data(), many, 0)));
+  tensor total = sum(joined);
+  SQUEEZE(gpurdma_tensor_backward(s, total, nullptr, 0));
+  SQUEEZE(gpurdma_tensor_eval(s, &total, 1));
+  CHECK(item(total) == many && item(sum(OP(grad, x))) == 2 * many);
+}
+
+HEAP_CASE(many_results_and_their_explanation) {
+  tensor x = OP(detach, ones(4));
+  std::vector<tensor> results;
+  size_t length;
+  for (size_t at = 0; at < many / 4; at++) results.push_back(sum(OP(mul, x, OP(scalar, at))));
+  SQUEEZE(gpurdma_tensor_explain(s, results.data(), results.size(), 0, nullptr, &length));
+  SQUEEZE(gpurdma_tensor_eval(s, results.data(), results.size()));
+  CHECK(item(results[1000]) == 4000);
+}
+
+HEAP_CASE(a_file_of_many_tensors) {
+  std::string path = "full-heap-" + std::to_string(getpid()) + ".safetensors";
+  std::vector<std::string> texts;
+  std::vector<const char *> names;
+  while (texts.size() < many) texts.push_back(std::to_string(texts.size()));
+  for (const std::string &text : texts) names.push_back(text.c_str());
+  std::vector<tensor> tensors(many, ones(1));
+  gpurdma_archive *archive;
+  SQUEEZE(gpurdma_archive_save(s, path.c_str(), names.data(), tensors.data(), many, nullptr));
+  SQUEEZE(gpurdma_archive_open(path.c_str(), &archive));
+  CHECK(!unlink(path.c_str()));
+}
+
+HEAP_CASE(an_exchange_of_many_buffers) {
+  std::vector<gpurdma_buffer> buffers(1 << 20);
+  for (size_t at = 0; at < buffers.size(); at++) buffers[at].offset = at * sizeof(void *), buffers[at].bytes = 1;
+  gpurdma_exchange *exchange;
+  size_t count = buffers.size();
+  SQUEEZE(gpurdma_exchange_create(context, count * sizeof(void *), buffers.data(), count, nullptr, &exchange));
+  with_room(1 << 20, [&] {
+    OK(gpurdma_exchange_to_device(exchange, 0, GPURDMA_TIMEOUT_DEFAULT));
+    OK(gpurdma_exchange_to_host(exchange, 0, GPURDMA_TIMEOUT_DEFAULT));
+    return gpurdma_exchange_destroy(exchange);
+  });
+}
+
+// Such as a loop that forgets to detach what it carries on.
+HEAP_CASE(a_history_that_grows_until_the_heap_is_full) {
+  tensor first = ones(64);
+  OK(gpurdma_scope_create(context, &s));
+  for (size_t room : {50 << 20, 200 << 20, 450 << 20})
+    with_room(room, [&] {
+      for (tensor x = first; x;) x = OP(mul, x, first);
+      FAILS(gpurdma_scope_reset(s), OUT_OF_MEMORY, "");
+      CHECK(item(sum(first)) == 64);
+      return GPURDMA_OK;
+    });
+}
+
+// The program takes all that there is, again and again, and so also whatever the library lets go of.
+HEAP_CASE(a_program_that_fills_the_heap_itself) {
+  tensor x = ones(4), y = sum(OP(mul, x, x));
+  void *taken = nullptr;
+  auto fill = [&] {
+    for (size_t bytes = 1 << 20; bytes >= sizeof taken; bytes -= bytes > 1024 ? bytes / 2 : sizeof taken)
+      while (void *block = malloc(bytes)) *static_cast<void **>(block) = std::exchange(taken, block);
+  };
+  FAILS(gpurdma_scope_status(nullptr), INVALID_HANDLE, "");  // glibc itself needs memory for a thread's first error
+  with_room(20 << 20, [&] {
+    for (int calls = 0; fill(), OP(add, x, x);) CHECK(++calls < 10);  // These live on the reserve.
+    for (int round = 0; round < 1000; round++) {
+      double value;
+      gpurdma_context *another;
+      fill();
+      FAILS(status_of(OP(add, x, x)), OUT_OF_MEMORY, "heap");
+      fill();
+      FAILS(gpurdma_tensor_backward(s, y, nullptr, 0), OUT_OF_MEMORY, "heap");
+      fill();
+      FAILS(gpurdma_tensor_item(s, y, &value), OUT_OF_MEMORY, "");
+      fill();
+      FAILS(gpurdma_context_create(nullptr, &another), OUT_OF_MEMORY, "heap");
+    }
+    while (taken) free(std::exchange(taken, *static_cast<void **>(taken)));
+    return GPURDMA_OK;
+  });
+  OK(gpurdma_tensor_backward(s, y, nullptr, 0));
+  CHECK(item(y) == 4 && item(sum(OP(grad, x))) == 8);
+}
+
+int main(int argc, char **argv) {
+  const test_case cases[] = {CASE(a_long_backward_pass),
+                             CASE(a_checkpoint_after_a_long_history),
+                             CASE(a_wide_graph),
+                             CASE(many_results_and_their_explanation),
+                             CASE(a_file_of_many_tensors),
+                             CASE(an_exchange_of_many_buffers),
+                             CASE(a_history_that_grows_until_the_heap_is_full),
+ CASE(a_program_that_fills_the_heap_itself)};
+  return run_cases(cases, COUNT(cases), argc, argv);
+}
