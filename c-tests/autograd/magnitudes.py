@@ -75,7 +75,15 @@ def compare(label, dtype, actual, expected, size=0):
 
 def rows_of(dtype, epsilon):
     limits = torch.finfo(dtype)
-    sizes = [limits.tiny * 64, limits.tiny**0.6, 1, limits.max**0.49, limits.max**0.52, limits.max**0.8, limits.max]
+    sizes = [
+        limits.tiny * 64,
+        limits.tiny**0.6,
+        1,
+        limits.max**0.49,
+        limits.max**0.52,
+        limits.max**0.8,
+        limits.max,
+    ]
     rows = [[size * x for x in SHAPE] for size in sizes]
     # One that a sample of the row does not show, and one far from 0.
     rows += [[*SHAPE[:-1], limits.max**0.9], [limits.max**0.52 * (1 + x / 8) for x in SHAPE]]
@@ -126,7 +134,9 @@ def statistics(dtype):
             ("rms_norm", False, [1, None]),
             ("batch_norm", True, [0, None, None, None, None, True, 0.1]),
         ):
-            function = partial(lambda x, name, more: op(name, x, *more), name=name, more=[*arguments, epsilon])
+            function = partial(
+                lambda x, name, more: op(name, x, *more), name=name, more=[*arguments, epsilon]
+            )
             check(name, function, norm(centres, epsilon), epsilon=epsilon, orders=3)
 
 
@@ -197,8 +207,33 @@ def products(dtype):
     tensors.reset()
 
 
+def upstream_gradients_that_bring_a_slope_into_range(dtype):
+    huge = 2.0 ** int(mp.log(torch.finfo(dtype).max * 0.75, 2))
+    for name, arguments, row, expected in (
+        ("var", [[0], True, 1.0], [1.5 * huge, -1.5 * huge], [3, -3]),
+        ("prod", [[0], True], [huge, 4, 4], [16 / huge, 4, 4]),
+    ):
+        x, upstream = from_torch(torch.tensor(row, dtype=dtype).requires_grad_()), 2**20 / huge
+        (gradient,) = differentiate(
+            op(name, x, *arguments), from_torch(torch.tensor([upstream], dtype=dtype)), [x]
+        )
+        compare(
+            f"scaled gradient of {name}",
+            dtype,
+            to_torch(gradient).tolist(),
+            [2**20 * own for own in expected],
+        )
+    tensors.reset()
+
+
 for dtype in TOLERANCES:
-    for section in statistics, long_rows, running_statistics, products:
+    for section in (
+        statistics,
+        long_rows,
+        running_statistics,
+        products,
+        upstream_gradients_that_bring_a_slope_into_range,
+    ):
         section(dtype)
 
 print(*failures, f"{len(failures)} failures in {compared} values", sep="\n")

@@ -93,10 +93,23 @@ static void a_gradient_keeps_its_value_if_its_memory_is_assigned() {
   CHECK(values(weights) == Floats(4, -(1 + 100 + 1000 + 100000)));
 }
 
+static void a_gradient_whose_square_overflows_is_clipped_and_not_lost() {
+  Context context;
+  for (auto [type, size] : {std::pair{GPURDMA_F32, 0x1p100}, {GPURDMA_F64, 0x1p900}}) {
+    const Tensor weights = parameter(zeros(context, 4).cast(type));
+    Optimizer optimizer = Optimizer::sgd(context, 0, OptimizerOptions().clip(2));
+    optimizer.add("weights", weights);
+    (weights * size).sum().backward();
+    optimizer.step(1);
+    CHECK(optimizer.info().gradient_norm == 2 * size && values(weights.cast(GPURDMA_F32)) == Floats(4, -1));
+  }
+}
+
 int main(int argc, char **argv) {
   const test_case cases[] = {CASE(a_bad_index_leaves_the_weights_and_the_state_as_they_were),
                              CASE(gradients_may_lie_anywhere_and_change_from_step_to_step),
                              CASE(what_is_held_keeps_its_value_through_a_step),
-                             CASE(a_gradient_keeps_its_value_if_its_memory_is_assigned)};
+                             CASE(a_gradient_keeps_its_value_if_its_memory_is_assigned),
+                             CASE(a_gradient_whose_square_overflows_is_clipped_and_not_lost)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -1,5 +1,5 @@
-// Calls whose bookkeeping is far larger than the library's reserve give an error under any `ulimit -v`, and then
-// work once there is room.
+// Calls whose bookkeeping is far larger than the library's reserve give an error under any `ulimit -v`, and
+// then work once there is room.
 #include <sys/wait.h>
 
 #include <thread>
@@ -33,10 +33,18 @@ static gpurdma_status with_room(size_t bytes, Call call) {
   return call();
 }
 
+// Uses up the free blocks that earlier work has left in the heap.
+static gpurdma_status drain() {
+  for (size_t bytes = 1 << 20; bytes >= 1024; bytes /= 4)
+    while (void *volatile block = malloc(bytes)) (void)block;
+  return GPURDMA_OK;
+}
+
 // Gives `call` more and more room until it succeeds, which it must not at first.
 template <class Call>
 static void squeeze(int line, Call call) {
   size_t refusals = 0;
+  with_room(0, drain);
   for (size_t room = 1 << 20; gpurdma_status status = with_room(room, call); room += room / 2, refusals++)
     if (status != GPURDMA_ERROR_OUT_OF_MEMORY || room > size_t(16) << 30)
       FAIL("line %d, with %zu bytes: %s", line, room, gpurdma_last_error());
@@ -44,8 +52,8 @@ static void squeeze(int line, Call call) {
 }
 #define SQUEEZE(call) squeeze(__LINE__, [&] { return call; })
 
-// In children, whose heaps have no free memory from earlier cases. The first thread's heap grows in another way
-// than the others' do.
+// In children, whose heaps have no free memory from earlier cases. The first thread's heap grows in another
+// way than the others' do.
 static void on_both_kinds_of_thread(void (*body)()) {
   auto run = [body] {
     OK(gpurdma_context_create(nullptr, &context));
@@ -108,6 +116,51 @@ HEAP_CASE(many_results_and_their_explanation) {
   CHECK(item(results[1000]) == 4000);
 }
 
+HEAP_CASE(an_optimiser_of_many_weights) {
+  std::string path = "full-heap-" + std::to_string(getpid()) + ".safetensors";
+  gpurdma_optimizer *optimizer;
+  gpurdma_archive *archive;
+  std::vector<tensor> weights(5000);
+  OK(gpurdma_optimizer_create_adamw(context, 0, 0, 1e-30, nullptr, &optimizer));
+  for (size_t at = 0; at < weights.size(); at++)
+    OK(gpurdma_optimizer_add(optimizer, std::to_string(at).c_str(), weights[at] = ones(2), 0, 1));
+  tensor loss = sum(OP(stack, weights.data(), weights.size(), 0));
+  auto step = [&] {
+    gpurdma_status status = gpurdma_tensor_backward(s, loss, nullptr, GPURDMA_GRAD_KEEP_GRAPH);
+    return status ? status : gpurdma_optimizer_step(s, optimizer, 0.25);
+  };
+  SQUEEZE(step());
+  CHECK(item(sum(weights[7])) == 1.5);
+  SQUEEZE(gpurdma_optimizer_save(optimizer, path.c_str(), nullptr));
+  OK(gpurdma_archive_open(path.c_str(), &archive));
+  CHECK(!unlink(path.c_str()));
+  SQUEEZE(gpurdma_optimizer_load(optimizer, archive));
+}
+
+HEAP_CASE(many_pending_gradients_and_assignments) {
+  std::vector<tensor> weights(many / 2);
+  for (tensor &own : weights) own = ones(2);
+  OK(gpurdma_tensor_backward(s, sum(OP(stack, weights.data(), weights.size(), 0)), nullptr, 0));
+  SQUEEZE(gpurdma_context_synchronize(context, GPURDMA_TIMEOUT_DEFAULT));
+  tensor three = OP(scalar, 3);
+  auto assign_all = [&] {
+    for (tensor own : weights)
+      if (gpurdma_status status = gpurdma_tensor_assign(s, own, three)) return status;
+    return gpurdma_context_synchronize(context, GPURDMA_TIMEOUT_DEFAULT);
+  };
+  SQUEEZE(assign_all());
+  CHECK(item(sum(weights[0])) == 6 && item(sum(OP(grad, weights.back()))) == 2);
+}
+
+HEAP_CASE(long_texts) {
+  std::vector<int64_t> shape(7, 6);
+  std::string name(20 << 20, 'a');
+  tensor x = OP(normal, GPURDMA_F64, shape.data(), shape.size(), 0, 1, 1);
+  size_t length;
+  SQUEEZE(gpurdma_tensor_format(s, x, 0, nullptr, &length));
+  SQUEEZE(gpurdma_tensor_set_name(s, x, name.c_str()));
+}
+
 HEAP_CASE(a_file_of_many_tensors) {
   std::string path = "full-heap-" + std::to_string(getpid()) + ".safetensors";
   std::vector<std::string> texts;
@@ -123,10 +176,12 @@ HEAP_CASE(a_file_of_many_tensors) {
 
 HEAP_CASE(an_exchange_of_many_buffers) {
   std::vector<gpurdma_buffer> buffers(1 << 20);
-  for (size_t at = 0; at < buffers.size(); at++) buffers[at].offset = at * sizeof(void *), buffers[at].bytes = 1;
+  for (size_t at = 0; at < buffers.size(); at++)
+    buffers[at].offset = at * sizeof(void *), buffers[at].bytes = 1;
   gpurdma_exchange *exchange;
   size_t count = buffers.size();
-  SQUEEZE(gpurdma_exchange_create(context, count * sizeof(void *), buffers.data(), count, nullptr, &exchange));
+  SQUEEZE(
+      gpurdma_exchange_create(context, count * sizeof(void *), buffers.data(), count, nullptr, &exchange));
   with_room(1 << 20, [&] {
     OK(gpurdma_exchange_to_device(exchange, 0, GPURDMA_TIMEOUT_DEFAULT));
     OK(gpurdma_exchange_to_host(exchange, 0, GPURDMA_TIMEOUT_DEFAULT));
@@ -155,7 +210,8 @@ HEAP_CASE(a_program_that_fills_the_heap_itself) {
     for (size_t bytes = 1 << 20; bytes >= sizeof taken; bytes -= bytes > 1024 ? bytes / 2 : sizeof taken)
       while (void *block = malloc(bytes)) *static_cast<void **>(block) = std::exchange(taken, block);
   };
-  FAILS(gpurdma_scope_status(nullptr), INVALID_HANDLE, "");  // glibc itself needs memory for a thread's first error
+  FAILS(gpurdma_scope_status(nullptr), INVALID_HANDLE,
+        "");  // glibc itself needs memory for a thread's first error
   with_room(20 << 20, [&] {
     for (int calls = 0; fill(), OP(add, x, x);) CHECK(++calls < 10);  // These live on the reserve.
     for (int round = 0; round < 1000; round++) {
@@ -182,9 +238,12 @@ int main(int argc, char **argv) {
                              CASE(a_checkpoint_after_a_long_history),
                              CASE(a_wide_graph),
                              CASE(many_results_and_their_explanation),
+                             CASE(an_optimiser_of_many_weights),
+                             CASE(many_pending_gradients_and_assignments),
+                             CASE(long_texts),
                              CASE(a_file_of_many_tensors),
                              CASE(an_exchange_of_many_buffers),
                              CASE(a_history_that_grows_until_the_heap_is_full),
- CASE(a_program_that_fills_the_heap_itself)};
+                             CASE(a_program_that_fills_the_heap_itself)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -41,9 +41,10 @@ impl KeptValues {
         let numbered = |tape: Arc<Tape>| (tape.number, tape);
         let mut frontier =
             BTreeMap::from_iter(self.tapes.drain(..).filter_map(|tape| tape.upgrade()).map(numbered));
-        let (mut found, first_unseen) = (Vec::new(), self.first_unseen);
+        // After a failure, the next look starts afresh from the newer steps.
+        let (mut found, first_unseen) = (Vec::new(), std::mem::take(&mut self.first_unseen));
+        let newest = frontier.last_key_value().map_or(0, |(number, _)| number + 1);
         while let Some((_, tape)) = frontier.pop_last() {
-            self.first_unseen = self.first_unseen.max(tape.number + 1);
             let step =
                 if let History::Step(step) = &*tape.history.lock() { Arc::clone(step) } else { continue };
             // What lies behind it is on another device.
@@ -60,6 +61,7 @@ impl KeptValues {
                 heap::check_growth(self.tapes.len(), 256)?;
             }
         }
+        self.first_unseen = first_unseen.max(newest);
         Ok(found)
     }
 }

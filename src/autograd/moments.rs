@@ -165,11 +165,11 @@ struct Variance {
 impl CustomRule for Variance {
     fn backward(&self, inputs: &[Var], _: &Var, upstream: &Var, _: &[bool]) -> Result<Vec<Option<Var>>> {
         let [rows, centred, scale] = inputs else { unreachable!("it was given three") };
-        let slope = centred.with(Mul, &scale.constant(2.0 / self.divisor).with(Div, scale));
+        let (factor, size) = (upstream.times(2.0 / self.divisor), scale.constant(1.0).with(Div, scale));
+        let gradient = centred.with(Mul, &factor.detached()).with(Mul, &size);
         // The plain formula lends its history, for a further derivative.
-        let slope =
-            rows.with(Sub, &rows.row_means(self.axes)).times(2.0 / self.divisor).relocated(slope.node);
-        Ok(vec![Some(upstream.with(Mul, &slope)), None, None])
+        let distances = rows.with(Sub, &rows.row_means(self.axes)).relocated(centred.with(Mul, &size).node);
+        Ok(vec![Some(factor.with(Mul, &distances).relocated(gradient.node)), None, None])
     }
 
     fn is_differentiable(&self) -> bool {

@@ -78,7 +78,7 @@ impl CustomRule for Norm {
         let unit = self.with_history(rows, unit, inverse);
         let inverse =
             Var::custom(Arc::clone(&inverse.node), &[rows, &unit], Arc::new(InverseDeviation(*self)));
-        let count = rows.constant(rows.row_length(self.axes) as f64);
+        let count = rows.constant(rows.row_length(self.axes).max(1) as f64);
         let (sums, weighted) = (upstream.row_sums(self.axes), upstream.with(Mul, &unit).row_sums(self.axes));
         let centred =
             if self.centres { upstream.with(Sub, &sums.with(Div, &count)) } else { upstream.clone() };
@@ -103,7 +103,7 @@ impl CustomRule for InverseDeviation {
         upstream: &Var,
         _: &[bool],
     ) -> Result<Vec<Option<Var>>> {
-        let (unit, count) = (&inputs[1], inverse.constant(inputs[0].row_length(self.0.axes) as f64));
+        let (unit, count) = (&inputs[1], inverse.constant(inputs[0].row_length(self.0.axes).max(1) as f64));
         let factor = upstream.with(Mul, inverse).with(Div, &count).with(Mul, inverse).map(Neg);
         Ok(vec![Some(unit.with(Mul, &factor)), None])
     }

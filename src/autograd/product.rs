@@ -96,8 +96,9 @@ impl CustomRule for Product {
         let pass = BackwardPass { wanted: Wanted::Only(&goal), keep_graph: true, differentiable };
         let gradients = pass.run(root.expect("its factors have a history"), &ones, self)?;
         let others = gradients.of(&goal[0]).expect("a product depends on its factors");
-        let others = others.with(Ldexp, &exponent.with(Sub, &factors.exponent));
-        Ok(vec![Some(upstream.with(MulOrZero, &others))])
+        let upstream = Split::of(upstream);
+        let exponents = exponent.with(Add, &upstream.exponent).with(Sub, &factors.exponent);
+        Ok(vec![Some(upstream.significand.with(MulOrZero, &others).with(Ldexp, &exponents))])
     }
 
     fn is_differentiable(&self) -> bool {

@@ -10,7 +10,7 @@ use super::rearrange::SliceUpdate;
 use super::{Evaluate, Var};
 use crate::dtype::DType;
 use crate::error::{Error, Result, error};
-use crate::graph::{Node, Primitive, Reduction, View};
+use crate::graph::{Node, Primitive, Reduction, View, dismantle};
 use crate::shape::{Axes, Dims, Layout};
 use crate::sync::spin_lock::SpinLock;
 
@@ -247,12 +247,10 @@ impl Tape {
         self.sink.lock().is_some()
     }
 
-    fn take_parents(&mut self, orphans: &mut SmallVec<[Arc<Self>; 8]>) {
-        if let History::Step(step) = self.history.get_mut()
-            && let Some(step) = Arc::get_mut(step)
-        {
-            step.parents.iter_mut().filter_map(Option::take).for_each(|parent| orphans.push(parent));
-        }
+    /// `None` unless it alone holds a step.
+    fn take_parents(&mut self) -> Option<SmallVec<[Option<Arc<Self>>; 2]>> {
+        let History::Step(step) = self.history.get_mut() else { return None };
+        Some(std::mem::take(&mut Arc::get_mut(step)?.parents)).filter(|parents| !parents.is_empty())
     }
 }
 
@@ -277,14 +275,9 @@ impl Ord for Tape {
 }
 
 impl Drop for Tape {
-    /// Without recursion, which a long chain would turn into a stack overflow.
     fn drop(&mut self) {
-        let mut orphans = SmallVec::new();
-        self.take_parents(&mut orphans);
-        while let Some(orphan) = orphans.pop() {
-            if let Some(mut tape) = Arc::into_inner(orphan) {
-                tape.take_parents(&mut orphans);
-            }
+        if let Some(parents) = self.take_parents() {
+            dismantle(parents, |parent| Arc::into_inner(parent?)?.take_parents());
         }
     }
 }

@@ -2,7 +2,7 @@
 //! room before it starts, or every so often as it goes.
 
 use super::Device;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::os::reserve;
 
 const ITEMS_BETWEEN_CHECKS: usize = 1024;
@@ -23,4 +23,11 @@ pub fn check() -> Result<()> {
 #[inline]
 pub fn check_growth(count: usize, bytes_each: usize) -> Result<()> {
     if count.is_multiple_of(ITEMS_BETWEEN_CHECKS) { check_room(count, bytes_each) } else { Ok(()) }
+}
+
+/// Makes room for `more` entries in a list that outlives the call.
+#[inline]
+pub fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
+    list.try_reserve(more)
+        .map_err(|_| error!(OutOfMemory, "the heap has no room for a list of {}", list.len() + more))
 }

@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString, c_char};
 use std::time::Duration;
 
 use super::status::GPURDMA_TIMEOUT_DEFAULT;
+use crate::device::heap;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::sync::wait::Deadline;
 
@@ -112,8 +113,13 @@ pub(crate) unsafe fn optional_text<'a>(pointer: *const c_char) -> Option<&'a CSt
 /// As for [`optional_text`].
 pub(crate) unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a str> {
     // SAFETY: a pointer that is not null is the caller's C string.
-    let text = required(unsafe { optional_text(pointer) }, name)?;
+    let text = with_room(required(unsafe { optional_text(pointer) }, name)?)?;
     text.to_str().map_err(|_| error!(InvalidArgument, "{name} {text:?} is not UTF-8"))
+}
+
+/// For a text that may be kept, or quoted in an error.
+pub(crate) fn with_room(text: &CStr) -> Result<&CStr> {
+    heap::check_room(text.count_bytes(), 16).map(|()| text)
 }
 
 pub(crate) fn c_text(text: &str) -> CString {

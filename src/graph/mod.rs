@@ -11,6 +11,7 @@ mod parts;
 mod primitive;
 mod record;
 pub mod small_list;
+mod teardown;
 
 pub use attention::{Attention, AttentionCall};
 pub use capture::Capture;
@@ -23,3 +24,4 @@ pub use parts::are_apart;
 pub(crate) use primitive::primitives;
 pub use primitive::{Class, GELU_TANH, NORMAL_PEAK, Primitive, Reduction};
 pub use record::{Number, View};
+pub use teardown::dismantle;

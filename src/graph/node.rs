@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
-use super::{Attention, ConvolutionArray, Geometry, Primitive, Reduction};
+use super::{Attention, ConvolutionArray, Geometry, Primitive, Reduction, dismantle};
 use crate::device::Span;
 use crate::dtype::DType;
 use crate::error::Error;
@@ -372,16 +372,9 @@ impl Node {
 }
 
 impl Drop for Node {
-    /// A long chain goes without recursion, which would overflow the stack.
     fn drop(&mut self) {
-        if self.depth() < 16 {
-            return;
-        }
-        let mut orphans: SmallVec<[Arc<Self>; 8]> = self.take_inputs().into_iter().collect();
-        while let Some(orphan) = orphans.pop() {
-            if let Some(mut node) = Arc::into_inner(orphan) {
-                orphans.extend(node.take_inputs());
-            }
+        if self.depth() >= 16 {
+            dismantle(self.take_inputs(), |input| Some(Arc::into_inner(input)?.take_inputs()));
         }
     }
 }

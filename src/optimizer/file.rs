@@ -8,8 +8,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::shard::{self, Content};
 use super::{Optimizer, PREFIX, StepCounters, Weight, counter};
+use crate::device::heap;
 use crate::error::{Result, bail};
 use crate::tensor::Archive;
+
+/// For the names and the lists of each weight's tensors.
+fn check_room(slots: &[Weight]) -> Result<()> {
+    heap::check_room(slots.iter().map(|slot| 8 * slot.name.len() + (4 << 10)).sum(), 1)
+}
 
 impl Optimizer {
     /// Runs `work` on all that a file holds, by name.
@@ -21,6 +27,7 @@ impl Optimizer {
             .filter(|_| self.settings.scaling.is_some());
         let counters = [("updates", updates), ("skipped", skipped)].into_iter().chain(scaling);
         let zero = counter(&self.context, 0.0)?;
+        check_room(slots)?;
         let mut all: Vec<_> =
             counters.map(|(name, counter)| (format!("{PREFIX}{name}"), counter, None)).collect();
         for Weight { name, weights, has_state, shard, moments, master, count, .. } in slots {
@@ -62,6 +69,7 @@ impl Optimizer {
 
     pub fn load(&self, archive: &Archive) -> Result<()> {
         let mut slots = self.slots.lock();
+        check_room(&slots)?;
         // The next save would lose it.
         let added = FxHashSet::from_iter(slots.iter().map(|slot| slot.name.as_str()));
         if let Some(extra) = archive.names().find(|name| !name.starts_with(PREFIX) && !added.contains(name)) {

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 pub use rule::UpdateRule;
 use shard::Shard;
 
-use crate::device::Access;
+use crate::device::{Access, heap};
 use crate::dtype::DType;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Place;
@@ -164,6 +164,7 @@ impl Optimizer {
         if let Some(Weight { name, .. }) = twin {
             bail!(InvalidArgument, "some or all of {weights} has been added already, as {name:?}");
         }
+        heap::reserve(&mut slots, 1)?;
         let mut slot = Weight {
             name: name.into(),
             weights: Arc::clone(weights),

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::update::UpdateRecorder;
 use super::{Optimizer, Weight, check_amount, counter};
-use crate::device::Access;
+use crate::device::{Access, heap};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::graph::Node;
@@ -71,6 +71,7 @@ impl Optimizer {
         gradients: &[(usize, Layout)],
         arguments: &[Arc<Node>],
     ) -> Result<CompiledAssignments> {
+        heap::check_room(arguments.len(), 32 << 10)?;
         let mut recorder = AssignmentRecorder::new(context);
         let mut argument = |at: usize, layout| recorder.argument(at, &arguments[at], layout);
         let outcomes: Vec<_> =
@@ -85,6 +86,7 @@ impl Optimizer {
 
     /// Gives the numbers of the weights that it has updated.
     fn update(&self, context: &Arc<Context>, slots: &mut [Weight], rate: f64) -> Result<Vec<usize>> {
+        heap::check_room(slots.len(), 1 << 10)?;
         // A failure may leave the weights with other counts than it has.
         let latest = self.compiled.lock().take();
         let (mut gradients, mut sources) = (Vec::with_capacity(slots.len()), Vec::with_capacity(slots.len()));

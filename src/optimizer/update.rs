@@ -29,6 +29,24 @@ fn exact(value: f64) -> Var {
     Var::number(value, DType::F64)
 }
 
+/// In f64, since the square of a finite f32 may not be one.
+fn global_norm(gradients: &[(&Weight, Var)]) -> Var {
+    let norm_of = |prepare: &dyn Fn(Var) -> Var| {
+        let square = |(_, own): &(_, Var)| {
+            let wide = prepare(own.cast(DType::F64));
+            wide.with(Mul, &wide).sum(Axes::all(own.shape().len()), Dims::SCALAR)
+        };
+        Var::total(&Vec::from_iter(gradients.iter().map(square).chain([exact(0.0)]))).map(Sqrt)
+    };
+    let plain = norm_of(&|wide| wide);
+    if gradients.iter().all(|(_, own)| own.dtype() != DType::F64) {
+        return plain;
+    }
+    // Nor need that of an f64, and an infinite norm would clip the gradients to zeros.
+    let small = 2_f64.powi(-700);
+    plain.is_finite().select(&plain, &norm_of(&|wide| wide.times(small)).times(1.0 / small))
+}
+
 impl<'a, 'b> UpdateRecorder<'a, 'b> {
     /// Nothing is changed unless all index checks with these `outcomes` have passed.
     pub fn new(optimizer: &'a Optimizer, recorder: &'a mut AssignmentRecorder<'b>, outcomes: &[Var]) -> Self {
@@ -54,15 +72,9 @@ impl<'a, 'b> UpdateRecorder<'a, 'b> {
         if settings.max_norm.is_none() && settings.scaling.is_none() {
             return Ok(None);
         }
-        // The square of a finite f32 may not be one.
-        let square = |(_, own): &(_, Var)| {
-            let wide = own.cast(DType::F64);
-            wide.with(Mul, &wide).sum(Axes::all(own.shape().len()), Dims::SCALAR)
-        };
-        let squares: Vec<_> = gradients.iter().map(square).chain([exact(0.0)]).collect();
         let (scale, latest_norm) =
             (self.recorder.bind(&counters.loss_scale)?, self.recorder.bind(&counters.gradient_norm)?);
-        let norm = self.recorder.store(Var::total(&squares).map(Sqrt).with(Div, &scale.value));
+        let norm = self.recorder.store(global_norm(gradients).with(Div, &scale.value));
         self.assign(&latest_norm, &norm);
         if let Some((_, interval)) = settings.scaling {
             let (streak, skipped) =

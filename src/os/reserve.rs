@@ -32,7 +32,9 @@ pub fn check_room(bytes: usize, make_room: fn()) -> Result<()> {
 pub fn allow_for_list(bytes: usize) {
     if bytes > SIZES[2] / 4 && 2 * bytes > LIST_BYTES.load(Ordering::Relaxed) {
         LIST_BYTES.fetch_max(2 * bytes, Ordering::Relaxed);
-        release();
+        if !refill(SIZES[0]) {
+            release();
+        }
     }
 }
 
@@ -44,7 +46,9 @@ pub fn forget_lists() {
 #[cold]
 fn try_heap(bytes: usize, make_room: fn()) -> Result<()> {
     const REMEDY: &str = "destroy something, or raise `ulimit -v` or vm.max_map_count";
-    let has_reserve = !RESERVE.load(Ordering::Relaxed).is_null() || refill(SIZES[0]) || {
+    let is_there = !RESERVE.load(Ordering::Relaxed).is_null();
+    let is_whole = is_there && SPARE_BYTES.load(Ordering::Relaxed) == SIZES[0];
+    let has_reserve = is_whole || refill(SIZES[0]) || !RESERVE.load(Ordering::Relaxed).is_null() || {
         make_room();
         SIZES.into_iter().any(refill)
     };

@@ -8,7 +8,7 @@ use super::context::{Assignment, thread_number};
 use super::watch::Watch;
 use super::{Context, Tensor};
 use crate::autograd::Var;
-use crate::device::{Access, Span, Storage, Watcher, next_cut};
+use crate::device::{Access, Span, Storage, Watcher, heap, next_cut};
 use crate::error::{Result, ensure};
 use crate::graph::{Node, Place, View};
 use crate::shape;
@@ -111,6 +111,8 @@ impl Context {
 
     fn defer(self: &Arc<Self>, writes: impl IntoIterator<Item = (Place, Arc<Node>)>) -> Result<()> {
         let (mut agenda, mut shared, mut is_due) = (self.agenda.lock(), SmallVec::<[_; 1]>::new(), false);
+        let writes = writes.into_iter();
+        heap::reserve(&mut agenda.assignments, writes.size_hint().0)?;
         for (place, value) in writes {
             place.span.log_write();
             let node = value.view(&View::Broadcast(place.layout.shape)).copy();

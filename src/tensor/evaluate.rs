@@ -10,7 +10,7 @@ use super::run::{Evaluation, Segments};
 use super::watch::Watch;
 use super::{Context, Tensor};
 use crate::autograd::Evaluate;
-use crate::device::{Span, Storage};
+use crate::device::{Span, Storage, heap};
 use crate::diagnostics::profile;
 use crate::error::{Error, Result};
 use crate::graph::small_list::CollectSmall;
@@ -100,15 +100,21 @@ impl Context {
     /// Enqueues what makes `nodes` readable without a kernel, and what backward passes have made.
     pub(super) fn evaluate_nodes(&self, mut nodes: Nodes, with_expected: bool) -> Result<()> {
         if with_expected {
-            self.take_expected(&mut nodes);
+            self.take_expected(&mut nodes)?;
         }
         self.store(&Self::unreadable(nodes))
     }
 
-    fn take_expected(&self, nodes: &mut Nodes) {
+    fn take_expected(&self, nodes: &mut Nodes) -> Result<()> {
         // The list keeps its memory, and no tensor is dropped under its lock.
-        let expected: SmallVec<[_; 8]> = self.agenda.lock().expected.drain(..).gather();
+        let mut agenda = self.agenda.lock();
+        if !agenda.expected.is_empty() {
+            heap::check_room(agenda.expected.len() + nodes.len(), 64)?;
+        }
+        let expected: SmallVec<[_; 8]> = agenda.expected.drain(..).gather();
+        drop(agenda);
         expected.iter().filter_map(|base| base.upgrade()?.lazy_node()).for_each(|node| nodes.push(node));
+        Ok(())
     }
 
     /// [`Context::flush`] that also stores `nodes` for `user`, who enqueues what reads them and keeps none.
@@ -119,7 +125,7 @@ impl Context {
         user: impl FnOnce(&[Arc<Node>]) -> Result<T>,
     ) -> Result<T> {
         let mut expected = Nodes::new();
-        self.take_expected(&mut expected);
+        self.take_expected(&mut expected)?;
         let segments = self.store_with_brief(&Self::unreadable(expected), &nodes)?;
         let outcome = user(&nodes);
         drop((nodes, segments));

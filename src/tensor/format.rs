@@ -5,6 +5,7 @@ use std::sync::Arc;
 use half::{bf16, f16};
 
 use super::{Context, Tensor};
+use crate::device::heap;
 use crate::dtype::DType;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Number;
@@ -95,6 +96,7 @@ impl Tensor {
             axes.push((if shortened { 2 * EDGE } else { size }, shortened));
         }
         let bytes = shown.to_vec::<u8>(context, dtype)?;
+        heap::check_room(bytes.len() / dtype.size(), 160)?;
         Ok(format!(
             "{heading}\n{}",
             nest(&axes, 0, &mut bytes.chunks(dtype.size()).map(|bytes| element(dtype, bytes)))

@@ -102,8 +102,8 @@ pub unsafe extern "C" fn gpurdma_tensor_set_name(
 ) -> gpurdma_status {
     statement(scope, |_| {
         // SAFETY: the header asks for a C string or null.
-        let name = unsafe { args::optional_text(name) }.map(|name| name.to_string_lossy());
-        handle::get(tensor)?.set_name(name.as_deref());
+        let name = unsafe { args::optional_text(name) }.map(args::with_room).transpose()?;
+        handle::get(tensor)?.set_name(name.map(|name| name.to_string_lossy()).as_deref());
         Ok(())
     })
 }

@@ -4,7 +4,8 @@ use std::ffi::c_char;
 use std::sync::Arc;
 
 use super::gpurdma_tensor;
-use crate::error::{Error, Result, bail, catch_panic, error};
+use crate::device::heap;
+use crate::error::{Error, Result, catch_panic, error};
 use crate::ffi::args;
 use crate::ffi::context::gpurdma_context;
 use crate::ffi::guard::{create, export_name, guard, protect, report};
@@ -56,15 +57,11 @@ impl Scope {
 
     pub(super) fn own(&self, tensor: Arc<Tensor>) -> Result<*mut gpurdma_tensor> {
         let handle = handle::insert(tensor)?;
-        let listed = self.state.as_ref().map_or(Ok(()), |state| {
+        let listed = self.state.iter().try_for_each(|state| {
             let tensors = &mut state.lock().tensors;
-            tensors.try_reserve(1).map(|()| tensors.push(handle as usize))
+            heap::reserve(tensors, 1).map(|()| tensors.push(handle as usize))
         });
-        if listed.is_err() {
-            handle::destroy(handle)?;
-            bail!(OutOfMemory, "the heap has no room for more tensors in this scope; reset it");
-        }
-        Ok(handle)
+        listed.inspect_err(|_| drop(handle::destroy(handle))).map(|()| handle)
     }
 
     /// Destroys its tensors, and gives the failure that it then forgets.
