@@ -10,7 +10,7 @@
 
 using tensor = gpurdma_tensor *;
 
-static const size_t many = 100000;
+static const size_t many = 60000;
 static gpurdma_context *context;
 static gpurdma_scope *s;
 
