@@ -25,7 +25,7 @@ impl Program {
     }
 
     pub(super) fn with(kernel: &Kernel, level: Result<Level>, grain: Grain) -> Self {
-        let stages = hoist(kernel, grain.task_work.min(grain.jit_from.saturating_mul(4)));
+        let stages = hoist(kernel, grain.hoist_from);
         let plans = level.map(|level| {
             stages.kernels.into_iter().map(|kernel| SweepPlan::new(kernel, level, grain)).collect()
         });

@@ -26,6 +26,8 @@ pub struct Grain {
     pub non_temporal_from: u64,
     /// The least work that pays for writing machine code.
     pub jit_from: i64,
+    /// The least work that pays for a stage of its own. Unlike machine code, that may change the order of a sum.
+    pub hoist_from: i64,
     /// Of a block of whole rows, so that a few of its arrays fit the second-level cache.
     pub block_elements: i64,
     /// How many such blocks a kernel runs on, and a bit for each buffer of which every block meets a new part.
@@ -40,6 +42,7 @@ impl Grain {
         prefetch_from: 1 << 20,
         non_temporal_from: 32 << 20,
         jit_from: 1 << 16,
+        hoist_from: 1 << 18,
         block_elements: 1 << 15,
         blocks: 1,
         fresh: 0,
@@ -47,12 +50,8 @@ impl Grain {
 
     /// For one thread's pass over one of so many `blocks`, of a kernel with that much work in all.
     pub fn for_blocks(self, work: i64, blocks: u64) -> Self {
-        Self {
-            task_work: i64::MAX / 4,
-            jit_from: if work >= self.jit_from { 0 } else { i64::MAX },
-            blocks,
-            ..self
-        }
+        let least = if work >= self.jit_from { 0 } else { i64::MAX };
+        Self { task_work: i64::MAX / 4, jit_from: least, hoist_from: least, blocks, ..self }
     }
 
     /// The bytes of `operand` that all blocks together touch.

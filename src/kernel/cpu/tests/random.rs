@@ -168,8 +168,10 @@ pub fn compare(seed: u64, mut case: Case, level: Level, grain: Grain) -> bool {
             ComputeValue::Float(x) => if x.is_nan() { f64::NAN } else { x }.to_bits(),
             ComputeValue::Integer(x) => x as u64,
         };
-        let repeats = (0..first.count()).all(|at| bits(first.get(at)) == bits(second.get(at)));
-        assert!(repeats, "seed {seed} depends on its addresses or on machine code");
+        let mut pairs = (0..first.count()).map(|at| (first.get(at), second.get(at)));
+        if let Some(pair) = pairs.find(|&(first, second)| bits(first) != bits(second)) {
+            panic!("seed {seed} depends on its addresses or on machine code: {pair:?} in {:?}", case.kernel);
+        }
     }
     for (number, (actual, expected)) in case.buffers.iter().zip(&expected).enumerate() {
         let output = case.kernel.outputs.iter().find(|output| output.to.buffer == number);
@@ -213,6 +215,7 @@ fn random_kernels_in_tiny_tiles_and_tasks_match_the_plain_evaluator() {
         prefetch_from: 64,
         non_temporal_from: 1 << rng.u8(..20),
         jit_from: 0,
+        hoist_from: 0,
         ..Grain::TUNED
     };
     let made = seeds(0, 1500).filter(|&seed| check(seed, 3000, grain)).count();
