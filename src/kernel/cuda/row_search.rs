@@ -39,6 +39,8 @@ struct Effort {
     instructions: f64,
     /// The bytes that the tile moves, with those of sectors that it uses only in part.
     bytes: f64,
+    /// Of the banks of shared memory, of which a multiprocessor makes one in a cycle.
+    bank_turns: f64,
     waits_for_loads: bool,
 }
 
@@ -234,7 +236,7 @@ impl<'a> RowSearch<'a> {
     fn effort(&self, tiling: &Tiling) -> Effort {
         let (kernel, threads) = (self.kernel, tiling.block_size() as f64);
         let is_each_tile = |varies: Axes| tiling.trips == 1 || varies.contains(self.loop_axis);
-        let mut effort = Effort { instructions: 30.0, bytes: 0.0, waits_for_loads: false };
+        let mut effort = Effort { instructions: 30.0, bytes: 0.0, bank_turns: 0.0, waits_for_loads: false };
         let values = kernel.values.iter().zip(&self.instructions);
         for (value, instructions) in values.filter(|(value, _)| is_each_tile(value.varies)) {
             effort.instructions += tiling.slots(value.varies) as f64 * instructions;
@@ -273,6 +275,7 @@ impl<'a> RowSearch<'a> {
                     effort.instructions +=
                         requests * (1.0 + 0.5 * turns as f64) + 6.0 + 0.25 * run.bytes as f64 / threads;
                     effort.bytes += useful;
+                    effort.bank_turns += requests * turns as f64;
                 }
                 None => {
                     effort.instructions += requests * (2.0 + sectors as f64 / 8.0);
@@ -319,7 +322,7 @@ impl<'a> RowSearch<'a> {
 
     /// In nanoseconds.
     pub fn time(&self, tiling: &Tiling) -> f64 {
-        let Effort { instructions, bytes, waits_for_loads } = self.effort(tiling);
+        let Effort { instructions, bytes, bank_turns, waits_for_loads } = self.effort(tiling);
         let tiles = Tiling { trips: 1, ..*tiling }.blocks(&self.shape, tiling.all()) as f64;
         let (units, cluster) = (self.chip.multiprocessors as f64, tiling.cluster(&self.shape));
         let (places, warps) = (self.places(tiling) as f64, (tiling.block_size() / WARP) as f64);
@@ -334,6 +337,7 @@ impl<'a> RowSearch<'a> {
         let limits = [
             tiles * bytes / (units * 31.0),
             (tiles / units).ceil() * warps * instructions * 0.16,
+            (tiles / units).ceil() * warps * bank_turns * 0.6,
             (tiles / places).ceil() * (busy + loading + starting),
         ];
         let blocks = if tiling.trips == 1 { tiles } else { places.min(tiles) };
