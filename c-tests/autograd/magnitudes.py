@@ -16,6 +16,11 @@ TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-13, torch.bfloat16: 2e-2}
 SHAPE = [0.3, -1, 0.9, 0.95, 0.1, 0.8, -0.4, 0.7, 0.6]
 UPSTREAM = [1, -0.5, 0.25, 2, 0.75, -1, 0.5, 1.5, -0.25]
 DIRECTION = [1, 2, -1, 0.5, 0, -2, 1, 1, -0.5]
+NORMS = [
+    ("layer_norm", True, [1, None, None]),
+    ("rms_norm", False, [1, None]),
+    ("batch_norm", True, [0, None, None, None, None, True, 0.1]),
+]
 failures, compared = [], 0
 
 
@@ -129,11 +134,7 @@ def statistics(dtype):
     check("avg_pool", pooled, mean, epsilon=1, orders=1)
     check("var", lambda x: op("var", x, [1], True, 1.0), variance, epsilon=1e-300, orders=2)
     for epsilon in 1e-5, 0.0:
-        for name, centres, arguments in (
-            ("layer_norm", True, [1, None, None]),
-            ("rms_norm", False, [1, None]),
-            ("batch_norm", True, [0, None, None, None, None, True, 0.1]),
-        ):
+        for name, centres, arguments in NORMS:
             function = partial(
                 lambda x, name, more: op(name, x, *more), name=name, more=[*arguments, epsilon]
             )
@@ -200,10 +201,63 @@ def products(dtype):
         for index in 0, 1, 200, 300:
             for own in gradients:
                 compare(f"gradient {index} of prod of row {at}", dtype, [own[index]], without(index))
-            # Past a first derivative that is out of range, the next has nothing to start from.
-            if limits.tiny < abs(without(300)[0]) < limits.max:
-                expected = [0] if index == 300 else without(index, 300)
-                compare(f"derivative 2 by {index} of prod of row {at}", dtype, [bends[index]], expected)
+            expected = [0] if index == 300 else without(index, 300)
+            compare(f"derivative 2 by {index} of prod of row {at}", dtype, [bends[index]], expected)
+    tensors.reset()
+
+
+def higher_derivatives_of_products(dtype):
+    """Along directions of every size, where the derivatives before are out of range."""
+    big, small = (torch.finfo(dtype).max ** power for power in (0.9, -0.9))
+    sizes, rng = [big, big**0.5, 1.5, 0, small**0.5, small], random.Random(1)
+    x, *directions = (
+        torch.tensor([[rng.choice(sizes) for _ in range(5)] for _ in range(60)], dtype=torch.float64)
+        .to(dtype)
+        .requires_grad_()
+        for _ in range(3)
+    )
+
+    def exact(row, moves):
+        if not moves:
+            return mp.fprod(row.values())
+        return mp.fsum(moves[0][own] * exact(without(row, own), moves[1:]) for own in row)
+
+    def without(row, left_out):
+        return {own: value for own, value in row.items() if own != left_out}
+
+    given, first, second = map(from_torch, (x, *directions))
+    upstream = from_torch(torch.ones(60, dtype=dtype).requires_grad_())
+    again = binding.constant("GRAD_DIFFERENTIABLE")
+    (gradient,) = differentiate(op("prod", given, [1], False), upstream, [given], again)
+    bend, along_first = differentiate(gradient, first, [given, upstream], again)
+    third, of_direction = differentiate(bend, second, [given, first])
+    results = [bend, third, of_direction, along_first]
+    run("tensor_eval", results)
+    *gradients, along_first = (to_torch(own).tolist() for own in results)
+    for at, values in enumerate(x.tolist()):
+        row, moves = dict(enumerate(values)), [own[at].tolist() for own in directions]
+        compare(f"slope of prod of row {at}", dtype, [along_first[at]], [exact(row, moves[:1])])
+        for kind, (own, along) in enumerate(zip(gradients, (moves[:1], moves, moves[1:]))):
+            for index in row:
+                expected = [exact(without(row, index), along)]
+                compare(f"derivative of kind {kind} of prod of row {at}", dtype, [own[at][index]], expected)
+    tensors.reset()
+
+
+def norms_at_the_ends_of_the_range(dtype):
+    limits = torch.finfo(dtype)
+    x = torch.tensor([[limits.tiny / 16 * own for own in SHAPE]], dtype=torch.float64).to(dtype).requires_grad_()
+    row, upstream = [mp.mpf(value) for value in x[0].tolist()], torch.tensor([UPSTREAM], dtype=dtype) / 2**20
+    for name, centres, arguments in NORMS:
+        given = from_torch(x)
+        (gradient,) = differentiate(op(name, given, *arguments, 0.0), from_torch(upstream), [given])
+        expected = [own / 2**20 for own in slopes(norm(centres, 0.0), row, mp.mpf(limits.tiny), 1)]
+        compare(f"gradient of {name} of subnormal numbers", dtype, to_torch(gradient)[0].tolist(), expected)
+    x, centre, spread = (
+        from_torch(torch.tensor(own, dtype=dtype)) for own in ([[limits.max, 0]], [-limits.max], [16])
+    )
+    result = op("batch_norm", x, 0, None, None, centre, spread, False, 0.1, 0.0)
+    compare("batch_norm in inference", dtype, to_torch(result)[0].tolist(), [limits.max / 2, limits.max / 4])
     tensors.reset()
 
 
@@ -232,6 +286,8 @@ for dtype in TOLERANCES:
         long_rows,
         running_statistics,
         products,
+        higher_derivatives_of_products,
+        norms_at_the_ends_of_the_range,
         upstream_gradients_that_bring_a_slope_into_range,
     ):
         section(dtype)

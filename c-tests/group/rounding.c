@@ -1,4 +1,6 @@
 /* Means, weights and sums of halves, against the exact result rounded once. */
+#include <float.h>
+
 #include "arrays.h"
 
 static const struct {
@@ -79,10 +81,49 @@ static void a_nan_wins(void) {
     }
 }
 
+/* Their sums overflow in two elements out of three. */
+static double huge_term(uint32_t of_rank, size_t i) {
+  return ldexp(120 + (of_rank + i) % 7, (i % 3 ? DBL_MAX_EXP : 0) - 7) * (i % 2 ? -1 : 1);
+}
+
+static void expect_huge_mean(array *a, double (*weight)(uint32_t)) {
+  array_fetch(a);
+  for (size_t i = 0; i < a->count; i += i < 2000 ? 1 : 7) {
+    double eighth = 0, total = 0;
+    for (uint32_t r = 0; r < size; r++) total += weight(r);
+    for (uint32_t r = 0; r < size; r++) eighth += huge_term(r, i) / 8 / total * weight(r);
+    if (!(fabs(array_get(a, i) / 8 / eighth - 1) < 1e-14))
+      FAIL("%u ranks: element %zu of %zu is %a, not %a", size, i, a->count, array_get(a, i), 8 * eighth);
+  }
+  array_free(a);
+}
+
+static void means_take_the_whole_range(size_t count) {
+  array a = array_of(GPURDMA_F64, count, true, huge_term);
+  gpurdma_tensor *x = gpurdma_op_parameter(scope, gpurdma_op_zeros(scope, GPURDMA_F64, GPURDMA_DIMS(count)));
+  OK(gpurdma_tensor_backward(scope, x, a.payload.tensor, 0));
+  OK(gpurdma_group_reduce_gradients(scope, group, &x, 1, GPURDMA_REDUCE_MEAN, weight_of(rank)));
+  a.payload.tensor = gpurdma_op_grad(scope, x);
+  expect_huge_mean(&a, weight_of);
+  if (describe(group).engine == GPURDMA_ENGINE_NCCL) return;
+  a = array_of(GPURDMA_F64, count, true, huge_term);
+  OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_MEAN, &a.payload, NULL, NULL));
+  expect_huge_mean(&a, no_weight);
+}
+
+static void a_mean_of_the_largest_halves(void) {
+  gpurdma_tensor *x = gpurdma_op_full(scope, GPURDMA_BF16, GPURDMA_DIMS(1), 0x1.fep127);
+  double mean;
+  OK(gpurdma_tensor_item(scope, gpurdma_op_all_reduce(scope, group, x, GPURDMA_REDUCE_MEAN), &mean));
+  CHECK(mean == 0x1.fep127);
+}
+
 static void everything(void) {
   a_nan_wins();
+  a_mean_of_the_largest_halves();
   /* Along with the agreement, through slots, and mapped or on the GPU. */
   const size_t counts[] = {101, 20011 / size, (is_set_to("GPURDMA_DEVICE", "cuda") ? 540007 : 135007) / size};
+  for (size_t c = 0; c < COUNT(counts); c++) means_take_the_whole_range(counts[c] * size);
   for (type = 0; type < COUNT(TYPES); type++)
     for (gpurdma_reduction reduction = GPURDMA_REDUCE_SUM; reduction <= GPURDMA_REDUCE_MEAN; reduction++) {
       bool is_nccl = describe(group).engine == GPURDMA_ENGINE_NCCL,

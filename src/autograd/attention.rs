@@ -111,7 +111,7 @@ impl<'a> Sides<'a> {
         let (queries, keys) =
             (self.q.part(LENGTH, block.start, block.count), self.k.part(LENGTH, 0, block.keys));
         let products = self.product(&queries, &keys.transposed(), self.q.dtype().accumulator());
-        let mut scores = products.with(Mul, &products.constant(self.options.scale));
+        let mut scores = products.times(self.options.scale);
         let hidden = scores.constant(f64::NEG_INFINITY);
         if let Some(mask) = self.mask.map(|mask| mask.pick(&block.window(mask.shape()))) {
             scores = match mask.dtype() {
@@ -184,7 +184,7 @@ impl Blockwise {
                 of_mask.push(of_scores.sum_to(&window.shape));
                 mask_windows.push(window);
             }
-            let of_products = of_scores.with(Mul, &of_scores.constant(self.scale)).cast(keys.dtype());
+            let of_products = of_scores.times(self.scale).cast(keys.dtype());
             let used = sides.dropped(&weights, block).cast(keys.dtype());
             of_values = Some(added_along_keys(of_values, sides.product_for_keys(&used, &upstream)));
             of_keys = Some(added_along_keys(of_keys, sides.product_for_keys(&of_products, &queries)));

@@ -16,6 +16,10 @@ impl Var {
         Self::number(value, self.dtype())
     }
 
+    pub fn times(&self, factor: f64) -> Self {
+        self.with(Mul, &self.constant(factor))
+    }
+
     pub fn integer(value: i64) -> Self {
         Node::scalar(Number::Integer(value), DType::I64).into()
     }

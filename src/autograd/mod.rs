@@ -17,6 +17,7 @@ mod rules;
 mod softmax;
 mod tape;
 mod var;
+mod wide_range;
 
 pub use attention::{Blockwise, added_along_keys};
 pub use backward::{BackwardPass, Evaluate, Wanted};

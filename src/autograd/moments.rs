@@ -43,10 +43,6 @@ impl Moments {
 }
 
 impl Var {
-    pub fn times(&self, factor: f64) -> Self {
-        self.with(Mul, &self.constant(factor))
-    }
-
     pub(super) fn row_length(&self, axes: Axes) -> i64 {
         axes.iter().map(|axis| self.shape()[axis]).product()
     }
@@ -167,6 +163,9 @@ impl CustomRule for Variance {
         let [rows, centred, scale] = inputs else { unreachable!("it was given three") };
         let (factor, size) = (upstream.times(2.0 / self.divisor), scale.constant(1.0).with(Div, scale));
         let gradient = centred.with(Mul, &factor.detached()).with(Mul, &size);
+        if rows.tape.is_none() && factor.tape.is_none() {
+            return Ok(vec![Some(gradient), None, None]);
+        }
         // The plain formula lends its history, for a further derivative.
         let distances = rows.with(Sub, &rows.row_means(self.axes)).relocated(centred.with(Mul, &size).node);
         Ok(vec![Some(factor.with(Mul, &distances).relocated(gradient.node)), None, None])

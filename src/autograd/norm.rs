@@ -28,16 +28,21 @@ pub struct BatchNorm {
 }
 
 impl Moments {
-    /// `1 / sqrt(variance + epsilon)` of the scaled rows, and of the rows as they were.
-    fn inverse_deviations(&self, epsilon: f64) -> [Var; 2] {
+    /// The inputs of a [`Norm`]'s rule: `rows`, their normalised values and `1 / sqrt(variance + epsilon)`.
+    fn normalise(&self, rows: &Var, epsilon: f64) -> [Var; 3] {
+        let is_double = self.scale.dtype() == DType::F64;
         // Scaled down with a huge row, epsilon may vanish. This stands in if that row is constant.
-        let least = 2_f64.powi(if self.scale.dtype() == DType::F64 { -1000 } else { -126 });
-        let (root, least) = (self.scale.times(epsilon.sqrt()), if epsilon > 0.0 { least } else { 0.0 });
+        let least = if epsilon > 0.0 { 2_f64.powi(if is_double { -1000 } else { -126 }) } else { 0.0 };
+        let root = self.scale.times(epsilon.sqrt());
         let padding = root.with(Mul, &root).with(Add, &root.constant(least));
-        let scaled = self.variance.with(Add, &padding).map(Rsqrt);
-        let of_constant_row = scaled.constant(epsilon.sqrt().recip());
-        let unscaled = self.variance.is_zero().select(&of_constant_row, &scaled.with(Mul, &self.scale));
-        [scaled, unscaled]
+        let factor = self.variance.with(Add, &padding).map(Rsqrt);
+        let unit = self.centred.with(Mul, &factor);
+        if epsilon.sqrt() < if is_double { f64::MIN_POSITIVE } else { f32::MIN_POSITIVE.into() } {
+            // A tiny row's own inverse deviation would overflow, so its gradient takes the scale last.
+            return [rows.with(Mul, &self.scale), unit, factor];
+        }
+        let of_constant_row = factor.constant(epsilon.sqrt().recip());
+        [rows.clone(), unit, self.variance.is_zero().select(&of_constant_row, &factor.with(Mul, &self.scale))]
     }
 }
 
@@ -45,22 +50,21 @@ impl Norm {
     /// `rows / sqrt(variance + epsilon)`, in the accumulator's type.
     pub fn of(self, rows: &Var, epsilon: f64) -> Var {
         let moments = rows.moments(self.axes, self.centres, epsilon.sqrt());
-        let [factor, inverse] = moments.inverse_deviations(epsilon);
-        self.with_history(&rows.widened(), &moments.centred.with(Mul, &factor), &inverse)
+        let [rows, unit, inverse] = moments.normalise(&rows.widened(), epsilon);
+        self.with_history(&rows, &unit, &inverse)
     }
 
-    /// The same around the mean, times a `scale` and plus a `bias` that are constant along a row.
+    /// The same for widened rows, around the mean, times a `scale` and plus a `bias` that are constant along a row.
     pub fn of_batch(axes: Axes, rows: &Var, [scale, bias]: [&Var; 2], epsilon: f64) -> BatchNorm {
         let (moments, mean) = if epsilon >= MIN_UNSCALED_EPSILON {
             rows.moments_in_one_pass(axes)
         } else {
-            let mean = rows.detached().widened().mean(axes, rows.shape().replaced(axes, 1));
+            let mean = rows.detached().mean(axes, rows.shape().replaced(axes, 1));
             (rows.moments(axes, true, epsilon.sqrt()), mean)
         };
-        let [factor, inverse] = moments.inverse_deviations(epsilon);
-        let unit = moments.centred.with(Mul, &factor);
+        let [rows, unit, inverse] = moments.normalise(rows, epsilon);
         let result = unit.with(Mul, &scale.detached()).with(Add, &bias.detached());
-        let (inputs, rule) = ([&rows.widened(), &unit, &inverse, scale, bias], Self { axes, centres: true });
+        let (inputs, rule) = ([&rows, &unit, &inverse, scale, bias], Self { axes, centres: true });
         BatchNorm { result: Var::custom(result.node, &inputs, Arc::new(rule)), mean, moments }
     }
 
@@ -77,7 +81,7 @@ impl CustomRule for Norm {
         // They get histories only if the rows have one, for a further derivative.
         let unit = self.with_history(rows, unit, inverse);
         let inverse =
-            Var::custom(Arc::clone(&inverse.node), &[rows, &unit], Arc::new(InverseDeviation(*self)));
+            Var::custom(Arc::clone(&inverse.node), &[rows, &unit], Arc::new(InverseDeviation(self.axes)));
         let count = rows.constant(rows.row_length(self.axes).max(1) as f64);
         let (sums, weighted) = (upstream.row_sums(self.axes), upstream.with(Mul, &unit).row_sums(self.axes));
         let centred =
@@ -93,7 +97,7 @@ impl CustomRule for Norm {
 }
 
 /// Over the rows and their normalised values.
-struct InverseDeviation(Norm);
+struct InverseDeviation(Axes);
 
 impl CustomRule for InverseDeviation {
     fn backward(
@@ -103,7 +107,7 @@ impl CustomRule for InverseDeviation {
         upstream: &Var,
         _: &[bool],
     ) -> Result<Vec<Option<Var>>> {
-        let (unit, count) = (&inputs[1], inverse.constant(inputs[0].row_length(self.0.axes).max(1) as f64));
+        let (unit, count) = (&inputs[1], inverse.constant(inputs[0].row_length(self.0).max(1) as f64));
         let factor = upstream.with(Mul, inverse).with(Div, &count).with(Mul, inverse).map(Neg);
         Ok(vec![Some(unit.with(Mul, &factor)), None])
     }

@@ -1,19 +1,19 @@
-//! The product over axes. Neighbours are multiplied in pairs, so no derivative divides by an element.
+//! The product over axes. Factors are multiplied in pairs, so no derivative divides by an element.
 //!
-//! Floats are multiplied in f64 with their exponents set apart, so a product leaves the range only at the end.
+//! Floats are multiplied in f64 with their exponents set apart, so a result leaves the range only at the end.
 
 use std::sync::Arc;
 
-use super::{BackwardPass, CustomRule, Evaluate, Tape, Var, Wanted};
+use super::wide_range::{Jet, Split};
+use super::{CustomRule, Var};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::Primitive::{Add, Exponent, Ldexp, Mul, MulOrZero, Neg, Sub};
-use crate::graph::{Node, View};
+use crate::graph::Primitive::{Add, Mul};
+use crate::graph::View;
 use crate::shape::{Axes, Dims};
 
-/// The most significands that are multiplied before the exponent is taken out again. A derivative at a zero
-/// gathers twice as many bits from each such round, and all of those must fit in f64.
-const MAX_FACTORS: i64 = 32;
+/// The most significands that are multiplied before the exponent is taken out again. Two such products fit in f64.
+const MAX_FACTORS: i64 = 256;
 
 /// A partial product, and how many significands it has taken in.
 type Partial = (Var, i64);
@@ -34,32 +34,18 @@ fn in_pairs(elements: &Var, axes: Axes, mut times: impl FnMut(&Partial, &Partial
     product.0
 }
 
-/// An f64 as `significand * 2^exponent`. The exponent has no history.
-struct Split {
-    significand: Var,
-    exponent: Var,
-}
-
-impl Split {
-    fn of(value: &Var) -> Self {
-        let exponent = value.detached().map(Exponent);
-        Self { significand: value.with(Ldexp, &exponent.map(Neg)), exponent }
-    }
-
-    fn product(&self, axes: Axes) -> Self {
-        let mut exponent = self.exponent.row_sums(axes);
-        let significand =
-            in_pairs(&self.significand, axes, |(left, left_factors), (right, right_factors)| {
-                let (product, factors) = (left.with(Mul, right), left_factors + right_factors);
-                if factors <= MAX_FACTORS {
-                    return (product, factors);
-                }
-                let split = Self::of(&product);
-                exponent = exponent.with(Add, &split.exponent.row_sums(axes));
-                (split.significand, 1)
-            });
-        Self { significand, exponent }
-    }
+fn product_of(factors: &Split, axes: Axes) -> Split {
+    let mut exponent = factors.exponent.row_sums(axes);
+    let significand = in_pairs(&factors.significand, axes, |(left, left_factors), (right, right_factors)| {
+        let (product, factors) = (left.with(Mul, right), left_factors + right_factors);
+        if factors <= MAX_FACTORS {
+            return (product, factors);
+        }
+        let split = Split::of(&product);
+        exponent = exponent.with(Add, &split.exponent.row_sums(axes));
+        (split.significand, 1)
+    });
+    Split { significand, exponent }
 }
 
 impl Var {
@@ -74,31 +60,61 @@ impl Var {
                 .reshape(shape);
         }
         let wide = self.cast(DType::F64);
-        let Split { significand, exponent } = Split::of(&wide.detached()).product(axes);
-        let product =
-            Self::custom(significand.with(Ldexp, &exponent).node, &[&wide], Arc::new(Product(axes)));
-        product.reshape(shape).cast(self.dtype())
+        let product = product_of(&Split::of(&wide), axes).value();
+        Self::custom(product.node, &[&wide], Arc::new(Derivative(axes))).reshape(shape).cast(self.dtype())
     }
 }
 
-/// Differentiates the significands' product, and only then applies the exponents. The other way round, a product
-/// that is out of range would take derivatives with it that are not.
-struct Product(Axes);
+/// The product along `axes`, and for each element `outer` times the product of the others.
+fn sweep(factors: &Jet, outer: &Jet, axes: Axes) -> (Jet, Jet) {
+    let Some(axis) = axes.iter().find(|&axis| factors.shape()[axis] > 1) else {
+        return (factors.clone(), outer.clone());
+    };
+    let size = factors.shape()[axis];
+    let (longer, shorter) = (size - size / 2, size / 2);
+    let (left, right) = (factors.part(axis, 0, longer), factors.part(axis, longer, shorter));
+    let right = if shorter < longer { right.followed_by_one(axis) } else { right };
+    let (product, others) = sweep(&left.times(&right), outer, axes);
+    (product, others.times(&right).concat(&others.times(&left).part(axis, 0, shorter), axis))
+}
 
-impl CustomRule for Product {
-    fn backward(&self, inputs: &[Var], _: &Var, upstream: &Var, _: &[bool]) -> Result<Vec<Option<Var>>> {
-        let (mut factors, differentiable) = (Split::of(&inputs[0]), inputs[0].tape.is_some());
-        let leaf = || Tape::leaf(*inputs[0].shape(), DType::F64);
-        let goal = [Arc::clone(factors.significand.tape.get_or_insert_with(leaf))];
-        let Split { significand, exponent } = factors.product(self.0);
-        let (root, ones) =
-            (significand.tape.as_ref(), significand.constant(1.0).broadcast_to(*exponent.shape()));
-        let pass = BackwardPass { wanted: Wanted::Only(&goal), keep_graph: true, differentiable };
-        let gradients = pass.run(root.expect("its factors have a history"), &ones, self)?;
-        let others = gradients.of(&goal[0]).expect("a product depends on its factors");
-        let upstream = Split::of(upstream);
-        let exponents = exponent.with(Add, &upstream.exponent).with(Sub, &factors.exponent);
-        Ok(vec![Some(upstream.significand.with(MulOrZero, &others).with(Ldexp, &exponents))])
+/// Over the factors and some directions: the product's mixed derivative along those. With none it is the product.
+///
+/// It and its [`Gradient`] have only each other as derivatives. So each order starts from the factors, and not from
+/// the order before, which may be out of range.
+struct Derivative(Axes);
+
+/// Over an upstream gradient and the inputs of a [`Derivative`]: the gradient of its factors.
+struct Gradient(Axes);
+
+impl Derivative {
+    fn of(self, inputs: &[&Var]) -> Result<Var> {
+        let factors = Jet::along(inputs[0], &inputs[1..])?;
+        let value = sweep(&factors, &factors.one(self.0), self.0).0.mixed_derivative();
+        Ok(Var::custom(value.node, inputs, Arc::new(self)))
+    }
+}
+
+impl Gradient {
+    fn of(self, upstream: &Var, inputs: &[&Var]) -> Result<Var> {
+        let factors = Jet::along(inputs[0], &inputs[1..])?;
+        let value = sweep(&factors, &factors.constant(upstream, self.0), self.0).1.mixed_derivative();
+        Ok(Var::custom(value.node, &[&[upstream], inputs].concat(), Arc::new(self)))
+    }
+}
+
+/// Of a [`Derivative`]'s first inputs. It is linear in each direction, whose gradient is thus that without it.
+fn gradients(axes: Axes, upstream: &Var, inputs: &[&Var], wanted: &[bool]) -> Result<Vec<Option<Var>>> {
+    let gradient = |own: usize| {
+        let rest = inputs.iter().enumerate().filter(|&(at, _)| at == 0 || at != own);
+        Gradient(axes).of(upstream, &Vec::from_iter(rest.map(|(_, &input)| input)))
+    };
+    wanted.iter().enumerate().map(|(own, &is_wanted)| is_wanted.then(|| gradient(own)).transpose()).collect()
+}
+
+impl CustomRule for Derivative {
+    fn backward(&self, inputs: &[Var], _: &Var, upstream: &Var, wanted: &[bool]) -> Result<Vec<Option<Var>>> {
+        gradients(self.0, upstream, &Vec::from_iter(inputs), wanted)
     }
 
     fn is_differentiable(&self) -> bool {
@@ -106,9 +122,14 @@ impl CustomRule for Product {
     }
 }
 
-/// The tree is shallow enough to leave evaluating to the pass around it.
-impl Evaluate for Product {
-    fn evaluate_node(&self, _: &Arc<Node>) -> Result<()> {
-        Ok(())
+impl CustomRule for Gradient {
+    fn backward(&self, inputs: &[Var], _: &Var, upstream: &Var, wanted: &[bool]) -> Result<Vec<Option<Var>>> {
+        let further = Vec::from_iter(inputs[1..].iter().chain([upstream]));
+        let of_upstream = wanted[0].then(|| Derivative(self.0).of(&further)).transpose()?;
+        Ok([vec![of_upstream], gradients(self.0, &inputs[0], &further, &wanted[1..])?].concat())
+    }
+
+    fn is_differentiable(&self) -> bool {
+        true
     }
 }

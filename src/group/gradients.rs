@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::network::OneSided;
 use super::tensors::widely;
 use super::{Buffer, Collective, CollectiveOp, Group, Label, ReduceOp};
-use crate::device::{Access, Span, Storage};
+use crate::device::{Access, Span, Storage, heap};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::graph::Primitive;
@@ -17,6 +17,9 @@ use crate::tensor::{Context, Tensor};
 const BUCKET_BYTES: usize = 16 << 20;
 /// Of each gradient within its bucket, for the widest loads.
 const ALIGNMENT: usize = 16;
+
+/// The most heap that the tensors and the assignment for one parameter take.
+const PARAMETER_BYTES: usize = 8 << 10;
 
 /// Some parameters whose gradients travel as one type, each with the place of its gradient.
 struct Bucket<'a> {
@@ -159,6 +162,7 @@ impl Group {
                 InvalidArgument,
                 "the weight is {weight}; it must be finite and not negative"
             );
+            heap::check_room(parameters.len(), PARAMETER_BYTES)?;
             let mut seen = rustc_hash::FxHashSet::default();
             parameters.iter().try_for_each(|&parameter| {
                 parameter.grad(context)?;
@@ -186,8 +190,9 @@ impl Group {
         );
         // Without weights to speak of, the collective itself rounds once. Otherwise the products travel in f64.
         let is_plain = weights.iter().all(|&weight| weight == if is_mean { largest } else { 1.0 });
-        // A power of two changes no bit of a mean, and keeps the products in range.
-        let exponent = if is_mean { -libm::ilogb(largest) } else { 0 };
+        // A power of two changes no bit of a mean, and keeps the products and their sum in range.
+        let headroom = 1 + self.size().next_power_of_two().ilog2().cast_signed();
+        let exponent = if is_mean { -libm::ilogb(largest) - headroom } else { 0 };
         let total =
             if is_mean { weights.iter().map(|&weight| libm::scalbn(weight, exponent)).sum() } else { 1.0 };
         let contribution = |parameter: &Tensor| {

@@ -111,7 +111,7 @@ impl Tensor {
         );
         // In f64, so that the width does not overflow and the result is rounded once.
         let standard = standard.cast(DType::F64);
-        let spread = standard.with(Mul, &standard.constant(scale)).with(Add, &standard.constant(shift));
+        let spread = standard.times(scale).with(Add, &standard.constant(shift));
         let tensor = Self::from_var(context, spread.cast(dtype))?;
         // Drawing again in every kernel that uses it would cost more than reading it.
         context.evaluate_only(&[&tensor])?;

@@ -6,7 +6,7 @@ use super::indices::IndexRange;
 use super::{Context, Tensor};
 use crate::autograd::{BatchNorm, Norm, Var};
 use crate::error::{Result, bail, ensure};
-use crate::graph::Primitive::{Add, Mul, Rsqrt, Sub};
+use crate::graph::Primitive::{Abs, Add, Div, Less, Mul, Rsqrt, Sub};
 use crate::shape::{Axes, Dims};
 
 /// What a batch norm keeps for each channel.
@@ -101,7 +101,11 @@ impl Tensor {
                 // NaN if the running variance has overflowed, which would otherwise give plausible zeros.
                 let padding = variance.with(Sub, variance).with(Add, &wide.constant(epsilon));
                 let factor = variance.with(Add, &padding).map(Rsqrt).with(Mul, &scale);
-                wide.with(Sub, mean).with(Mul, &factor).with(Add, &bias)
+                // The distance from a huge mean may be out of range, but half of it is not.
+                let is_huge = wide.constant(1e30).with(Less, &mean.map(Abs));
+                let share = is_huge.select(&wide.constant(0.5), &wide.constant(1.0));
+                let distance = wide.with(Mul, &share).with(Sub, &mean.with(Mul, &share));
+                distance.with(Mul, &factor.with(Div, &share)).with(Add, &bias)
             }
             (None, _) => {
                 bail!(InvalidArgument, "outside training, it needs a running mean and a running variance")

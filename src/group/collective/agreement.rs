@@ -164,7 +164,7 @@ impl CollectiveRun<'_> {
     pub(super) fn agree(&mut self, rider: Option<Rider>) -> Result<()> {
         let nothing =
             Rider { fold: Fold::new(ReduceOp::Sum, DType::U8, 1), input: Bytes::EMPTY, output: Bytes::EMPTY };
-        let Rider { fold, input, output } = rider.unwrap_or(nothing);
+        let Rider { mut fold, input, output } = rider.unwrap_or(nothing);
         // Ranks past the largest power of two go through a partner below it.
         let core = 1 << self.size.ilog2();
         if self.rank >= core {
@@ -176,10 +176,13 @@ impl CollectiveRun<'_> {
             return self.free(self.rank - core, &arrival);
         }
         let (partial, mut current) = (self.workspace.scratch(0, input.len()), input);
-        let partial_fold = Fold { divisor: 1, ..fold };
         let guest = Some(self.rank + core).filter(|&guest| guest < self.size);
         if let Some(guest) = guest {
-            self.absorb(guest, partial_fold, current, partial)?;
+            self.absorb(guest, fold.partial(2), current, partial)?;
+            current = partial;
+        } else if core < self.size && fold.reduction == ReduceOp::Mean {
+            // All partial sums of a mean are halved at each step, so none overflows.
+            reduce_on_host(fold.partial(2), &[current], partial);
             current = partial;
         }
         for level in 0..core.ilog2() {
@@ -187,7 +190,7 @@ impl CollectiveRun<'_> {
             let is_last = 2 << level == core;
             // The output may be the input, so it is written only once nothing more can fail.
             let target = if is_last && guest.is_none() { output } else { partial };
-            let fold = if is_last { fold } else { partial_fold };
+            let fold = if is_last { fold } else { fold.partial(2) };
             self.send(peer, Ring::Collective, current)?;
             self.absorb(peer, fold, current, target)?;
             current = target;

@@ -161,7 +161,7 @@ impl CollectiveRun<'_> {
     /// Reduces `input` over all ranks, and leaves this rank's slice in `target`.
     fn reduce_up(&mut self, reduction: ReduceOp, input: &Buffer, target: &Buffer) -> Result<()> {
         let (slicing, levels) = (Slicing { count: input.count(), bounds: None }, &self.team.levels);
-        let whole = Fold::new(reduction, input.dtype, self.size);
+        let mut whole = Fold::new(reduction, input.dtype, self.size);
         // Partial results stay as wide as they are summed, so that the whole is rounded once.
         let carried = if whole.is_wide(self.size) { DType::F64 } else { input.dtype };
         let mut held = HeldElements { buffer: input.clone(), elements: 0..input.count() };
@@ -170,8 +170,10 @@ impl CollectiveRun<'_> {
             let (fold, buffer) = if depth + 1 == levels.len() {
                 (Fold { from, ..whole }, target.clone())
             } else {
+                let may_overflow = depth == 0 && input.dtype == DType::F64;
+                let headroom = if may_overflow { self.size.next_power_of_two() } else { 1 };
                 (
-                    Fold { from, to: carried, divisor: 1, reduction },
+                    Fold { from, to: carried, ..whole.partial(headroom) },
                     input.beside(self.workspace.device, elements.len(), carried)?,
                 )
             };

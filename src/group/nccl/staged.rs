@@ -52,16 +52,13 @@ impl Staged {
         }
         // Where the values lie as `carried`, before and after NCCL's part.
         let [source, result] = if carried == dtype { [&from, &to] } else { [&whole, &share] };
+        let mut fold = Fold::new(reduction, dtype, ranks);
         if carried != dtype {
-            before.push(reducer.prepare(
-                Fold::conversion(dtype, carried),
-                vec![from.clone()],
-                whole.clone(),
-            )?);
+            let widening = Fold { to: carried, ..fold.partial(ranks.next_power_of_two()) };
+            before.push(reducer.prepare(widening, vec![from.clone()], whole.clone())?);
         }
         let (inner_reduction, inner_type) = if is_mean {
-            let fold = Fold { from: carried, ..Fold::new(reduction, dtype, ranks) };
-            after.push(reducer.prepare(fold, vec![share.clone()], to.clone())?);
+            after.push(reducer.prepare(Fold { from: carried, ..fold }, vec![share.clone()], to.clone())?);
             (ReduceOp::Sum, carried)
         } else {
             let keys = OrderKeys::of(carried);

@@ -40,6 +40,13 @@ pub struct ReduceLaunch {
     scalars: Vec<u64>,
 }
 
+/// The divisor, if there is one, and then what redoes a sum that has overflowed, if it can.
+fn scalars(fold: Fold, sources: usize) -> Vec<u64> {
+    let for_overflow = |(divisor, headroom): (f64, f64)| [1.0 / headroom, divisor / headroom, f64::INFINITY];
+    let rest = fold.divisor().zip(fold.headroom(sources)).into_iter().flat_map(for_overflow);
+    fold.divisor().into_iter().chain(rest).map(f64::to_bits).collect()
+}
+
 fn kernel(Shape { job, sources, count, alignment }: Shape) -> Kernel {
     let (stride, varies) = if count > 1 { (1, Axes::one(0)) } else { (0, Axes::NONE) };
     let operand = |buffer, dtype: DType| {
@@ -63,21 +70,29 @@ fn kernel(Shape { job, sources, count, alignment }: Shape) -> Kernel {
         ReduceOp::Max => Primitive::Maximum,
         ReduceOp::Min => Primitive::Minimum,
     };
-    let mut value = 0;
+    let mut terms = Vec::new();
     for buffer in 0..sources {
         let mut next = push(Instruction::Load(operand(buffer, fold.from)), fold.from.compute_type(), varies);
         if compute_type != fold.from.compute_type() {
             next = push(Instruction::Convert(next), compute_type, varies);
         }
-        value = if buffer == 0 {
-            next
-        } else {
-            push(Instruction::Apply(primitive, [value, next, 0]), compute_type, varies)
-        };
+        terms.push(next);
     }
-    if fold.divisor != 1 {
-        let divisor = push(Instruction::Scalar(0), compute_type, Axes::NONE);
-        value = push(Instruction::Apply(Primitive::Div, [value, divisor, 0]), compute_type, varies);
+    let scalars = Vec::from_iter(
+        (0..scalars(fold, sources).len()).map(|at| push(Instruction::Scalar(at), compute_type, Axes::NONE)),
+    );
+    let mut apply = |primitive, operands| push(Instruction::Apply(primitive, operands), compute_type, varies);
+    let mut value = terms[1..].iter().fold(terms[0], |total, &term| apply(primitive, [total, term, 0]));
+    if let [divisor, ..] = scalars[..] {
+        value = apply(Primitive::Div, [value, divisor, 0]);
+    }
+    if let [_, shrink, shrunk_divisor, infinity] = scalars[..] {
+        let terms = Vec::from_iter(terms.iter().map(|&term| apply(Primitive::Mul, [term, shrink, 0])));
+        let sum = terms[1..].iter().fold(terms[0], |total, &term| apply(primitive, [total, term, 0]));
+        let (redone, size) =
+            (apply(Primitive::Div, [sum, shrunk_divisor, 0]), apply(Primitive::Abs, [value, 0, 0]));
+        let fits = apply(Primitive::Less, [size, infinity, 0]);
+        value = apply(Primitive::Where, [fits, value, redone]);
     }
     if compute_type != fold.to.compute_type() {
         if fold.to.is_half() {
@@ -110,8 +125,8 @@ impl GpuReducer {
 
     /// What writes the fold of `sources` to `target`, which is not empty.
     pub fn prepare(&mut self, fold: Fold, sources: Vec<Span>, target: Span) -> Result<ReduceLaunch> {
-        let divisor = (fold.divisor != 1).then(|| (fold.divisor as f64).to_bits());
-        self.launch(KernelKind::Fold(fold), sources, target, Vec::from_iter(divisor))
+        let scalars = scalars(fold, sources.len());
+        self.launch(KernelKind::Fold(fold), sources, target, scalars)
     }
 
     /// What turns floats into their keys for a reduction, or with `None` keys into floats.
@@ -229,6 +244,10 @@ mod tests {
                     random.fill(element);
                     // Finite, positive, and close enough for every term to matter.
                     element[dtype.size() - 1] = 0x30 + random.u8(..16);
+                }
+                if dtype == DType::F64 {
+                    // Their sum overflows.
+                    spans.iter().for_each(|span| slice(span)[6..8].copy_from_slice(&[0xe8, 0x7f]));
                 }
                 let (fold, sources) = (Fold::new(reduction, dtype, 3), &spans[..3]);
                 reduce_on_host(fold, &sources.iter().map(bytes).collect::<Vec<_>>(), bytes(&spans[3]));

@@ -18,7 +18,6 @@ trait ComputeElement: Copy {
     fn plus(self, other: Self) -> Self;
     fn maximum(self, other: Self) -> Self;
     fn minimum(self, other: Self) -> Self;
-    fn over(self, divisor: usize) -> Self;
 }
 
 macro_rules! compute_elements {
@@ -30,8 +29,6 @@ macro_rules! compute_elements {
             fn maximum(self, other: Self) -> Self { if self.is_nan() | (self > other) { self } else { other } }
             #[inline(always)]
             fn minimum(self, other: Self) -> Self { if self.is_nan() | (self < other) { self } else { other } }
-            #[inline(always)]
-            fn over(self, divisor: usize) -> Self { self / divisor as Self }
         })+
         $(impl ComputeElement for $integer {
             #[inline(always)]
@@ -40,7 +37,6 @@ macro_rules! compute_elements {
             fn maximum(self, other: Self) -> Self { self.max(other) }
             #[inline(always)]
             fn minimum(self, other: Self) -> Self { self.min(other) }
-            fn over(self, _: usize) -> Self { unreachable!("integers have no mean") }
         })+
     };
 }
@@ -100,7 +96,6 @@ struct FoldPass<'a> {
     sources: &'a [Bytes],
     target: Bytes,
     count: usize,
-    divisor: usize,
     stores: Stores,
 }
 
@@ -112,6 +107,7 @@ impl FoldPass<'_> {
         start: usize,
         len: usize,
         combine: impl Fn(L, L) -> L,
+        finish: impl Fn(usize, &mut [L]),
     ) {
         let mut tile = [MaybeUninit::<L>::uninit(); TILE];
         let tile = &mut tile[..len];
@@ -138,11 +134,7 @@ impl FoldPass<'_> {
                     *value = combine(*value, element.widen());
                 }
             }
-            if self.divisor != 1 {
-                for value in tile.iter_mut() {
-                    *value = value.over(self.divisor);
-                }
-            }
+            finish(start, tile);
             let target = (self.target.address() as *mut T).add(start);
             if self.stores == Stores::NonTemporal && len == TILE {
                 let narrow: [T; TILE] = std::array::from_fn(|at| T::narrow(tile[at]));
@@ -158,6 +150,7 @@ impl FoldPass<'_> {
     fn tiles<L: ComputeElement, F: StoredType<L>, T: StoredType<L>>(
         &self,
         combine: impl Fn(L, L) -> L + Copy,
+        finish: impl Fn(usize, &mut [L]) + Copy,
     ) {
         let whole = self.count - self.count % TILE;
         if whole > 0 {
@@ -165,23 +158,51 @@ impl FoldPass<'_> {
                 #[inline(always)]
                 || {
                     for start in (0..whole).step_by(TILE) {
-                        self.tile::<L, F, T>(start, TILE, combine);
+                        self.tile::<L, F, T>(start, TILE, combine, finish);
                     }
                 },
             );
         }
-        self.tile::<L, F, T>(whole, self.count - whole, combine);
+        self.tile::<L, F, T>(whole, self.count - whole, combine, finish);
     }
 
-    fn sum_in_f64<F: StoredType<f64>, T: StoredType<f64>>(&self) {
-        self.tiles::<f64, F, T>(f64::plus);
+    fn sum_in_f64<F: StoredType<f64>, T: StoredType<f64>>(&self, fold: Fold) {
+        let (divisor, headroom) = (fold.divisor(), fold.headroom(self.sources.len()));
+        self.tiles::<f64, F, T>(
+            f64::plus,
+            #[inline(always)]
+            |start, sums| {
+                let Some(divisor) = divisor else { return };
+                sums.iter_mut().for_each(|sum| *sum /= divisor);
+                if let Some(headroom) = headroom
+                    && !sums.iter().fold(true, |all_fit, sum| all_fit & sum.is_finite())
+                {
+                    self.redo_overflows::<F>(start, sums, divisor, headroom);
+                }
+            },
+        );
+    }
+
+    #[cold]
+    fn redo_overflows<F: StoredType<f64>>(
+        &self,
+        start: usize,
+        means: &mut [f64],
+        divisor: f64,
+        headroom: f64,
+    ) {
+        for (at, mean) in means.iter_mut().enumerate().filter(|(_, mean)| !mean.is_finite()) {
+            // SAFETY: the element is of a tile that has been read, and not written yet.
+            let term = |bytes| unsafe { elements::<F>(bytes, start + at, 1) }[0].widen() / headroom;
+            *mean = self.sources.iter().map(term).sum::<f64>() / (divisor / headroom);
+        }
     }
 
     fn run<L: ComputeElement, F: StoredType<L>, T: StoredType<L>>(&self, reduction: ReduceOp) {
         match reduction {
-            ReduceOp::Sum | ReduceOp::Mean => self.tiles::<L, F, T>(L::plus),
-            ReduceOp::Max => self.tiles::<L, F, T>(L::maximum),
-            ReduceOp::Min => self.tiles::<L, F, T>(L::minimum),
+            ReduceOp::Sum | ReduceOp::Mean => self.tiles::<L, F, T>(L::plus, |_, _| ()),
+            ReduceOp::Max => self.tiles::<L, F, T>(L::maximum, |_, _| ()),
+            ReduceOp::Min => self.tiles::<L, F, T>(L::minimum, |_, _| ()),
         }
     }
 }
@@ -205,13 +226,13 @@ pub fn reduce_on_host_with(fold: Fold, sources: &[Bytes], target: Bytes, stores:
     };
     assert!(fits(sources, fold.from.size()) && fits(&[target], fold.to.size()), "operands that fit together");
     assert!(stores == Stores::Cached || target.address().is_multiple_of(LINE), "a target of whole lines");
-    let (pass, reduction) =
-        (FoldPass { sources, target, count, divisor: fold.divisor, stores }, fold.reduction);
+    let (pass, reduction) = (FoldPass { sources, target, count, stores }, fold.reduction);
     let is_wide = fold.is_wide(sources.len());
     match (fold.from, fold.to) {
-        (DType::F32, DType::F32) if is_wide => pass.sum_in_f64::<f32, f32>(),
-        (DType::F16, DType::F16) if is_wide => pass.sum_in_f64::<f16, f16>(),
-        (DType::BF16, DType::BF16) if is_wide => pass.sum_in_f64::<bf16, bf16>(),
+        (DType::F32, DType::F32) if is_wide => pass.sum_in_f64::<f32, f32>(fold),
+        (DType::F16, DType::F16) if is_wide => pass.sum_in_f64::<f16, f16>(fold),
+        (DType::BF16, DType::BF16) if is_wide => pass.sum_in_f64::<bf16, bf16>(fold),
+        (DType::F64, DType::F64) if reduction == ReduceOp::Mean => pass.sum_in_f64::<f64, f64>(fold),
         (DType::F32, DType::F32) => pass.run::<f32, f32, f32>(reduction),
         (DType::F64, DType::F64) => pass.run::<f64, f64, f64>(reduction),
         (DType::I32, DType::I32) => pass.run::<i32, i32, i32>(reduction),
@@ -220,12 +241,12 @@ pub fn reduce_on_host_with(fold: Fold, sources: &[Bytes], target: Bytes, stores:
         (DType::Bool, DType::Bool) => pass.run::<u8, BoolByte, BoolByte>(reduction),
         (DType::F16, DType::F16) => pass.run::<f32, f16, f16>(reduction),
         (DType::BF16, DType::BF16) => pass.run::<f32, bf16, bf16>(reduction),
-        (DType::F16, DType::F64) => pass.sum_in_f64::<f16, f64>(),
-        (DType::F64, DType::F16) => pass.sum_in_f64::<f64, f16>(),
-        (DType::BF16, DType::F64) => pass.sum_in_f64::<bf16, f64>(),
-        (DType::F64, DType::BF16) => pass.sum_in_f64::<f64, bf16>(),
-        (DType::F32, DType::F64) => pass.sum_in_f64::<f32, f64>(),
-        (DType::F64, DType::F32) => pass.sum_in_f64::<f64, f32>(),
+        (DType::F16, DType::F64) => pass.sum_in_f64::<f16, f64>(fold),
+        (DType::F64, DType::F16) => pass.sum_in_f64::<f64, f16>(fold),
+        (DType::BF16, DType::F64) => pass.sum_in_f64::<bf16, f64>(fold),
+        (DType::F64, DType::BF16) => pass.sum_in_f64::<f64, bf16>(fold),
+        (DType::F32, DType::F64) => pass.sum_in_f64::<f32, f64>(fold),
+        (DType::F64, DType::F32) => pass.sum_in_f64::<f64, f32>(fold),
         (from, to) => unreachable!("no fold turns {from} into {to}"),
     }
     stores.fence();

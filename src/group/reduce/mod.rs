@@ -53,8 +53,10 @@ impl ReduceOp {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Fold {
     pub reduction: ReduceOp,
-    /// What a mean divides the sum by. 1 for a partial sum.
-    pub divisor: usize,
+    /// The ranks of a mean, and else 1.
+    pub ranks: usize,
+    /// What the sources have been divided by, to keep partial sums in range. A power of two.
+    pub scaled_down_by: usize,
     pub from: DType,
     /// The same as `from`, or another float type.
     pub to: DType,
@@ -65,14 +67,35 @@ impl Fold {
     pub fn new(reduction: ReduceOp, dtype: DType, ranks: usize) -> Self {
         Self {
             reduction,
-            divisor: if reduction == ReduceOp::Mean { ranks } else { 1 },
+            ranks: if reduction == ReduceOp::Mean { ranks } else { 1 },
+            scaled_down_by: 1,
             from: dtype,
             to: dtype,
         }
     }
 
     pub fn conversion(from: DType, to: DType) -> Self {
-        Self { reduction: ReduceOp::Sum, divisor: 1, from, to }
+        Self { to, ..Self::new(ReduceOp::Sum, from, 1) }
+    }
+
+    /// Splits off a pass over some of the ranks. Its result is divided by `headroom`, a power of two, if this is a mean.
+    #[inline]
+    pub fn partial(&mut self, headroom: usize) -> Self {
+        let ranks = if self.reduction == ReduceOp::Mean { headroom } else { 1 };
+        self.scaled_down_by *= ranks;
+        Self { ranks, scaled_down_by: 1, ..*self }
+    }
+
+    /// What the sum is divided by, unless that is 1.
+    #[inline]
+    fn divisor(&self) -> Option<f64> {
+        (self.ranks != self.scaled_down_by).then(|| self.ranks as f64 / self.scaled_down_by as f64)
+    }
+
+    /// Where a sum of f64 overflows before its division, it is taken again with terms that are this many times smaller.
+    #[inline]
+    fn headroom(&self, sources: usize) -> Option<f64> {
+        (self.from == DType::F64 && sources > 1).then(|| sources.next_power_of_two() as f64)
     }
 
     /// Whether it works in f64, as it must to round once. One f32 sum of two halves rounds as the exact one does.
