@@ -14,7 +14,7 @@ use crate::rdma::{CompletionQueue, CqOptions, status_text};
 
 /// A completion queue. It has an entry for every slot in its work queues, so it never overflows.
 pub struct gpurdma_cq;
-handle_kind!(gpurdma_cq => CompletionQueue);
+handle_kind!(gpurdma_cq => CompletionQueue, biased: true);
 
 /// Put the card's timestamp in each completion.
 pub const GPURDMA_CQ_TIMESTAMPS: u32 = 1;
@@ -119,7 +119,7 @@ pub unsafe extern "C" fn gpurdma_cq_poll(
     count: Option<&mut usize>,
 ) -> gpurdma_status {
     quick_guard(move || {
-        let (cq, count) = (handle::get(cq)?, args::required(count, "count")?);
+        let (cq, count) = (handle::get_biased(cq)?, args::required(count, "count")?);
         // SAFETY: the header asks for that much room.
         *count = cq.poll(unsafe { args::array_mut(completions, capacity, "completions") }?)?;
         Ok(())

@@ -44,7 +44,7 @@ pub unsafe extern "C" fn gpurdma_qp_post_send(
     quick_guard(move || {
         // SAFETY: the header asks for valid requests.
         counting(posted, |posted| unsafe {
-            handle::get(qp)?.post_send(args::array(requests, count, "requests")?, posted, resolve)
+            handle::get_biased(qp)?.post_send(args::array(requests, count, "requests")?, posted, resolve)
         })
     })
 }
@@ -61,7 +61,7 @@ pub unsafe extern "C" fn gpurdma_qp_post_receive(
     quick_guard(move || {
         // SAFETY: the header asks for valid requests.
         counting(posted, |posted| unsafe {
-            handle::get(qp)?.post_receive(args::array(requests, count, "requests")?, posted)
+            handle::get_biased(qp)?.post_receive(args::array(requests, count, "requests")?, posted)
         })
     })
 }
@@ -92,7 +92,8 @@ pub extern "C" fn gpurdma_qp_send(
     bytes: usize,
 ) -> gpurdma_status {
     quick_guard(|| {
-        handle::get(qp)?.post(SendRequest::send(id), &[handle::get(region)?.checked_buffer(offset, bytes)?])
+        handle::get_biased(qp)?
+            .post(SendRequest::send(id), &[handle::get(region)?.checked_buffer(offset, bytes)?])
     })
 }
 
@@ -105,5 +106,7 @@ pub extern "C" fn gpurdma_qp_receive(
     offset: usize,
     bytes: usize,
 ) -> gpurdma_status {
-    quick_guard(|| handle::get(qp)?.receive(id, &[handle::get(region)?.checked_buffer(offset, bytes)?]))
+    quick_guard(|| {
+        handle::get_biased(qp)?.receive(id, &[handle::get(region)?.checked_buffer(offset, bytes)?])
+    })
 }

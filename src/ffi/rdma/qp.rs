@@ -19,7 +19,7 @@ use crate::rdma::{
 
 /// A queue pair: a send queue and a receive queue.
 pub struct gpurdma_qp;
-handle_kind!(gpurdma_qp => QueuePair);
+handle_kind!(gpurdma_qp => QueuePair, biased: true);
 
 /// Every send request gives a completion, as if it had GPURDMA_SEND_SIGNALED.
 pub const GPURDMA_QP_SIGNAL_ALL: u32 = 1;

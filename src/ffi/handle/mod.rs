@@ -3,14 +3,18 @@
 //! A handle is a slot's index and generation. The slot counts the calls that are using its object,
 //! so a lookup takes no lock and a concurrent destroy frees nothing from under it.
 
+mod biased;
+
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 use crate::error::{Error, Result, ensure, error};
+use crate::sync::bias::Bias;
 use crate::sync::spin_lock::SpinLock;
 use crate::sync::wait::{Deadline, uncancelled};
+pub(crate) use biased::get_biased;
 
 pub(crate) struct KindInfo {
     pub name: &'static str,
@@ -20,14 +24,17 @@ pub(crate) struct KindInfo {
 /// An opaque C type, and the object that its handles stand for. See [`handle_kind`].
 pub(crate) trait HandleKind {
     type Object: Send + Sync;
+    /// Whether its calls are so short that [`get_biased`] pays.
+    const IS_BIASED: bool;
     fn info() -> &'static KindInfo;
 }
 
 /// Ties an opaque C type to its Rust object.
 macro_rules! handle_kind {
-    ($opaque:ident => $object:ty) => {
+    ($opaque:ident => $object:ty $(, biased: $is_biased:literal)?) => {
         impl $crate::ffi::handle::HandleKind for $opaque {
             type Object = $object;
+            const IS_BIASED: bool = false $(| $is_biased)?;
             #[inline]
             fn info() -> &'static $crate::ffi::handle::KindInfo {
                 static INFO: $crate::ffi::handle::KindInfo = $crate::ffi::handle::KindInfo {
@@ -62,6 +69,7 @@ struct HandleSlot {
     kind: AtomicPtr<KindInfo>,
     object: AtomicPtr<()>,
     index: u32,
+    bias: Bias,
 }
 
 struct Vacancies {
@@ -122,7 +130,7 @@ fn vacant_index() -> Result<usize> {
 pub(crate) fn insert<K: HandleKind>(object: impl Into<Arc<K::Object>>) -> Result<*mut K> {
     let index = vacant_index()?;
     let slot = slot(index).expect("a vacancy has its chunk");
-    slot.kind.store(std::ptr::from_ref(K::info()).cast_mut(), Ordering::Relaxed);
+    slot.kind.store(std::ptr::from_ref(K::info()).cast_mut(), Ordering::Release);
     slot.object.store(Arc::into_raw(object.into()).cast_mut().cast(), Ordering::Relaxed);
     let state = slot.state.load(Ordering::Relaxed) | LIVE;
     slot.state.store(state, Ordering::Release);
@@ -130,7 +138,7 @@ pub(crate) fn insert<K: HandleKind>(object: impl Into<Arc<K::Object>>) -> Result
 }
 
 /// Keeps a slot's object alive.
-struct UseGuard(&'static HandleSlot);
+pub(crate) struct UseGuard(&'static HandleSlot);
 
 impl UseGuard {
     #[inline(always)]
@@ -148,6 +156,22 @@ impl HandleSlot {
     fn kind(&self) -> &'static KindInfo {
         // SAFETY: a slot in use points at a static.
         unsafe { &*self.kind.load(Ordering::Relaxed) }
+    }
+
+    /// # Safety
+    /// The slot holds a `T`, and is in use for as long as the result is.
+    #[inline(always)]
+    unsafe fn object<T>(&self) -> ManuallyDrop<Arc<T>> {
+        // SAFETY: `insert` made the pointer from an `Arc<T>`, whose count stays the slot's.
+        ManuallyDrop::new(unsafe { Arc::from_raw(self.object.load(Ordering::Relaxed).cast_const().cast()) })
+    }
+
+    #[inline(always)]
+    fn end_use(&self) {
+        let before = self.state.fetch_sub(1, Ordering::AcqRel);
+        if before & LIVE == 0 {
+            self.vacate_if_unused(before - 1);
+        }
     }
 
     /// A use of a destroyed handle has ended, and left this state.
@@ -174,20 +198,17 @@ impl HandleSlot {
 impl Drop for UseGuard {
     #[inline(always)]
     fn drop(&mut self) {
-        let before = self.0.state.fetch_sub(1, Ordering::AcqRel);
-        if before & LIVE == 0 {
-            self.0.vacate_if_unused(before - 1);
-        }
+        self.0.end_use();
     }
 }
 
 /// An object for the length of a call.
-pub(crate) struct Borrowed<T> {
+pub(crate) struct Borrowed<T, Use = UseGuard> {
     object: ManuallyDrop<Arc<T>>,
-    in_use: UseGuard,
+    in_use: Use,
 }
 
-impl<T> Deref for Borrowed<T> {
+impl<T, Use> Deref for Borrowed<T, Use> {
     type Target = Arc<T>;
     #[inline]
     fn deref(&self) -> &Arc<T> {
@@ -200,9 +221,7 @@ pub(crate) fn get<K: HandleKind>(handle: *const K) -> Result<Borrowed<K::Object>
     match UseGuard::begin(handle as u64) {
         Some(in_use) if std::ptr::eq(in_use.0.kind(), K::info()) => {
             // SAFETY: the kind tells the type, and the slot holds its count while it is in use.
-            let object =
-                unsafe { Arc::from_raw(in_use.0.object.load(Ordering::Relaxed).cast_const().cast()) };
-            Ok(Borrowed { object: ManuallyDrop::new(object), in_use })
+            Ok(Borrowed { object: unsafe { in_use.0.object() }, in_use })
         }
         other => Err(refusal(handle as u64, K::info(), other)),
     }
@@ -224,8 +243,15 @@ pub(crate) fn destroy_with<K: HandleKind>(
     close: impl FnOnce(&Arc<K::Object>) -> Result<()>,
 ) -> Result<()> {
     let Some(object) = get_optional(handle)? else { return Ok(()) };
-    if object.in_use.0.state.fetch_and(!LIVE, Ordering::AcqRel) & LIVE == 0 {
+    let slot = object.in_use.0;
+    if slot.state.fetch_and(!LIVE, Ordering::SeqCst) & LIVE == 0 {
         return Err(refusal(handle as u64, K::info(), None));
+    }
+    if K::IS_BIASED {
+        slot.state.fetch_add(1, Ordering::Relaxed);
+        if slot.bias.retire() {
+            slot.end_use();
+        }
     }
     close(&object)
 }
