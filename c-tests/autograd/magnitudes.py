@@ -246,7 +246,11 @@ def higher_derivatives_of_products(dtype):
 
 def norms_at_the_ends_of_the_range(dtype):
     limits = torch.finfo(dtype)
-    x = torch.tensor([[limits.tiny / 16 * own for own in SHAPE]], dtype=torch.float64).to(dtype).requires_grad_()
+    x = (
+        torch.tensor([[limits.tiny / 16 * own for own in SHAPE]], dtype=torch.float64)
+        .to(dtype)
+        .requires_grad_()
+    )
     row, upstream = [mp.mpf(value) for value in x[0].tolist()], torch.tensor([UPSTREAM], dtype=dtype) / 2**20
     for name, centres, arguments in NORMS:
         given = from_torch(x)

@@ -9,9 +9,13 @@ gpurdma_program(test-host-memory memory.cpp)
 gpurdma_test(host-memory test-host-memory ON cpu)
 gpurdma_test(busy-blocks test-host-memory ARGS a_busy_block_past_the_cache_limit_is_trimmed_when_its_work_ends ON cuda)
 
-gpurdma_program(test-full-heap full-heap.cpp)
-# By its path, so that the memory checkers leave it out.
-gpurdma_test(full-heap $<TARGET_FILE:test-full-heap> ON cpu)
+# By their paths, so that the memory checkers leave them out.
+foreach(suite full-heap full-heap-peers)
+  gpurdma_program(test-${suite} ${suite}.cpp)
+  gpurdma_test(${suite} $<TARGET_FILE:test-${suite}> ON cpu)
+endforeach()
+gpurdma_program(test-full-heap-gpu full-heap-gpu.cpp)
+gpurdma_test(full-heap-gpu $<TARGET_FILE:test-full-heap-gpu> ON cuda)
 
 # It must not link the library, or dlclose would have nothing to do.
 gpurdma_program(test-reload reload.c)

@@ -1,20 +1,11 @@
 // Calls whose bookkeeping is far larger than the library's reserve give an error under any `ulimit -v`, and
 // then work once there is room.
-#include <sys/wait.h>
-
-#include <thread>
 #include <utility>
 #include <vector>
 
-#include "limit.hpp"
+#include "squeeze.hpp"
 
 using tensor = gpurdma_tensor *;
-
-static const size_t many = 60000;
-static gpurdma_context *context;
-static gpurdma_scope *s;
-
-#define OP(name, ...) gpurdma_op_##name(s, __VA_ARGS__)
 
 static gpurdma_status status_of(tensor made) { return made ? GPURDMA_OK : gpurdma_last_status(); }
 
@@ -26,56 +17,6 @@ static double item(tensor a) {
 static tensor ones(int64_t count) { return OP(parameter, OP(ones, GPURDMA_F64, &count, 1)); }
 
 static tensor sum(tensor a) { return OP(sum, a, nullptr, 0, false); }
-
-template <class Call>
-static gpurdma_status with_room(size_t bytes, Call call) {
-  Limit limit(RLIMIT_AS, status_bytes("VmSize") + bytes);
-  return call();
-}
-
-// Uses up the free blocks that earlier work has left in the heap.
-static gpurdma_status drain() {
-  for (size_t bytes = 1 << 20; bytes >= 1024; bytes /= 4)
-    while (void *volatile block = malloc(bytes)) (void)block;
-  return GPURDMA_OK;
-}
-
-// Gives `call` more and more room until it succeeds, which it must not at first.
-template <class Call>
-static void squeeze(int line, Call call) {
-  size_t refusals = 0;
-  with_room(0, drain);
-  for (size_t room = 1 << 20; gpurdma_status status = with_room(room, call); room += room / 2, refusals++)
-    if (status != GPURDMA_ERROR_OUT_OF_MEMORY || room > size_t(16) << 30)
-      FAIL("line %d, with %zu bytes: %s", line, room, gpurdma_last_error());
-  if (!refusals) FAIL("line %d needs no room", line);
-}
-#define SQUEEZE(call) squeeze(__LINE__, [&] { return call; })
-
-// In children, whose heaps have no free memory from earlier cases. The first thread's heap grows in another
-// way than the others' do.
-static void on_both_kinds_of_thread(void (*body)()) {
-  auto run = [body] {
-    OK(gpurdma_context_create(nullptr, &context));
-    OK(gpurdma_scope_create_unmanaged(context, &s));
-    body();
-  };
-  pid_t children[2];
-  for (bool is_first : {false, true})
-    if (!(children[is_first] = fork())) {
-      is_first ? run() : std::thread(run).join();
-      _exit(0);
-    }
-  for (pid_t child : children) {
-    int status;
-    CHECK(waitpid(child, &status, 0) == child && status == 0);
-  }
-}
-
-#define HEAP_CASE(name) \
-  static void name##_body(); \
-  static void name() { on_both_kinds_of_thread(name##_body); } \
-  static void name##_body()
 
 static tensor long_history(tensor x) {
   for (size_t step = 0; step < 3 * many; step++) x = OP(abs, x);
@@ -189,6 +130,14 @@ HEAP_CASE(an_exchange_of_many_buffers) {
   });
 }
 
+HEAP_CASE(marks_without_end) {
+  gpurdma_buffer buffer{};
+  gpurdma_exchange *exchange;
+  buffer.bytes = 16 << 20;
+  OK(gpurdma_exchange_create(context, sizeof(void *), &buffer, 1, nullptr, &exchange));
+  SQUEEZE_EACH(buffer.bytes / 2, gpurdma_exchange_mark_dirty(exchange, 0, 2 * at, 1));
+}
+
 // Such as a loop that forgets to detach what it carries on.
 HEAP_CASE(a_history_that_grows_until_the_heap_is_full) {
   tensor first = ones(64);
@@ -210,8 +159,6 @@ HEAP_CASE(a_program_that_fills_the_heap_itself) {
     for (size_t bytes = 1 << 20; bytes >= sizeof taken; bytes -= bytes > 1024 ? bytes / 2 : sizeof taken)
       while (void *block = malloc(bytes)) *static_cast<void **>(block) = std::exchange(taken, block);
   };
-  FAILS(gpurdma_scope_status(nullptr), INVALID_HANDLE,
-        "");  // glibc itself needs memory for a thread's first error
   with_room(20 << 20, [&] {
     for (int calls = 0; fill(), OP(add, x, x);) CHECK(++calls < 10);  // These live on the reserve.
     for (int round = 0; round < 1000; round++) {
@@ -243,6 +190,7 @@ int main(int argc, char **argv) {
                              CASE(long_texts),
                              CASE(a_file_of_many_tensors),
                              CASE(an_exchange_of_many_buffers),
+                             CASE(marks_without_end),
                              CASE(a_history_that_grows_until_the_heap_is_full),
                              CASE(a_program_that_fills_the_heap_itself)};
   return run_cases(cases, COUNT(cases), argc, argv);

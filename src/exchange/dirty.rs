@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use crate::device::heap;
+use crate::error::Result;
+
 #[derive(Default)]
 pub struct Dirty {
     ranges: Vec<Range<usize>>,
@@ -10,6 +13,11 @@ pub struct Dirty {
 }
 
 impl Dirty {
+    /// Before [`Dirty::add`], in a call that a program can repeat without end.
+    pub fn check_room(&self) -> Result<()> {
+        heap::check_growth(self.ranges.len(), 4 * size_of::<Range<usize>>())
+    }
+
     pub fn add(&mut self, range: Range<usize>) {
         if range.is_empty() {
             return;

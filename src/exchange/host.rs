@@ -78,6 +78,7 @@ impl Exchange {
             InvalidArgument,
             "buffer {index} never moves to the {name}; declare it with that direction"
         );
+        buffer.dirty.check_room()?;
         buffer.dirty.exact = true;
         buffer.dirty.add(range);
         Ok(())
@@ -113,6 +114,7 @@ impl Exchange {
             (contents.span(index, Side::Host)?.part(range.clone()), contents.span(index, Side::Device)?);
         contents.mark_written(Side::Host);
         let buffer = &mut contents.buffers[index];
+        buffer.dirty.check_room()?;
         if send {
             let size = buffer.len;
             ensure!(

@@ -1,7 +1,9 @@
 //! What every export runs inside: no panic gets out, and a failure becomes the thread's last error.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_void};
+use std::mem::ManuallyDrop;
+use std::sync::LazyLock;
 
 use super::args;
 use super::forking::{self, is_forked};
@@ -11,7 +13,22 @@ use crate::error::{Error, Result, catch_panic, ensure};
 use crate::sync::wait;
 
 thread_local! {
-    static LAST_FAILURE: RefCell<(gpurdma_status, CString)> = RefCell::default();
+    /// It has no destructor, since glibc ends the process if there is no memory to register one.
+    static LAST_FAILURE: ManuallyDrop<RefCell<(gpurdma_status, Option<CString>)>> =
+        const { ManuallyDrop::new(RefCell::new((GPURDMA_OK, None))) };
+}
+
+fn free_message_when_thread_ends() {
+    extern "C" fn free(_: *mut c_void) {
+        LAST_FAILURE.with(|last| last.borrow_mut().1 = None);
+    }
+    static KEY: LazyLock<Option<libc::pthread_key_t>> = LazyLock::new(|| {
+        let mut key = 0;
+        // SAFETY: the output is live, and the library is never unloaded.
+        (unsafe { libc::pthread_key_create(&mut key, Some(free)) } == 0).then_some(key)
+    });
+    // SAFETY: the key is ours, and its value is never followed.
+    KEY.inspect(|&key| _ = unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) });
 }
 
 #[used]
@@ -95,19 +112,18 @@ pub(crate) fn report(failure: &Error) -> gpurdma_status {
 }
 
 pub(crate) fn record(code: gpurdma_status, message: &str) -> gpurdma_status {
-    // It fails only while the thread is exiting, and the code still tells.
-    let _ = LAST_FAILURE.try_with(|last| last.replace((code, args::c_text(message))));
+    LAST_FAILURE.with(|last| last.replace((code, Some(args::c_text(message)))));
+    free_message_when_thread_ends();
     code
 }
 
 pub(crate) fn last_message() -> String {
-    LAST_FAILURE.try_with(|last| last.borrow().1.to_string_lossy().into_owned()).unwrap_or_default()
+    LAST_FAILURE.with(|last| last.borrow().1.as_deref().unwrap_or_default().to_string_lossy().into_owned())
 }
 
 pub(crate) fn last_failure() -> (gpurdma_status, *const c_char) {
-    let last = LAST_FAILURE.try_with(|last| {
+    LAST_FAILURE.with(|last| {
         let (code, message) = &*last.borrow();
-        (*code, message.as_ptr())
-    });
-    last.unwrap_or((GPURDMA_OK, c"".as_ptr()))
+        (*code, message.as_deref().unwrap_or_default().as_ptr())
+    })
 }

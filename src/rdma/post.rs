@@ -9,7 +9,7 @@ use super::admission::check_receive;
 use super::watch::Account;
 use super::work::total_length;
 use super::{AddressHandle, Buffer, Domain, QpType, QueuePair, ReceiveRequest, SendRequest};
-use crate::device::Access;
+use crate::device::{Access, heap};
 use crate::error::{Result, bail, ensure, error};
 
 /// Batches up to this long are copied without allocating.
@@ -28,6 +28,7 @@ fn post_prepared<R>(
     id: fn(&R) -> u64,
     post: impl FnOnce(&[R], &mut usize) -> Result<()>,
 ) -> Result<()> {
+    heap::check_room(requests.len(), 4 * size_of::<R>())?;
     let mut ready = SmallVec::<[R; USUAL_BATCH]>::new();
     let refusal = requests.iter().try_for_each(|request| prepare(request).map(|request| ready.push(request)));
     if !ready.is_empty() {

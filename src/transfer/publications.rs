@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::shm::Borrower;
 use super::{Direction, MAX_PUBLICATIONS, Transport};
-use crate::device::Span;
 use crate::device::cpu::Anchor;
+use crate::device::{Span, heap};
 use crate::error::{Result, ensure};
 
 /// What peers may do.
@@ -101,6 +101,7 @@ impl Publications {
             Limit,
             "an endpoint has at most {MAX_PUBLICATIONS} publications"
         );
+        heap::check_growth(self.by_id.len(), super::ENTRY_BYTES)?;
         self.by_name.insert(name.into(), id);
         let (name, span, holders) = (name.into(), Arc::new(span), Vec::new());
         let published = PublicationState {

@@ -57,6 +57,7 @@ pub struct Matching {
     wildcards: Option<Box<Wildcards>>,
     /// Counts receives and offers. The lower an age, the older.
     clock: u64,
+    pub offer_count: usize,
 }
 
 impl Matching {
@@ -119,6 +120,7 @@ impl Matching {
     #[inline]
     pub fn add_offer(&mut self, key: MatchKey, offer: Arrival) {
         self.clock += 1;
+        self.offer_count += 1;
         let age = self.clock;
         self.line(key).offers.push_back((age, offer));
         self.wildcards.iter_mut().for_each(|wildcards| wildcards.add_offer(key, age));
@@ -141,6 +143,7 @@ impl Matching {
     pub fn remove_pair(&mut self, key: &MatchKey) {
         let line = self.lines.get_mut(key).expect("a pair has its line");
         let (age, _) = line.offers.pop_front().expect("a pair has its offer");
+        self.offer_count -= 1;
         line.paired = None;
         self.wildcards.iter_mut().for_each(|wildcards| wildcards.remove_offer(key, age));
         self.tidy(key);
@@ -167,6 +170,7 @@ impl Matching {
         let Some(line) = self.lines.get_mut(key) else { return };
         let Some(place) = line.offers.iter().position(|(_, offer)| offer.header.id == id) else { return };
         let age = line.offers.remove(place).map_or(0, |(age, _)| age);
+        self.offer_count -= 1;
         match line.paired.take_if(|_| place == 0) {
             Some(receive) if receive.filter.key().is_some() => line.receives.push_front(receive),
             Some(receive) => self.add_wildcard(receive),

@@ -25,7 +25,7 @@ use super::channels::Channels;
 use super::control::Need;
 use super::frame::{Arrival, FrameKind, Header, Ring};
 use super::network::{Exposure, RemoteAccess};
-use crate::device::{Access, Hold};
+use crate::device::{Access, Hold, heap};
 use crate::dtype::DType;
 use crate::error::{Error, Result, bail, ensure, error};
 
@@ -34,6 +34,8 @@ pub type Outcome<T = ()> = Arc<OnceLock<Result<T>>>;
 
 /// How many operations may be open, and how many notifications a window keeps.
 pub const MAX_OPEN: usize = 1 << 16;
+/// The most heap that an operation or an offer takes while the tables that list it grow.
+const ENTRY_BYTES: usize = 2 << 10;
 
 /// What a receive has got.
 #[derive(Clone, Copy, Default)]
@@ -220,7 +222,8 @@ impl PointToPoint {
     pub fn check_room(&self, count: usize) -> Result<()> {
         let has_room = self.open.len() + count <= MAX_OPEN;
         ensure!(has_room, QueueFull, "at most {MAX_OPEN} transfers can be under way; wait for some first");
-        Ok(())
+        let total = self.open.len() + count;
+        if count > 1 { heap::check_room(total, ENTRY_BYTES) } else { heap::check_growth(total, ENTRY_BYTES) }
     }
 
     /// Starts an operation, and gives its id. `buffer` stays valid until it ends or is forgotten.

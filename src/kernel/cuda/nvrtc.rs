@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 
 use crate::device::cuda::{entry_points, open_library, usable_versions};
+use crate::device::heap;
 use crate::diagnostics::fault::{self, FaultSite};
 use crate::error::{Error, Result, ensure, error};
 
@@ -14,6 +15,9 @@ pub const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "-w"];
 
 /// What saves compile time and changes no result, with the version that has it.
 const QUICKER: [((i32, i32), &str); 2] = [((12, 4), "--minimal"), ((12, 9), "--no-cache")];
+
+/// NVRTC may end the process if it runs out of memory.
+const COMPILER_BYTES: usize = 512 << 20;
 
 entry_points! {
     version = "nvrtcVersion" (*mut c_int, *mut c_int) -> nvrtcResult;
@@ -69,6 +73,7 @@ pub fn version() -> Result<(i32, i32)> {
 }
 
 fn check(code: nvrtcResult) -> Result<()> {
+    ensure!(code != nvrtcResult::NVRTC_ERROR_OUT_OF_MEMORY, OutOfMemory, "NVRTC has run out of memory");
     ensure!(code == nvrtcResult::NVRTC_SUCCESS, Device, "NVRTC failed with {code:?}");
     Ok(())
 }
@@ -101,6 +106,7 @@ impl Drop for NvrtcProgram {
 /// Machine code for `sm_<architecture>`. For a GPU that NVRTC does not know, PTX of an older one, which the
 /// driver compiles. It needs no GPU.
 pub fn compile(source: &str, architecture: u32) -> Result<Vec<u8>> {
+    heap::check_room(1, COMPILER_BYTES)?;
     let &Compiler { ref library, version: (major, minor), ref architectures } = compiler()?;
     let older = architectures
         .iter()

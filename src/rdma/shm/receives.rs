@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::hub::Hub;
+use crate::device::heap;
 use crate::error::Result;
 use crate::rdma::abi::GPURDMA_EVENT_SRQ_LIMIT;
 use crate::rdma::provider::{self, Object, queue_full};
@@ -36,6 +37,12 @@ impl Receives {
         Self { posted: VecDeque::new(), occupied: 0, depth }
     }
 
+    #[inline(never)]
+    fn make_room(&mut self) -> Result<()> {
+        let count = self.posted.len() + 1;
+        heap::check().and_then(|()| heap::reserve_queue(&mut self.posted, count))
+    }
+
     /// # Safety
     /// The requests' lists are valid.
     #[inline(always)]
@@ -43,6 +50,9 @@ impl Receives {
         for request in requests {
             if self.occupied == self.depth {
                 return Err(queue_full("receive", self.depth));
+            }
+            if self.posted.len() == self.posted.capacity() || request.buffer_count > 1 {
+                self.make_room()?;
             }
             // SAFETY: the caller's requests point at valid lists.
             self.posted.push_back(Receive { id: request.id, buffers: keep(unsafe { request.list() }) });

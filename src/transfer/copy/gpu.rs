@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::device::{Device, Fence, Queue, Storage, Stream};
+use crate::device::{Device, Fence, Queue, Storage, Stream, heap};
 use crate::error::{Error, Result};
 use crate::kernel::cuda::Loaded;
 use crate::transfer::frame::MAX_RANGES;
@@ -123,6 +123,7 @@ impl GpuCopier {
             });
         };
         if self.table_of(list).is_none() {
+            heap::check_room(all.len(), size_of::<CopyEntry>())?;
             let (entries, tiles) = tabulate(all.iter().copied());
             let table = Storage::idle(self.device(), size_of_val(&entries[..]))?;
             // SAFETY: the table is that long. Other endpoints' streams may use it once it is listed.

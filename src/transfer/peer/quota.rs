@@ -4,8 +4,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::PeerRecord;
+use crate::device::heap;
 use crate::error::{Result, bail, ensure};
-use crate::transfer::{MAX_NOTIFICATION_BYTES, MAX_PENDING_NOTIFICATIONS, MAX_TRANSFERS};
+use crate::transfer::{ENTRY_BYTES, MAX_NOTIFICATION_BYTES, MAX_PENDING_NOTIFICATIONS, MAX_TRANSFERS};
 
 #[derive(Default)]
 pub struct Quota {
@@ -24,6 +25,7 @@ impl PeerRecord {
             Limit,
             "a notification holds at most {MAX_NOTIFICATION_BYTES} bytes, not {len}"
         );
+        heap::check()?;
         let one_more = |count| (count < MAX_PENDING_NOTIFICATIONS).then_some(count + 1);
         ensure!(
             self.quota.notifications.fetch_update(Relaxed, Relaxed, one_more).is_ok(),
@@ -43,6 +45,8 @@ impl PeerRecord {
     #[inline]
     pub(in crate::transfer) fn reserve_transfer(&self, notification: Option<&[u8]>) -> Result<u64> {
         let Quota { posted, ended, .. } = &self.quota;
+        let unfinished = posted.load(Relaxed).saturating_sub(ended.load(Relaxed));
+        heap::check().and_then(|()| heap::check_growth(unfinished as usize, ENTRY_BYTES))?;
         let one_more = |count| (count < ended.load(Relaxed) + MAX_TRANSFERS).then_some(count + 1);
         let Ok(earlier) = posted.fetch_update(Relaxed, Relaxed, one_more) else {
             bail!(Limit, "at most {MAX_TRANSFERS} transfers with one peer can be unfinished")

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::connection::Carrier;
 use super::{PeerState, Resources};
 use crate::device::cpu::{Anchor, shared_file};
-use crate::device::{Fence, Span};
+use crate::device::{Fence, Span, heap};
 use crate::error::{Result, Status, bail, ensure, error};
 use crate::rdma::export_gpu_memory;
 use crate::transfer::control::{AccessGrant, ControlMessage, Grant, RemoteKey};
@@ -96,7 +96,8 @@ impl PeerState {
             return Ok(());
         };
         let published = publications.by_id.get_mut(&id).expect("a name has its publication");
-        let lent = self.carrier.lend(id, published, network).or_else(|cause| {
+        let has_room = heap::check_growth(self.grants.len(), crate::transfer::ENTRY_BYTES);
+        let lent = has_room.and_then(|()| self.carrier.lend(id, published, network)).or_else(|cause| {
             if cause.status() != Status::Unsupported {
                 return Err(cause);
             }

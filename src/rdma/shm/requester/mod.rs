@@ -17,6 +17,7 @@ use super::link::QpLocation;
 use super::outbound::{Outbound, has_reached};
 use super::reach::{Way, copy_on_host};
 use super::receives::{Buffers, keep};
+use crate::device::heap;
 use crate::error::Result;
 use crate::rdma::abi::*;
 use crate::rdma::provider::queue_full;
@@ -108,6 +109,8 @@ pub struct Requester {
     signaled_in_flight: u32,
     ended: VecDeque<Ended>,
     occupied: u32,
+    /// The places that the lists have memory for. It grows up to the depth.
+    places: u32,
     ended_unsignaled: u32,
     /// Whether it has refused a request, and none has ended since.
     is_jammed: bool,
@@ -129,11 +132,14 @@ impl Requester {
         request: &SendRequest,
         binding: Option<&BoundWindow>,
     ) -> Result<()> {
-        if self.occupied == context.attributes.capacity.send_depth {
+        if self.occupied == self.places {
             self.make_room(context)?;
         }
-        self.occupied += 1;
         let is_next = self.backlog.is_empty() && context.attributes.state == GPURDMA_QP_RTS;
+        if !is_next {
+            heap::check()?;
+        }
+        self.occupied += 1;
         // SAFETY: the caller's requests point at valid lists.
         let buffers = unsafe { request.list() };
         let work = PostedRequest { request, buffers, destination: QpLocation::default(), binding };
@@ -150,9 +156,18 @@ impl Requester {
         Ok(())
     }
 
-    /// Frees the places of unsignaled requests that have ended, and that no completion stands for.
+    /// Adds places, or else frees those of unsignaled requests that have ended, and that no completion stands for.
     #[cold]
     fn make_room(&mut self, context: &mut EngineContext) -> Result<()> {
+        let places = (2 * self.places + 1).min(context.attributes.capacity.send_depth);
+        if places > self.places {
+            heap::check()?;
+            heap::reserve_queue(&mut self.backlog, places as usize)?;
+            heap::reserve_queue(&mut self.in_flight, places as usize)?;
+            heap::reserve_queue(&mut self.ended, places as usize)?;
+            self.places = places;
+            return Ok(());
+        }
         self.advance(context);
         let freed = std::mem::take(&mut self.ended_unsignaled);
         self.occupied -= freed;
@@ -237,9 +252,8 @@ impl Requester {
     #[cold]
     pub fn flush(&mut self, context: &EngineContext, mut failure: FailureStatus) {
         self.await_copy(context);
-        let mut tickets = std::mem::take(&mut self.in_flight);
-        tickets.extend(self.backlog.drain(..).map(|waiting| waiting.work().ticket(context, 0)));
-        for ticket in tickets {
+        self.in_flight.extend(self.backlog.drain(..).map(|waiting| waiting.work().ticket(context, 0)));
+        while let Some(ticket) = self.in_flight.pop_front() {
             self.end(context, ticket, std::mem::replace(&mut failure, GPURDMA_WC_FLUSHED));
         }
         (self.signaled_in_flight, self.cursor, self.stall) = Default::default();

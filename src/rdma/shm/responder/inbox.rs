@@ -99,6 +99,10 @@ impl Inbox {
     }
 
     fn claim(&mut self, context: &EngineContext) -> Result<Receive, PacketError> {
+        // Without memory for its completion, the message waits as it would for a receive.
+        if self.filling.is_none() && self.arrivals.try_reserve(1).is_err() {
+            return Err(PacketError::NoReceive);
+        }
         let next = self.filling.take().or_else(|| match &self.shared {
             Some(shared) => shared.take(&context.hub),
             None => self.own.posted.pop_front(),

@@ -1,0 +1,78 @@
+// Runs calls with little address space to spare.
+#ifndef GPURDMA_TESTS_PROCESS_SQUEEZE_HPP
+#define GPURDMA_TESTS_PROCESS_SQUEEZE_HPP
+
+#include <sys/wait.h>
+
+#include <thread>
+
+#include "limit.hpp"
+
+constexpr size_t many = 60000;
+inline gpurdma_context *context;
+inline gpurdma_scope *s;
+
+#define OP(name, ...) gpurdma_op_##name(s, __VA_ARGS__)
+
+template <class Call>
+gpurdma_status with_room(size_t bytes, Call &&call) {
+  Limit limit(RLIMIT_AS, status_bytes("VmSize") + bytes);
+  return call();
+}
+
+// Uses up the free blocks that earlier work has left in the heap.
+inline gpurdma_status drain() {
+  for (size_t bytes = 1 << 20; bytes >= 1024; bytes /= 4)
+    while (void *volatile block = malloc(bytes)) (void)block;
+  return GPURDMA_OK;
+}
+
+// Gives `call` more and more room until it succeeds, which it must not at first.
+template <class Call>
+void squeeze(int line, Call call) {
+  size_t refusals = 0;
+  with_room(0, drain);
+  for (size_t room = 1 << 20; gpurdma_status status = with_room(room, call); room += room / 2, refusals++)
+    if (status != GPURDMA_ERROR_OUT_OF_MEMORY || room > size_t(16) << 30)
+      FAIL("line %d, with %zu bytes: %s", line, room, gpurdma_last_error());
+  if (!refusals) FAIL("line %d needs no room", line);
+}
+#define SQUEEZE(call) squeeze(__LINE__, [&] { return call; })
+
+// The same for a series of calls, which goes on from the one that was refused.
+#define SQUEEZE_EACH(count, call) \
+  squeeze(__LINE__, [&, at = size_t(0)]() mutable { \
+    for (; at < (count); at++) \
+      if (gpurdma_status status = (call)) return status; \
+    return GPURDMA_OK; \
+  })
+
+// In two children, whose heaps have no free memory from earlier cases. The first thread's heap grows in
+// another way than the others' do.
+template <class Body>
+void on_both_kinds_of_thread(Body body) {
+  pid_t children[2];
+  for (bool is_first : {false, true})
+    if (!(children[is_first] = fork())) {
+      is_first ? body() : std::thread(body).join();
+      _exit(0);
+    }
+  for (pid_t child : children) {
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+  }
+}
+
+inline void open_scope() {
+  OK(gpurdma_context_create(nullptr, &context));
+  OK(gpurdma_scope_create_unmanaged(context, &s));
+}
+
+#define HEAP_CASE(name) \
+  static void name##_body(); \
+  static void name() { \
+    on_both_kinds_of_thread([] { open_scope(), name##_body(); }); \
+  } \
+  static void name##_body()
+
+#endif
