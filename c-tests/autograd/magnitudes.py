@@ -244,6 +244,21 @@ def higher_derivatives_of_products(dtype):
     tensors.reset()
 
 
+def an_infinite_factor_spoils_only_the_derivatives_that_have_it(dtype):
+    for length in 3, 5, 6:
+        x = from_torch(torch.tensor([2, torch.inf, *[2] * (length - 2)], dtype=dtype).requires_grad_())
+        result = op("prod", x, [0], False)
+        for order in range(1, length + 1):
+            (result,) = differentiate(result, None, [x], binding.constant("GRAD_DIFFERENTIABLE"))
+            finite = mp.ff(length - 1, order - 1) * 2 ** (length - order)
+            for index, own in enumerate(to_torch(result).tolist()):
+                expected = finite if index == 1 or order == length else mp.inf
+                compare(
+                    f"derivative {order} of a prod of {length} with an infinity", dtype, [own], [expected]
+                )
+    tensors.reset()
+
+
 def norms_at_the_ends_of_the_range(dtype):
     limits = torch.finfo(dtype)
     x = (
@@ -291,6 +306,7 @@ for dtype in TOLERANCES:
         running_statistics,
         products,
         higher_derivatives_of_products,
+        an_infinite_factor_spoils_only_the_derivatives_that_have_it,
         norms_at_the_ends_of_the_range,
         upstream_gradients_that_bring_a_slope_into_range,
     ):

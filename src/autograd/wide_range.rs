@@ -10,7 +10,10 @@ use crate::shape::{Axes, Dims};
 /// The heap that one product of coefficients takes, with its share of the views around it.
 const PRODUCT_BYTES: usize = 8 << 10;
 
-/// `significand * 2^exponent`, both in f64.
+/// Puts a zero's exponent, which means nothing, below that of any other number.
+const BELOW_ALL: f64 = -1e30;
+
+/// `significand * 2^exponent`, both in f64. An exponent of minus infinity marks a term that is absent.
 #[derive(Clone)]
 pub struct Split {
     pub significand: Var,
@@ -23,10 +26,16 @@ impl Split {
         Self { significand: value.with(Ldexp, &exponent.map(Neg)), exponent }
     }
 
-    fn filled(significand: f64, shape: Dims) -> Self {
+    fn absent(shape: Dims) -> Self {
         let [significand, exponent] =
-            [significand, 0.0].map(|value| Var::number(value, DType::F64).broadcast_to(shape));
+            [0.0, f64::NEG_INFINITY].map(|value| Var::number(value, DType::F64).broadcast_to(shape));
         Self { significand, exponent }
+    }
+
+    /// For a product, which an absent factor makes 0 even if the other is infinite.
+    fn zero_if_absent(self) -> Self {
+        let zero = self.significand.constant(0.0);
+        Self { significand: self.exponent.is_finite().select(&self.significand, &zero), ..self }
     }
 
     pub fn value(&self) -> Var {
@@ -39,9 +48,10 @@ impl Split {
     }
 
     fn plus(&self, other: &Self) -> Self {
-        // A zero's exponent means nothing.
-        let own = self.significand.is_zero().select(&other.exponent, &self.exponent);
-        let exponent = other.significand.is_zero().select(&own, &own.with(Maximum, &other.exponent));
+        let size = |Self { significand, exponent }: &Self| {
+            significand.is_zero().select(&exponent.with(Add, &exponent.constant(BELOW_ALL)), exponent)
+        };
+        let exponent = size(self).with(Maximum, &size(other));
         let aligned = |term: &Self| term.significand.with(Ldexp, &term.exponent.with(Sub, &exponent));
         Self { significand: aligned(self).with(Add, &aligned(other)), exponent }
     }
@@ -52,7 +62,7 @@ impl Split {
     }
 }
 
-/// A value with its mixed derivatives along every subset of some directions, by the subset's bits. `None` is zero.
+/// A value with its mixed derivatives along every subset of some directions, by the subset's bits. `None` is absent.
 #[derive(Clone)]
 pub struct Jet(Vec<Option<Split>>);
 
@@ -83,13 +93,13 @@ impl Jet {
         self.0[0].as_ref().expect("the value itself is there").significand.shape()
     }
 
-    fn or_zeros(&self, subset: usize) -> Split {
-        self.0[subset].clone().unwrap_or_else(|| Split::filled(0.0, *self.shape()))
+    fn or_absent(&self, subset: usize) -> Split {
+        self.0[subset].clone().unwrap_or_else(|| Split::absent(*self.shape()))
     }
 
     /// Along all the directions.
     pub fn mixed_derivative(&self) -> Var {
-        self.or_zeros(self.0.len() - 1).value()
+        self.or_absent(self.0.len() - 1).value()
     }
 
     /// By the product rule.
@@ -98,6 +108,7 @@ impl Jet {
             let shares = std::iter::successors(Some(subset), |share| Some(share.checked_sub(1)? & subset));
             let terms =
                 shares.filter_map(|own| Some(self.0[own].as_ref()?.times(other.0[subset ^ own].as_ref()?)));
+            let terms = terms.map(|term| if subset == 0 { term } else { term.zero_if_absent() });
             terms.reduce(|sum, term| sum.plus(&term)).as_ref().map(Split::normalised)
         };
         Self((0..self.0.len()).map(derivative).collect())
@@ -115,7 +126,7 @@ impl Jet {
         let shape = self.shape().replaced(Axes::one(axis), self.shape()[axis] + other.shape()[axis]);
         let joined = |subset: usize| {
             self.0[subset].as_ref().or(other.0[subset].as_ref())?;
-            let (first, second) = (self.or_zeros(subset), other.or_zeros(subset));
+            let (first, second) = (self.or_absent(subset), other.or_absent(subset));
             Some(Split {
                 significand: Var::concat(&[&first.significand, &second.significand], axis, shape),
                 exponent: Var::concat(&[&first.exponent, &second.exponent], axis, shape),

@@ -75,12 +75,12 @@ impl Batch {
     pub fn run(mesh: &Mesh, transfers: &[(TransferKind, Buffer)]) -> Result<Envelope> {
         let (mut batch, mut fault) = (ScopedBatch(mesh, Self::default()), None);
         let ended: Result<_> = mesh.with_plane(|Plane { p2p, channels, .. }| {
+            p2p.check_room(transfers.len())?;
             let mut head = HeadStart::default();
             fault = p2p.take_head_start(channels, transfers, mesh.quick_looks(), &mut head).err();
             if transfers.iter().all(|(transfer, _)| head.result_of(transfer).is_some()) {
                 return Ok(transfers.first().and_then(|(first, _)| head.result_of(first)));
             }
-            p2p.check_room(transfers.len())?;
             for operation in transfers {
                 let outcome = Outcome::default();
                 let id = p2p.resume(channels, operation, &head, Arc::clone(&outcome))?;

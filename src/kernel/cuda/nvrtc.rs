@@ -17,7 +17,7 @@ pub const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "-w"];
 const QUICKER: [((i32, i32), &str); 2] = [((12, 4), "--minimal"), ((12, 9), "--no-cache")];
 
 /// NVRTC may end the process if it runs out of memory.
-const COMPILER_BYTES: usize = 512 << 20;
+const COMPILER_BYTES: usize = 256 << 20;
 
 entry_points! {
     version = "nvrtcVersion" (*mut c_int, *mut c_int) -> nvrtcResult;
