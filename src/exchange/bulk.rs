@@ -33,8 +33,7 @@ pub fn in_chunks(len: usize, work: impl Fn(Range<usize>) -> Result<()> + Sync) -
         wait::with_signals_blocked(|| {
             for _ in 1..(len / (2 * CHUNK)).min(*CORES).min(MAX_THREADS) {
                 // A thread that cannot start leaves its share to the others.
-                let _ =
-                    std::thread::Builder::new().name("gpurdma-copy".into()).spawn_scoped(scope, take_chunks);
+                let _ = wait::thread_builder("gpurdma-copy").map(|it| it.spawn_scoped(scope, take_chunks));
             }
         });
         take_chunks();

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 
 /// The moment at which a wait gives up.
 #[derive(Clone, Copy, Debug)]
@@ -94,8 +94,32 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<std::thread::JoinHandle<T>> {
-    with_signals_blocked(|| std::thread::Builder::new().name(name.to_owned()).spawn(work))
-        .map_err(|cause| Error::os(format_args!("start the thread {name}"), cause))
+    let (builder, (started, start)) = (thread_builder(name)?, std::sync::mpsc::sync_channel::<()>(0));
+    let work = move || {
+        drop(started);
+        work()
+    };
+    let thread = with_signals_blocked(|| builder.spawn(work))
+        .map_err(|cause| Error::os(format_args!("start the thread {name}"), cause))?;
+    // Until it runs, the caller must not use up the room that it needs.
+    let _ = uncancelled(|| start.recv_timeout(Duration::from_millis(100)));
+    Ok(thread)
+}
+
+/// Fails if the thread's stack would leave no address space, since glibc then ends the process as it starts.
+pub fn thread_builder(name: &str) -> Result<std::thread::Builder> {
+    const STACK: usize = 2 << 20;
+    const SPARE: usize = 512 << 10;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: a new mapping, which nothing else knows of, is made and removed.
+    let fits = |len| unsafe {
+        let probe = libc::mmap(std::ptr::null_mut(), len, libc::PROT_NONE, flags, -1, 0);
+        probe != libc::MAP_FAILED && libc::munmap(probe, len) == 0
+    };
+    // Where no new stack fits, the thread gets that of an earlier one or fails to start.
+    let has_room = fits(STACK + SPARE) || fits(SPARE) && !fits(STACK);
+    ensure!(has_room, OutOfMemory, "there is no room to start the thread {name}; raise `ulimit -v`");
+    Ok(std::thread::Builder::new().name(name.to_owned()).stack_size(STACK))
 }
 
 /// Runs `start`, whose threads inherit a mask that blocks asynchronous signals.

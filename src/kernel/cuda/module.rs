@@ -122,7 +122,7 @@ pub fn side_by_side<T: Sync, R: Send + Sync>(
         for _ in 1..cores.min(items.len()) {
             // Without a thread to be had, the others do its share.
             let _ = wait::with_signals_blocked(|| {
-                std::thread::Builder::new().name("gpurdma-nvrtc".into()).spawn_scoped(scope, work)
+                wait::thread_builder("gpurdma-nvrtc").map(|builder| builder.spawn_scoped(scope, work))
             });
         }
         work();
