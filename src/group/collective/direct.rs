@@ -19,7 +19,7 @@ use crate::rdma::MappedRegion;
 
 /// Peers copy a reduced block once it has left our core's cache for the shared one, which serves them
 /// nearly three times as fast.
-const BLOCK: usize = 512 << 10;
+pub const BLOCK: usize = 512 << 10;
 
 /// Peers' memory by rank, offset in that rank's shared file, and length. A rank has one such file for good.
 #[derive(Default)]
@@ -139,27 +139,41 @@ impl CollectiveRun<'_> {
     }
 
     fn all_reduce_mapped(&mut self, reduction: ReduceOp, inputs: &[Bytes], outputs: &[Bytes]) -> Result<()> {
-        let Collective { input, output, .. } = self.collective;
-        let share = share_of(output.bytes.len(), self.size);
-        let (fold, rounds) =
-            (Fold::new(reduction, input.dtype, self.size), Rounds::new(Ring::Collective, share, BLOCK));
+        let (fold, rank) = (Fold::new(reduction, self.collective.input.dtype, self.size), self.rank);
+        let rounds = Rounds::new(Ring::Collective, share_of(outputs[rank].len(), self.size), BLOCK);
+        let reduce = |round| {
+            let sources: ByRank = inputs.iter().map(|&whole| rounds.piece(whole, rank, round)).collect();
+            reduce_on_host(fold, &sources, rounds.piece(outputs[rank], rank, round));
+        };
+        self.reduce_and_swap(rounds, outputs, reduce).map(|()| self.count_shares_as_sent())
+    }
+
+    /// In each round, it has `reduce` fill a piece of this rank's share, and copies the peers' pieces before that.
+    pub(super) fn reduce_and_swap(
+        &mut self,
+        rounds: Rounds,
+        outputs: &[Bytes],
+        mut reduce: impl FnMut(usize),
+    ) -> Result<()> {
         for round in 0..=rounds.count {
             if round < rounds.count {
-                let sources: ByRank =
-                    inputs.iter().map(|&whole| rounds.piece(whole, self.rank, round)).collect();
-                reduce_on_host(fold, &sources, rounds.piece(output.bytes, self.rank, round));
+                reduce(round);
                 self.spread(rounds.ring, Bytes::EMPTY)?;
             }
             // A peer's word also says that it has read that block of our input, which may be our output.
             for peer in self.peers().filter(|_| round > 0) {
                 self.receive(peer, Some(0))?;
-                let [from, to] =
-                    [outputs[peer], output.bytes].map(|whole| rounds.piece(whole, peer, round - 1));
+                let [from, to] = [peer, self.rank].map(|rank| rounds.piece(outputs[rank], peer, round - 1));
                 self.mesh.copier.copy(from, to)?;
             }
         }
-        let len_of = |rank: usize| output.bytes.clipped(rank * share, share).len();
-        self.count_as_sent(|peer| len_of(peer) + len_of(self.rank));
         Ok(())
+    }
+
+    pub(super) fn count_shares_as_sent(&self) {
+        let whole = self.collective.output.bytes;
+        let share = share_of(whole.len(), self.size);
+        let len_of = |rank: usize| whole.clipped(rank * share, share).len();
+        self.count_as_sent(|peer| len_of(peer) + len_of(self.rank));
     }
 }

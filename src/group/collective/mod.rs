@@ -10,10 +10,11 @@ mod call;
 mod direct;
 mod exchange;
 mod hierarchy;
+mod in_place;
+mod journal;
 mod rounds;
 mod shared_gpu;
 mod signature;
-mod two_phase;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -30,8 +31,8 @@ use crate::error::{Error, Result, Status, ensure};
 pub use backup::Backup;
 pub use call::{Collective, CollectiveOp};
 use direct::Mappings;
+pub use in_place::{abandon, release_abandoned};
 pub use signature::{Label, Signature};
-pub use two_phase::{abandon, release_abandoned};
 
 /// What one collective at a time works with.
 pub struct Workspace {
@@ -88,7 +89,7 @@ mod traits {
     /// Each has a bit, from 4 on, which a rank that refuses with it clears.
     pub const REFUSALS: [Status; 3] = [Status::Shape, Status::WrongState, Status::InvalidArgument];
     pub const ACCEPTED: u32 = 4 | 8 | 16;
-    pub const TWO_PHASES: u32 = 32;
+    pub const SHARES_MEMORY: u32 = 32;
     pub const ON_HOST: u32 = 64;
     /// NCCL has not been given the call yet.
     pub const NOT_STARTED: u32 = 128;
@@ -239,8 +240,8 @@ impl<'a> CollectiveRun<'a> {
     fn large(&mut self) -> Result<()> {
         let operation = self.collective.operation;
         self.workspace.mappings.limit();
-        let (offers, share) =
-            if self.team.is_local { (self.offer_buffers(), self.offer_share()) } else { (None, None) };
+        let offers = self.team.is_local.then(|| self.offer_buffers()).flatten();
+        let memory = self.team.is_local.then(|| self.offer_memory(offers.is_some())).flatten();
         let own = [
             (self.collective.is_on_gpu(), traits::ON_GPU),
             (
@@ -248,7 +249,7 @@ impl<'a> CollectiveRun<'a> {
                 traits::ON_HOST,
             ),
             (offers.is_some(), traits::MAPPABLE),
-            (share.is_some(), traits::TWO_PHASES),
+            (memory.is_some(), traits::SHARES_MEMORY),
         ];
         self.traits |= own.iter().map(|&(holds, bit)| u32::from(holds) * bit).sum::<u32>();
         if self.collective.is_uneven() { self.agree_on_counts(false) } else { self.agree(None) }?;
@@ -256,9 +257,12 @@ impl<'a> CollectiveRun<'a> {
             return Ok(());
         }
         let offers = offers.filter(|_| self.traits & traits::MAPPABLE != 0);
-        let share = share.filter(|_| self.traits & traits::TWO_PHASES != 0);
-        if let (Some(share), CollectiveOp::AllReduce(reduction)) = (share, operation) {
-            return self.all_reduce_in_two_phases(reduction, share, offers.as_ref());
+        let memory = memory.filter(|_| self.traits & traits::SHARES_MEMORY != 0);
+        if let (Some(memory), CollectiveOp::AllReduce(reduction)) = (memory, operation) {
+            return match &offers {
+                Some((of_input, _)) => self.all_reduce_with_journals(reduction, memory, of_input),
+                None => self.all_reduce_in_two_phases(reduction, memory),
+            };
         }
         if let Some(offers) = offers {
             return self.run_directly(&offers);

@@ -1,0 +1,136 @@
+//! Large all-reduces in place within one host, which write nothing until they can finish without their peers. So a
+//! call that fails has not touched its input, and needs no backup.
+//!
+//! Ranks that can map each other's data can always finish, from a [`Journal`]. Other ranks first reduce their shares
+//! into memory that all have mapped and that outlives its process, and copy them out once all have.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::direct::{BLOCK, Offer};
+use super::journal::{Journal, JournaledReduction, TILE};
+use super::rounds::share_of;
+use super::{Backup, Collective, CollectiveOp, CollectiveRun};
+use crate::device::{Device, Span, Storage};
+use crate::dtype::DType;
+use crate::error::{Error, Result, ensure};
+use crate::group::buffer::{Buffer, Bytes};
+use crate::group::control::Member;
+use crate::group::reduce::{Fold, ReduceOp, Stores};
+
+/// From this many bytes on all ranks together, the results would leave the caches before they are read.
+const NON_TEMPORAL_FROM: usize = 32 << 20;
+
+/// Holds this rank's journal, or its share of the result.
+pub struct SharedMemory {
+    storage: Arc<Storage>,
+    bytes: Bytes,
+    offer: Offer,
+}
+
+/// Memory of calls that broke off, each with the peers that may still be using it.
+static ABANDONED: Mutex<Vec<(Arc<Storage>, Vec<Member>)>> = Mutex::new(Vec::new());
+
+pub fn abandon(memory: Arc<Storage>, users: Vec<Member>) {
+    ABANDONED.lock().push((memory, users));
+}
+
+/// Frees the abandoned memory whose users have all died or destroyed their group.
+pub fn release_abandoned() {
+    let mut abandoned = std::mem::take(&mut *ABANDONED.lock());
+    abandoned.iter_mut().for_each(|(_, readers)| readers.retain(|reader| !reader.has_closed_its_group()));
+    ABANDONED.lock().extend(abandoned.into_iter().filter(|(_, readers)| !readers.is_empty()));
+}
+
+impl CollectiveRun<'_> {
+    /// `None` if this call needs none, or cannot have it. It has room for a journal if the data `is_mappable`.
+    pub(super) fn offer_memory(&self, is_mappable: bool) -> Option<SharedMemory> {
+        let (Collective { operation, input, .. }, len) = (self.collective, self.collective.input.bytes.len());
+        let suits = matches!(operation, CollectiveOp::AllReduce(_))
+            && !input.bytes.on_gpu()
+            && len >= Backup::LARGE_FROM
+            && self.collective.overwrites_input();
+        let len = suits.then(|| if is_mappable { Journal::size(len) } else { share_of(len, self.size) })?;
+        // Smaller storage would be private.
+        let storage = Storage::idle(Device::cpu(), len.max(Backup::LARGE_FROM)).ok()?;
+        let buffer = Buffer::over(Span::whole(Arc::clone(&storage)).part(0..len), DType::U8);
+        Some(SharedMemory { storage, bytes: buffer.bytes, offer: Offer::of(&buffer)? })
+    }
+
+    /// If this rank has the result even so, the failure is the next call's.
+    #[cold]
+    fn break_off(&self, cause: Error, memory: SharedMemory, has_result: bool) -> Result<()> {
+        let readers =
+            self.peers().map(|peer| self.mesh.control.members[self.team.joined_ranks[peer]].clone());
+        abandon(memory.storage, readers.collect());
+        if !has_result {
+            return Err(cause);
+        }
+        self.fail(cause);
+        Ok(())
+    }
+
+    pub(super) fn all_reduce_with_journals(
+        &mut self,
+        reduction: ReduceOp,
+        memory: SharedMemory,
+        of_input: &Offer,
+    ) -> Result<()> {
+        let input = &self.collective.input;
+        Journal::begin(memory.bytes);
+        let [data, journals] = match self.map_all([(of_input, input.bytes), (&memory.offer, memory.bytes)]) {
+            Ok(mapped) => mapped,
+            Err(cause) => return self.break_off(cause, memory, false),
+        };
+        let fold = Fold::new(reduction, input.dtype, self.size);
+        let work = JournaledReduction { fold, rank: self.rank, data, journals };
+        work.commit();
+        if let Err(cause) = self.agree(None).and_then(|()| self.overwrite_in_step(&work)) {
+            return self.break_off(cause, memory, work.finish_alone());
+        }
+        self.count_shares_as_sent();
+        // It says that all have finished reading.
+        self.agree(None).or_else(|cause| {
+            work.leave_result();
+            self.break_off(cause, memory, true)
+        })
+    }
+
+    fn overwrite_in_step(&mut self, work: &JournaledReduction) -> Result<()> {
+        let check = || {
+            ensure!(work.is_undisturbed(), WrongState, "another rank has broken off the call");
+            Ok(())
+        };
+        check()?;
+        let (blocks, mut tiles) = (work.pieces(BLOCK), 0..work.pieces(TILE).count);
+        let store_block = |_| tiles.by_ref().take(BLOCK / TILE).for_each(|tile| work.store_tile(tile));
+        self.reduce_and_swap(blocks, &work.data, store_block).and_then(|()| check())
+    }
+
+    pub(super) fn all_reduce_in_two_phases(
+        &mut self,
+        reduction: ReduceOp,
+        memory: SharedMemory,
+    ) -> Result<()> {
+        let whole = self.collective.input.bytes;
+        let len = share_of(whole.len(), self.size);
+        let stores =
+            if whole.len() * self.size < NON_TEMPORAL_FROM { Stores::Cached } else { Stores::NonTemporal };
+        let [shares] = self.map_all([(&memory.offer, memory.bytes.part(0..len))])?;
+        let own = memory.bytes.clipped(0, whole.clipped(self.rank * len, len).len());
+        self.reduce_share(reduction, len, own, stores)?;
+        self.count_as_sent(|_| own.len());
+        if let Err(cause) = self.confirm_reads() {
+            return self.break_off(cause, memory, false);
+        }
+        // Its own share is still in this core's cache. Large ones go in one order on all ranks, so that each comes
+        // from memory once and from the shared cache after that.
+        let first = if stores == Stores::Cached { self.rank } else { 0 };
+        for (rank, share) in shares.iter().enumerate().cycle().skip(first).take(self.size) {
+            let target = whole.clipped(rank * len, len);
+            stores.copy(share.clipped(0, target.len()), target);
+        }
+        self.agree(None).or_else(|cause| self.break_off(cause, memory, true))
+    }
+}
