@@ -122,6 +122,47 @@ static void a_failed_reduction_keeps_its_input(void) {
   }
 }
 
+static size_t bytes_in_use(void) {
+  gpurdma_pool_info info = {.struct_size = sizeof info};
+  OK(gpurdma_pool_query(context, GPURDMA_POOL_DEVICE, &info));
+  return info.bytes_in_use;
+}
+
+static bool is_cramped;
+
+static void sum_in_place_and_go_on(void) {
+  join(timeout_ms());
+  array a = array_of(GPURDMA_I32, 4 << 20, true, one);
+  size_t before = bytes_in_use();
+  if (is_cramped && rank == 1)
+    OK(gpurdma_pool_set_memory_limit(context, GPURDMA_POOL_DEVICE, before + (12 << 20)));
+  doom_the_victim();
+  uint32_t expected = 1;
+  while (!gpurdma_group_all_reduce(group, GPURDMA_REDUCE_SUM, &a.payload, NULL, NULL)) expected *= size;
+  array_fetch(&a);
+  for (size_t i = 0; i < a.count; i++) CHECK(((uint32_t *)a.host)[i] == expected);
+  OK(gpurdma_pool_set_memory_limit(context, GPURDMA_POOL_DEVICE, SIZE_MAX));
+  shrink();
+  /* What the failed call left for its peers goes back while the survivors carry on. */
+  double deadline = now() + 60;
+  for (int32_t is_kept = 1; is_kept;) {
+    CHECK(now() < deadline);
+    OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_SUM, &a.payload, NULL, NULL));
+    is_kept = bytes_in_use() > before + (8 << 20);
+    gpurdma_payload flag = {.data = &is_kept, .count = 1, .dtype = GPURDMA_I32};
+    OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_MAX, &flag, NULL, NULL));
+  }
+  array_free(&a);
+  leave();
+}
+
+static void a_failed_reduction_needs_little_memory_and_keeps_none(void) {
+  for (int run = 0; run < 4; run++) {
+    is_cramped = run % 2, victim = 2;
+    run_processes(3, 1u << victim, sum_in_place_and_go_on);
+  }
+}
+
 /* The sleeper is stopped at some point of a call, and wakes when the other has given up, left and used its
  * memory for something else. It must end with its input or with the sum. */
 static void sum_in_place_beside_a_sleeper(void) {
@@ -276,10 +317,13 @@ static void broadcast_and_leave(void) {
 static void a_slower_rank_gets_its_data(void) { run_processes(2, 0, broadcast_and_leave); }
 
 int main(int argc, char **argv) {
-  const test_case cases[] = {
-      CASE(a_loss_is_noticed_whoever_has_left),           CASE(a_failed_reduction_keeps_its_input),
-      CASE(failed_gradients_can_be_reduced_again),        CASE(a_refusal_on_some_ranks_is_one_on_all),
-      CASE(one_of_two_goes_on_only_after_a_death),        CASE(a_slower_rank_gets_its_data),
-      CASE(a_rank_that_wakes_has_its_input_or_the_result)};
+  const test_case cases[] = {CASE(a_loss_is_noticed_whoever_has_left),
+                             CASE(a_failed_reduction_keeps_its_input),
+                             CASE(failed_gradients_can_be_reduced_again),
+                             CASE(a_refusal_on_some_ranks_is_one_on_all),
+                             CASE(one_of_two_goes_on_only_after_a_death),
+                             CASE(a_slower_rank_gets_its_data),
+                             CASE(a_rank_that_wakes_has_its_input_or_the_result),
+                             CASE(a_failed_reduction_needs_little_memory_and_keeps_none)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -29,15 +29,8 @@ pub fn in_chunks(len: usize, work: impl Fn(Range<usize>) -> Result<()> + Sync) -
             *outcome.lock() = Err(failure);
         }
     };
-    std::thread::scope(|scope| {
-        wait::with_signals_blocked(|| {
-            for _ in 1..(len / (2 * CHUNK)).min(*CORES).min(MAX_THREADS) {
-                // A thread that cannot start leaves its share to the others.
-                let _ = wait::thread_builder("gpurdma-copy").map(|it| it.spawn_scoped(scope, take_chunks));
-            }
-        });
-        take_chunks();
-    });
+    let threads = (len / (2 * CHUNK)).min(*CORES).min(MAX_THREADS);
+    wait::run_with_helpers("gpurdma-copy", threads.saturating_sub(1), take_chunks);
     outcome.into_inner()
 }
 

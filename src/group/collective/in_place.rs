@@ -5,6 +5,7 @@
 //! into memory that all have mapped and that outlives its process, and copy them out once all have.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -27,13 +28,26 @@ pub struct SharedMemory {
     storage: Arc<Storage>,
     bytes: Bytes,
     offer: Offer,
+    pub is_journal: bool,
+}
+
+impl SharedMemory {
+    fn new(len: usize, is_journal: bool) -> Option<Self> {
+        // Smaller storage would be private.
+        let storage = Storage::idle(Device::cpu(), len.max(Backup::LARGE_FROM)).ok()?;
+        let buffer = Buffer::over(Span::whole(Arc::clone(&storage)).part(0..len), DType::U8);
+        Some(Self { storage, bytes: buffer.bytes, offer: Offer::of(&buffer)?, is_journal })
+    }
 }
 
 /// Memory of calls that broke off, each with the peers that may still be using it.
 static ABANDONED: Mutex<Vec<(Arc<Storage>, Vec<Member>)>> = Mutex::new(Vec::new());
+/// When that memory was last found in use, and how long until the next look.
+static LAST_LOOK: Mutex<Option<(Instant, Duration)>> = Mutex::new(None);
 
 pub fn abandon(memory: Arc<Storage>, users: Vec<Member>) {
     ABANDONED.lock().push((memory, users));
+    *LAST_LOOK.lock() = Some((Instant::now(), Duration::from_millis(10)));
 }
 
 /// Frees the abandoned memory whose users have all died or destroyed their group.
@@ -43,19 +57,29 @@ pub fn release_abandoned() {
     ABANDONED.lock().extend(abandoned.into_iter().filter(|(_, readers)| !readers.is_empty()));
 }
 
+/// For what was still in use when its group was destroyed. The pauses double, since each look takes connections.
+fn release_abandoned_if_due() {
+    let Some((_, pause)) = LAST_LOOK.lock().take_if(|(last, pause)| last.elapsed() > *pause) else { return };
+    release_abandoned();
+    if !ABANDONED.lock().is_empty() {
+        LAST_LOOK.lock().get_or_insert((Instant::now(), 2 * pause));
+    }
+}
+
 impl CollectiveRun<'_> {
-    /// `None` if this call needs none, or cannot have it. It has room for a journal if the data `is_mappable`.
+    /// `None` if this call needs none, or cannot have it. It is a journal if the data `is_mappable` and one fits.
     pub(super) fn offer_memory(&self, is_mappable: bool) -> Option<SharedMemory> {
         let (Collective { operation, input, .. }, len) = (self.collective, self.collective.input.bytes.len());
         let suits = matches!(operation, CollectiveOp::AllReduce(_))
             && !input.bytes.on_gpu()
             && len >= Backup::LARGE_FROM
             && self.collective.overwrites_input();
-        let len = suits.then(|| if is_mappable { Journal::size(len) } else { share_of(len, self.size) })?;
-        // Smaller storage would be private.
-        let storage = Storage::idle(Device::cpu(), len.max(Backup::LARGE_FROM)).ok()?;
-        let buffer = Buffer::over(Span::whole(Arc::clone(&storage)).part(0..len), DType::U8);
-        Some(SharedMemory { storage, bytes: buffer.bytes, offer: Offer::of(&buffer)? })
+        if !suits {
+            return None;
+        }
+        release_abandoned_if_due();
+        let journal = is_mappable.then(|| SharedMemory::new(Journal::size(len), true)).flatten();
+        journal.or_else(|| SharedMemory::new(share_of(len, self.size), false))
     }
 
     /// If this rank has the result even so, the failure is the next call's.

@@ -94,6 +94,7 @@ mod traits {
     /// NCCL has not been given the call yet.
     pub const NOT_STARTED: u32 = 128;
     pub const WITHOUT_HISTORY: u32 = 256;
+    pub const HAS_JOURNAL: u32 = 512;
 
     pub fn not_refused(status: Status) -> u32 {
         4 << REFUSALS.iter().position(|&refusal| refusal == status).unwrap_or(0)
@@ -250,6 +251,7 @@ impl<'a> CollectiveRun<'a> {
             ),
             (offers.is_some(), traits::MAPPABLE),
             (memory.is_some(), traits::SHARES_MEMORY),
+            (memory.as_ref().is_some_and(|memory| memory.is_journal), traits::HAS_JOURNAL),
         ];
         self.traits |= own.iter().map(|&(holds, bit)| u32::from(holds) * bit).sum::<u32>();
         if self.collective.is_uneven() { self.agree_on_counts(false) } else { self.agree(None) }?;
@@ -259,7 +261,7 @@ impl<'a> CollectiveRun<'a> {
         let offers = offers.filter(|_| self.traits & traits::MAPPABLE != 0);
         let memory = memory.filter(|_| self.traits & traits::SHARES_MEMORY != 0);
         if let (Some(memory), CollectiveOp::AllReduce(reduction)) = (memory, operation) {
-            return match &offers {
+            return match offers.as_ref().filter(|_| self.traits & traits::HAS_JOURNAL != 0) {
                 Some((of_input, _)) => self.all_reduce_with_journals(reduction, memory, of_input),
                 None => self.all_reduce_in_two_phases(reduction, memory),
             };

@@ -116,16 +116,7 @@ pub fn side_by_side<T: Sync, R: Send + Sync>(
             result.get_or_init(|| catch_panic(|| job(item)));
         }
     };
-    std::thread::scope(|scope| {
-        let cores =
-            if items.len() > 1 { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 };
-        for _ in 1..cores.min(items.len()) {
-            // Without a thread to be had, the others do its share.
-            let _ = wait::with_signals_blocked(|| {
-                wait::thread_builder("gpurdma-nvrtc").map(|builder| builder.spawn_scoped(scope, work))
-            });
-        }
-        work();
-    });
+    let cores = if items.len() > 1 { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 };
+    wait::run_with_helpers("gpurdma-nvrtc", cores.min(items.len()).saturating_sub(1), work);
     results.into_iter().map(|result| result.into_inner().expect("each item has been taken")).collect()
 }
