@@ -238,13 +238,13 @@ static void count_costs(void) {
   uint64_t steps = traffic().steps;
   check_all_reduce(GPURDMA_F32, 2, GPURDMA_REDUCE_SUM, false, true);
   CHECK(traffic().steps - steps <= floor(log2(size)) + 2);
-  for (int as_tensor = 0; as_tensor < 2; as_tensor++) {
-    array a = array_of(GPURDMA_F32, 1 << 19, as_tensor, digit);
+  for (int run = 0; run < 4; run++) {
+    array a = array_of(GPURDMA_F32, 1 << 19, run % 2, digit);
     uint64_t sent = traffic().bytes_sent, blocks = allocations();
     OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_SUM, &a.payload, NULL, NULL));
     NEAR((traffic().bytes_sent - sent) / (2.0 * (size - 1) / size * a.bytes), 1, 0.05);
-    /* The share of the result, which the pool keeps for the next call. */
-    CHECK(allocations() - blocks <= !as_tensor);
+    /* The share of the result or the journal, which the pool keeps for the next call. */
+    CHECK(allocations() - blocks <= (run < 2));
     if (rank != size - 1) a.count = 100;
     rank == size - 1 ? expect_reduced(&a, GPURDMA_REDUCE_SUM, 0) : array_free(&a);
   }
