@@ -81,34 +81,57 @@ static void a_nan_wins(void) {
     }
 }
 
-/* Their sums overflow in two elements out of three. */
-static double huge_term(uint32_t of_rank, size_t i) {
-  return ldexp(120 + (of_rank + i) % 7, (i % 3 ? DBL_MAX_EXP : 0) - 7) * (i % 2 ? -1 : 1);
+/* In turn: terms whose sum overflows, subnormal ones, and ones that any scaling down would round. */
+static int extreme_exponent(size_t i) {
+  return (int[]){DBL_MAX_EXP - 40, DBL_MIN_EXP - DBL_MANT_DIG, DBL_MAX_EXP - 40, 0,
+                 DBL_MIN_EXP - DBL_MANT_DIG}[i % 5];
 }
 
-static void expect_huge_mean(array *a, double (*weight)(uint32_t)) {
+/* Whole numbers, whose weighted sums are exact. */
+static double extreme_digits(uint32_t of_rank, size_t i) {
+  double digits = i % 5 == 1 ? 1 + (of_rank * (i % 3) + i) % 4 : 0x1p40 - 1 - (of_rank + i) % 7;
+  return i % 2 ? -digits : digits;
+}
+
+static double extreme_term(uint32_t of_rank, size_t i) {
+  return ldexp(extreme_digits(of_rank, i), extreme_exponent(i));
+}
+
+static double small_weight(uint32_t of_rank) { return (1 + of_rank) / 32.0; }
+
+static void expect_extremes(array *a, gpurdma_reduction reduction, double (*weight)(uint32_t), size_t first) {
   array_fetch(a);
   for (size_t i = 0; i < a->count; i += i < 2000 ? 1 : 7) {
-    double eighth = 0, total = 0;
-    for (uint32_t r = 0; r < size; r++) total += weight(r);
-    for (uint32_t r = 0; r < size; r++) eighth += huge_term(r, i) / 8 / total * weight(r);
-    if (!(fabs(array_get(a, i) / 8 / eighth - 1) < 1e-14))
-      FAIL("%u ranks: element %zu of %zu is %a, not %a", size, i, a->count, array_get(a, i), 8 * eighth);
+    double sum = 0, total = 0;
+    for (uint32_t r = 0; r < size; r++) sum += extreme_digits(r, first + i) * weight(r), total += weight(r);
+    /* One division of exact numbers, so that even a subnormal result is rounded once. */
+    int exponent = extreme_exponent(first + i), half = exponent / 2;
+    double expected = ldexp(sum, half) / ldexp(reduction == GPURDMA_REDUCE_MEAN ? total : 1, half - exponent);
+    if (array_get(a, i) != expected)
+      FAIL("%u ranks: element %zu of %zu is %a, not %a", size, i, a->count, array_get(a, i), expected);
   }
   array_free(a);
 }
 
-static void means_take_the_whole_range(size_t count) {
-  array a = array_of(GPURDMA_F64, count, true, huge_term);
+static void check_extreme_gradients(size_t count, gpurdma_reduction reduction, double (*weight)(uint32_t)) {
+  array a = array_of(GPURDMA_F64, count, true, extreme_term);
   gpurdma_tensor *x = gpurdma_op_parameter(scope, gpurdma_op_zeros(scope, GPURDMA_F64, GPURDMA_DIMS(count)));
   OK(gpurdma_tensor_backward(scope, x, a.payload.tensor, 0));
-  OK(gpurdma_group_reduce_gradients(scope, group, &x, 1, GPURDMA_REDUCE_MEAN, weight_of(rank)));
+  OK(gpurdma_group_reduce_gradients(scope, group, &x, 1, reduction, weight(rank)));
   a.payload.tensor = gpurdma_op_grad(scope, x);
-  expect_huge_mean(&a, weight_of);
+  expect_extremes(&a, reduction, weight, 0);
+}
+
+static void means_take_the_whole_range(size_t count) {
+  check_extreme_gradients(count, GPURDMA_REDUCE_MEAN, weight_of);
+  check_extreme_gradients(count, GPURDMA_REDUCE_SUM, small_weight);
   if (describe(group).engine == GPURDMA_ENGINE_NCCL) return;
-  a = array_of(GPURDMA_F64, count, true, huge_term);
-  OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_MEAN, &a.payload, NULL, NULL));
-  expect_huge_mean(&a, no_weight);
+  array whole = array_of(GPURDMA_F64, count, true, extreme_term),
+        part = array_of(GPURDMA_F64, count / size, true, NULL);
+  OK(gpurdma_group_reduce_scatter(group, GPURDMA_REDUCE_MEAN, &whole.payload, &part.payload, NULL));
+  expect_extremes(&part, GPURDMA_REDUCE_MEAN, no_weight, rank * (count / size));
+  OK(gpurdma_group_all_reduce(group, GPURDMA_REDUCE_MEAN, &whole.payload, NULL, NULL));
+  expect_extremes(&whole, GPURDMA_REDUCE_MEAN, no_weight, 0);
 }
 
 static void a_mean_of_the_largest_halves(void) {

@@ -4,12 +4,11 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use super::network::OneSided;
-use super::tensors::widely;
+use super::weighting::Weighting;
 use super::{Buffer, Collective, CollectiveOp, Group, Label, ReduceOp};
 use crate::device::{Access, Span, Storage, heap};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
-use crate::graph::Primitive;
 use crate::shape::{Dims, Layout};
 use crate::tensor::{Context, Tensor};
 
@@ -20,6 +19,9 @@ const ALIGNMENT: usize = 16;
 
 /// The most heap that the tensors and the assignment for one parameter take.
 const PARAMETER_BYTES: usize = 8 << 10;
+
+/// Parameters, each with a gradient.
+pub(super) type Gradients<'a> = Vec<(&'a Tensor, Arc<Tensor>)>;
 
 /// Some parameters whose gradients travel as one type, each with the place of its gradient.
 struct Bucket<'a> {
@@ -39,7 +41,7 @@ impl<'a> Bucket<'a> {
         context: &Arc<Context>,
         span: &Span,
         contribution: impl Fn(&Tensor) -> Result<Arc<Tensor>>,
-    ) -> Result<Vec<(&'a Tensor, Arc<Tensor>)>> {
+    ) -> Result<Gradients<'a>> {
         let fill_place = |&(parameter, start): &(&'a Tensor, usize)| {
             let end = start + bytes_as(parameter, self.dtype);
             let layout = Layout::dense(*parameter.shape());
@@ -190,43 +192,29 @@ impl Group {
         );
         // Without weights to speak of, the collective itself rounds once. Otherwise the products travel in f64.
         let is_plain = weights.iter().all(|&weight| weight == if is_mean { largest } else { 1.0 });
-        // A power of two changes no bit of a mean, and keeps the products and their sum in range.
-        let headroom = 1 + self.size().next_power_of_two().ilog2().cast_signed();
-        let exponent = if is_mean { -libm::ilogb(largest) - headroom } else { 0 };
-        let total =
-            if is_mean { weights.iter().map(|&weight| libm::scalbn(weight, exponent)).sum() } else { 1.0 };
-        let contribution = |parameter: &Tensor| {
-            if is_plain {
-                parameter.grad(context)
-            } else if weight == 0.0 {
-                // A rank with no rows may have gradients of NaN.
-                Tensor::full(context, DType::F64, *parameter.shape(), 0.0)
-            } else {
-                widely(context, &*parameter.grad(context)?, Primitive::Mul, libm::scalbn(weight, exponent))
-            }
-        };
-        let mut reduced = if self.size() == 1 {
-            parameters.iter().map(|&parameter| Ok((parameter, contribution(parameter)?))).collect()
+        let reduced = if is_plain {
+            self.combine(context, parameters, None, reduction, |parameter| parameter.grad(context))
         } else {
-            let (carried, across) =
-                if is_plain { (None, reduction) } else { (Some(DType::F64), ReduceOp::Sum) };
-            self.reduce_buckets(context, &buckets(parameters, carried), across, contribution)
-                .map_err(|cause| self.mesh().control.fail_here(cause))
-        }?;
-        for (parameter, gradient) in reduced.iter_mut().filter(|_| !is_plain) {
-            *gradient = widely(context, gradient, Primitive::Div, total)?.cast(context, parameter.dtype())?;
-        }
+            Weighting { group: self, context, weights: &weights, largest, is_mean }.reduce(parameters)
+        };
+        let reduced = reduced
+            .map_err(|cause| if self.size() == 1 { cause } else { self.mesh().control.fail_here(cause) })?;
         reduced.iter().try_for_each(|(parameter, gradient)| parameter.set_grad(Some(gradient)))
     }
 
-    /// Each parameter, with the ranks' contributions to it combined.
-    fn reduce_buckets<'a>(
+    /// Each parameter, with the ranks' contributions to it combined. They travel as `carried`, or as the parameter's type.
+    pub(super) fn combine<'a>(
         self: &Arc<Self>,
         context: &Arc<Context>,
-        buckets: &[Bucket<'a>],
+        parameters: &[&'a Tensor],
+        carried: Option<DType>,
         reduction: ReduceOp,
         contribution: impl Fn(&Tensor) -> Result<Arc<Tensor>>,
-    ) -> Result<Vec<(&'a Tensor, Arc<Tensor>)>> {
+    ) -> Result<Gradients<'a>> {
+        if self.size() == 1 {
+            return parameters.iter().map(|&parameter| Ok((parameter, contribution(parameter)?))).collect();
+        }
+        let buckets = buckets(parameters, carried);
         let (mut requests, mut gradients, mut storages) = (Vec::new(), Vec::new(), Vec::new());
         for (number, bucket) in buckets.iter().enumerate() {
             let span = Span::whole(self.bucket_storage(context, bucket.len)?);

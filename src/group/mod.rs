@@ -34,6 +34,7 @@ mod on_nccl;
 mod request;
 mod split;
 mod tensors;
+mod weighting;
 mod window;
 
 use std::sync::Arc;

@@ -13,7 +13,7 @@ use crate::graph::{Number, Primitive};
 use crate::shape::{self, Dims};
 use crate::tensor::{Context, CustomOp, Tensor};
 
-/// `tensor` times or over `number`, in f64.
+/// `primitive` of `tensor` and `number`, in f64.
 pub(super) fn widely(
     context: &Arc<Context>,
     tensor: &Tensor,

@@ -29,6 +29,13 @@ impl CollectiveRun<'_> {
         if self.collective.operation.reduction().is_some_and(is_wide) { DType::F64 } else { dtype }
     }
 
+    /// See [`Fold::two_sums`]. They travel side by side.
+    #[inline]
+    fn carried_sums(&self) -> Option<[Fold; 2]> {
+        let reduction = self.collective.operation.reduction().filter(|_| self.size > 2)?;
+        Fold::new(reduction, self.collective.input.dtype, self.size).two_sums()
+    }
+
     /// The bytes of all ranks' data, where that is put side by side, and else of one rank's.
     #[inline]
     fn whole_len(&self) -> usize {
@@ -44,7 +51,7 @@ impl CollectiveRun<'_> {
     #[inline]
     fn carried_len(&self) -> usize {
         (self.whole_len() >> self.collective.input.dtype.size().ilog2())
-            .saturating_mul(self.carried_type().size())
+            .saturating_mul(self.carried_type().size() << u8::from(self.carried_sums().is_some()))
     }
 
     /// Each step sends all the data, or half for an all-to-all, which costs nothing extra only between two ranks.
@@ -68,7 +75,7 @@ impl CollectiveRun<'_> {
         let Collective { operation, input, output, .. } = self.collective;
         match *operation {
             CollectiveOp::AllReduce(reduction)
-                if self.carried_type() == input.dtype && !input.bytes.on_gpu() =>
+                if self.carried_len() == input.bytes.len() && !input.bytes.on_gpu() =>
             {
                 let fold = Fold::new(reduction, input.dtype, self.size);
                 self.agree(Some(Rider { fold, input: input.bytes, output: output.bytes }))
@@ -84,7 +91,13 @@ impl CollectiveRun<'_> {
         let (carried, dtype, copier) = (self.carried_type(), input.dtype, &self.mesh.copier);
         let (work, plain) =
             (self.workspace.scratch(0, self.carried_len()), self.workspace.scratch(1, self.whole_len()));
-        let fold = if let Some(reduction) = operation.reduction() {
+        let two_sums = || [work.part(0..plain.len()), work.part(plain.len()..work.len())];
+        let fold = if let Some([sum, scaled_down]) = self.carried_sums() {
+            let [first, second] = two_sums();
+            copier.copy(input.bytes, first)?;
+            reduce_on_host(scaled_down, &[first], second);
+            sum
+        } else if let Some(reduction) = operation.reduction() {
             copier.copy(input.bytes, if carried == dtype { work } else { plain })?;
             if carried != dtype {
                 reduce_on_host(Fold::conversion(dtype, carried), &[plain], work);
@@ -108,7 +121,10 @@ impl CollectiveRun<'_> {
             return Ok(());
         }
         let mut result = work;
-        if carried != dtype {
+        if self.carried_sums().is_some() {
+            reduce_on_host(Fold::new(ReduceOp::Mean, dtype, self.size).of_two_sums(), &two_sums(), plain);
+            result = plain;
+        } else if carried != dtype {
             reduce_on_host(Fold::conversion(carried, dtype), &[work], plain);
             result = plain;
         }
@@ -164,7 +180,7 @@ impl CollectiveRun<'_> {
     pub(super) fn agree(&mut self, rider: Option<Rider>) -> Result<()> {
         let nothing =
             Rider { fold: Fold::new(ReduceOp::Sum, DType::U8, 1), input: Bytes::EMPTY, output: Bytes::EMPTY };
-        let Rider { mut fold, input, output } = rider.unwrap_or(nothing);
+        let Rider { fold, input, output } = rider.unwrap_or(nothing);
         // Ranks past the largest power of two go through a partner below it.
         let core = 1 << self.size.ilog2();
         if self.rank >= core {
@@ -178,11 +194,7 @@ impl CollectiveRun<'_> {
         let (partial, mut current) = (self.workspace.scratch(0, input.len()), input);
         let guest = Some(self.rank + core).filter(|&guest| guest < self.size);
         if let Some(guest) = guest {
-            self.absorb(guest, fold.partial(2), current, partial)?;
-            current = partial;
-        } else if core < self.size && fold.reduction == ReduceOp::Mean {
-            // All partial sums of a mean are halved at each step, so none overflows.
-            reduce_on_host(fold.partial(2), &[current], partial);
+            self.absorb(guest, fold.partial(), current, partial)?;
             current = partial;
         }
         for level in 0..core.ilog2() {
@@ -190,7 +202,7 @@ impl CollectiveRun<'_> {
             let is_last = 2 << level == core;
             // The output may be the input, so it is written only once nothing more can fail.
             let target = if is_last && guest.is_none() { output } else { partial };
-            let fold = if is_last { fold } else { fold.partial(2) };
+            let fold = if is_last { fold } else { fold.partial() };
             self.send(peer, Ring::Collective, current)?;
             self.absorb(peer, fold, current, target)?;
             current = target;

@@ -101,27 +101,26 @@ impl CollectiveRun<'_> {
         copier.copy(result.bytes, target.bytes)
     }
 
-    /// Fills `target`, this rank's slice among the level's members, from the slices that its parts hold.
+    /// Fills each target, this rank's slice among the level's members, from the slices that its parts hold.
     fn reduce_level(
         &mut self,
         depth: usize,
         slicing: Slicing,
-        fold: Fold,
         held: &HeldElements,
-        target: &HeldElements,
+        targets: &[(Fold, &HeldElements)],
     ) -> Result<()> {
-        let (level, rank) = (&self.team.levels[depth], self.rank);
+        let (level, rank, own_slice) = (&self.team.levels[depth], self.rank, &targets[0].1.elements);
         let parts = level.parts.len();
         // All ranks must cut alike, wherever their data lies.
         let is_on_gpu = self.traits & super::traits::ON_GPU != 0;
         let round_bytes = if is_on_gpu { 8 * ROUND_BYTES } else { ROUND_BYTES };
-        let chunk = round_bytes / parts.next_power_of_two() / fold.from.size();
+        let chunk = round_bytes / parts.next_power_of_two() / held.buffer.dtype.size();
         let chunk_of = |slice: &Range<usize>, round: usize| {
             overlap(slice, &(slice.start + round * chunk..slice.start + (round + 1) * chunk))
         };
         let rounds =
             slicing.owners(&level.members).map(|(_, slice)| slice.len().div_ceil(chunk)).max().unwrap_or(0);
-        let room = chunk.min(target.elements.len());
+        let room = chunk.min(own_slice.len());
         let landing = self.workspace.landing(&held.buffer, rounds.min(2) * parts * room)?;
         let mut under_way = VecDeque::new();
         for round in 0..=rounds {
@@ -130,8 +129,7 @@ impl CollectiveRun<'_> {
                     Some((peer, held.part(&overlap(&chunk_of(&slice, round)?, &held.elements)?)))
                 };
                 let mut sends: Parts = slicing.owners(&level.members).filter_map(sent).collect();
-                let (own, mut receives, mut sources) =
-                    (chunk_of(&target.elements, round), Parts::new(), Vec::new());
+                let (own, mut receives, mut sources) = (chunk_of(own_slice, round), Parts::new(), Vec::new());
                 for (index, part) in level.parts.iter().enumerate() {
                     let Some(own) = &own else { break };
                     let (owners, start) = (slicing.sharing(part, own), (round % 2 * parts + index) * room);
@@ -152,7 +150,10 @@ impl CollectiveRun<'_> {
             }
             if let Some((batch, own, sources)) = (round > 0).then(|| under_way.pop_front()).flatten() {
                 batch.finish()?;
-                own.map_or(Ok(()), |own| self.fold(fold, &sources, &target.part(&own)))?;
+                let Some(own) = own else { continue };
+                targets
+                    .iter()
+                    .try_for_each(|(fold, target)| self.fold(*fold, &sources, &target.part(&own)))?;
             }
         }
         Ok(())
@@ -161,7 +162,11 @@ impl CollectiveRun<'_> {
     /// Reduces `input` over all ranks, and leaves this rank's slice in `target`.
     fn reduce_up(&mut self, reduction: ReduceOp, input: &Buffer, target: &Buffer) -> Result<()> {
         let (slicing, levels) = (Slicing { count: input.count(), bounds: None }, &self.team.levels);
-        let mut whole = Fold::new(reduction, input.dtype, self.size);
+        let whole = Fold::new(reduction, input.dtype, self.size);
+        if let Some(sums) = whole.two_sums().filter(|_| levels.len() > 1) {
+            let sums = self.sum_up_twice(sums, input)?;
+            return self.fold(whole.of_two_sums(), &sums.each_ref().map(|sum| sum.buffer.bytes), target);
+        }
         // Partial results stay as wide as they are summed, so that the whole is rounded once.
         let carried = if whole.is_wide(self.size) { DType::F64 } else { input.dtype };
         let mut held = HeldElements { buffer: input.clone(), elements: 0..input.count() };
@@ -170,18 +175,37 @@ impl CollectiveRun<'_> {
             let (fold, buffer) = if depth + 1 == levels.len() {
                 (Fold { from, ..whole }, target.clone())
             } else {
-                let may_overflow = depth == 0 && input.dtype == DType::F64;
-                let headroom = if may_overflow { self.size.next_power_of_two() } else { 1 };
                 (
-                    Fold { from, to: carried, ..whole.partial(headroom) },
+                    Fold { from, to: carried, ..whole.partial() },
                     input.beside(self.workspace.device, elements.len(), carried)?,
                 )
             };
             let next = HeldElements { buffer, elements };
-            self.reduce_level(depth, slicing, fold, &held, &next)?;
+            self.reduce_level(depth, slicing, &held, &[(fold, &next)])?;
             held = next;
         }
         Ok(())
+    }
+
+    /// This rank's slices of [`Fold::two_sums`]. The first level gets both from the same messages.
+    fn sum_up_twice(&mut self, [sum, scaled_down]: [Fold; 2], input: &Buffer) -> Result<[HeldElements; 2]> {
+        let (slicing, levels) = (Slicing { count: input.count(), bounds: None }, &self.team.levels);
+        let (rank, device) = (self.rank, self.workspace.device);
+        let slice_at = |depth: usize| {
+            let elements = slicing.of(rank, &levels[depth].members);
+            input.beside(device, elements.len(), DType::F64).map(|buffer| HeldElements { buffer, elements })
+        };
+        let terms = HeldElements { buffer: input.clone(), elements: 0..input.count() };
+        let mut sums = [slice_at(0)?, slice_at(0)?];
+        self.reduce_level(0, slicing, &terms, &[(sum, &sums[0]), (scaled_down, &sums[1])])?;
+        for depth in 1..levels.len() {
+            for held in &mut sums {
+                let next = slice_at(depth)?;
+                self.reduce_level(depth, slicing, held, &[(sum, &next)])?;
+                *held = next;
+            }
+        }
+        Ok(sums)
     }
 
     /// Completes `output`, of which each rank has its own slice.

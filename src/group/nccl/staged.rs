@@ -54,7 +54,7 @@ impl Staged {
         let [source, result] = if carried == dtype { [&from, &to] } else { [&whole, &share] };
         let mut fold = Fold::new(reduction, dtype, ranks);
         if carried != dtype {
-            let widening = Fold { to: carried, ..fold.partial(ranks.next_power_of_two()) };
+            let widening = Fold { to: carried, ..fold.scaling_pass() };
             before.push(reducer.prepare(widening, vec![from.clone()], whole.clone())?);
         }
         let (inner_reduction, inner_type) = if is_mean {

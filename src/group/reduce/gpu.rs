@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Fold, OrderKeys, ReduceOp};
+use super::{Fold, OrderKeys, ReduceOp, SecondTry};
 use crate::device::{Device, MemoryKind, Span, Storage, Stream};
 use crate::dtype::{ComputeType, DType};
 use crate::error::Result;
@@ -42,8 +42,8 @@ pub struct ReduceLaunch {
 
 /// The divisor, if there is one, and then what redoes a sum that has overflowed, if it can.
 fn scalars(fold: Fold, sources: usize) -> Vec<u64> {
-    let for_overflow = |(divisor, headroom): (f64, f64)| [1.0 / headroom, divisor / headroom, f64::INFINITY];
-    let rest = fold.divisor().zip(fold.headroom(sources)).into_iter().flat_map(for_overflow);
+    let for_overflow = |SecondTry { factor, divisor, .. }| [factor, divisor, f64::INFINITY];
+    let rest = fold.second_try(sources).into_iter().flat_map(for_overflow);
     fold.divisor().into_iter().chain(rest).map(f64::to_bits).collect()
 }
 
@@ -82,12 +82,18 @@ fn kernel(Shape { job, sources, count, alignment }: Shape) -> Kernel {
         (0..scalars(fold, sources).len()).map(|at| push(Instruction::Scalar(at), compute_type, Axes::NONE)),
     );
     let mut apply = |primitive, operands| push(Instruction::Apply(primitive, operands), compute_type, varies);
-    let mut value = terms[1..].iter().fold(terms[0], |total, &term| apply(primitive, [total, term, 0]));
+    let mut value = terms[1..fold.terms(sources)]
+        .iter()
+        .fold(terms[0], |total, &term| apply(primitive, [total, term, 0]));
     if let [divisor, ..] = scalars[..] {
         value = apply(Primitive::Div, [value, divisor, 0]);
     }
-    if let [_, shrink, shrunk_divisor, infinity] = scalars[..] {
-        let terms = Vec::from_iter(terms.iter().map(|&term| apply(Primitive::Mul, [term, shrink, 0])));
+    if let (Some(second_try), &[_, shrink, shrunk_divisor, infinity]) =
+        (fold.second_try(sources), &scalars[..])
+    {
+        let terms = Vec::from_iter(
+            terms[second_try.first_source..].iter().map(|&term| apply(Primitive::Mul, [term, shrink, 0])),
+        );
         let sum = terms[1..].iter().fold(terms[0], |total, &term| apply(primitive, [total, term, 0]));
         let (redone, size) =
             (apply(Primitive::Div, [sum, shrunk_divisor, 0]), apply(Primitive::Abs, [value, 0, 0]));
@@ -249,11 +255,19 @@ mod tests {
                     // Their sum overflows.
                     spans.iter().for_each(|span| slice(span)[6..8].copy_from_slice(&[0xe8, 0x7f]));
                 }
-                let (fold, sources) = (Fold::new(reduction, dtype, 3), &spans[..3]);
-                reduce_on_host(fold, &sources.iter().map(bytes).collect::<Vec<_>>(), bytes(&spans[3]));
-                let launch = GpuReducer::default().prepare(fold, sources.to_vec(), spans[4].clone()).unwrap();
-                launch.enqueue(&stream).and_then(|()| stream.synchronize(&stream.deadline())).unwrap();
-                assert!(slice(&spans[3]) == slice(&spans[4]), "{fold:?}");
+                let compare = |fold, sources: &[Span]| {
+                    reduce_on_host(fold, &sources.iter().map(bytes).collect::<Vec<_>>(), bytes(&spans[3]));
+                    let launch =
+                        GpuReducer::default().prepare(fold, sources.to_vec(), spans[4].clone()).unwrap();
+                    launch.enqueue(&stream).and_then(|()| stream.synchronize(&stream.deadline())).unwrap();
+                    assert!(slice(&spans[3]) == slice(&spans[4]), "{fold:?}");
+                };
+                let fold = Fold::new(reduction, dtype, 3);
+                compare(fold, &spans[..3]);
+                if fold.two_sums().is_some() {
+                    slice(&spans[0])[8..16].copy_from_slice(&f64::INFINITY.to_le_bytes());
+                    compare(fold.of_two_sums(), &spans[..2]);
+                }
             }
         }
     }

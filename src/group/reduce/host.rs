@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use half::{bf16, f16};
 
 use super::stores::{Stores, stream_lines};
-use super::{Fold, ReduceOp};
+use super::{Fold, ReduceOp, SecondTry};
 use crate::dtype::{DType, RoundToOdd};
 use crate::group::buffer::Bytes;
 use crate::sync::cache::LINE;
@@ -167,34 +167,29 @@ impl FoldPass<'_> {
     }
 
     fn sum_in_f64<F: StoredType<f64>, T: StoredType<f64>>(&self, fold: Fold) {
-        let (divisor, headroom) = (fold.divisor(), fold.headroom(self.sources.len()));
-        self.tiles::<f64, F, T>(
+        let (divisor, second_try) = (fold.divisor(), fold.second_try(self.sources.len()));
+        FoldPass { sources: &self.sources[..fold.terms(self.sources.len())], ..*self }.tiles::<f64, F, T>(
             f64::plus,
             #[inline(always)]
             |start, sums| {
                 let Some(divisor) = divisor else { return };
                 sums.iter_mut().for_each(|sum| *sum /= divisor);
-                if let Some(headroom) = headroom
+                if let Some(second_try) = second_try
                     && !sums.iter().fold(true, |all_fit, sum| all_fit & sum.is_finite())
                 {
-                    self.redo_overflows::<F>(start, sums, divisor, headroom);
+                    self.redo_overflows::<F>(start, sums, second_try);
                 }
             },
         );
     }
 
     #[cold]
-    fn redo_overflows<F: StoredType<f64>>(
-        &self,
-        start: usize,
-        means: &mut [f64],
-        divisor: f64,
-        headroom: f64,
-    ) {
+    fn redo_overflows<F: StoredType<f64>>(&self, start: usize, means: &mut [f64], second_try: SecondTry) {
+        let SecondTry { first_source, factor, divisor } = second_try;
         for (at, mean) in means.iter_mut().enumerate().filter(|(_, mean)| !mean.is_finite()) {
-            // SAFETY: the element is of a tile that has been read, and not written yet.
-            let term = |bytes| unsafe { elements::<F>(bytes, start + at, 1) }[0].widen() / headroom;
-            *mean = self.sources.iter().map(term).sum::<f64>() / (divisor / headroom);
+            // SAFETY: the element is of a tile that has not been written yet.
+            let term = |bytes| unsafe { elements::<F>(bytes, start + at, 1) }[0].widen() * factor;
+            *mean = self.sources[first_source..].iter().map(term).sum::<f64>() / divisor;
         }
     }
 

@@ -57,9 +57,21 @@ pub struct Fold {
     pub ranks: usize,
     /// What the sources have been divided by, to keep partial sums in range. A power of two.
     pub scaled_down_by: usize,
+    /// Whether the sources are the results of [`Fold::two_sums`], and not terms.
+    pub is_of_two_sums: bool,
     pub from: DType,
     /// The same as `from`, or another float type.
     pub to: DType,
+}
+
+/// How a mean of f64 is taken again where its sum has overflowed.
+#[derive(Clone, Copy)]
+struct SecondTry {
+    /// The sources from this one on are summed.
+    first_source: usize,
+    /// What each is multiplied by.
+    factor: f64,
+    divisor: f64,
 }
 
 impl Fold {
@@ -69,6 +81,7 @@ impl Fold {
             reduction,
             ranks: if reduction == ReduceOp::Mean { ranks } else { 1 },
             scaled_down_by: 1,
+            is_of_two_sums: false,
             from: dtype,
             to: dtype,
         }
@@ -78,12 +91,36 @@ impl Fold {
         Self { to, ..Self::new(ReduceOp::Sum, from, 1) }
     }
 
-    /// Splits off a pass over some of the ranks. Its result is divided by `headroom`, a power of two, if this is a mean.
+    /// A pass over some of the ranks.
     #[inline]
-    pub fn partial(&mut self, headroom: usize) -> Self {
-        let ranks = if self.reduction == ReduceOp::Mean { headroom } else { 1 };
-        self.scaled_down_by *= ranks;
-        Self { ranks, scaled_down_by: 1, ..*self }
+    pub fn partial(self) -> Self {
+        Self { ranks: 1, ..self }
+    }
+
+    /// Splits off a pass that scales the terms of a mean down, so that their sum cannot overflow.
+    pub fn scaling_pass(&mut self) -> Self {
+        self.scaled_down_by = self.ranks.next_power_of_two();
+        Self { ranks: self.scaled_down_by, scaled_down_by: 1, ..*self }
+    }
+
+    /// For a mean of f64 in several passes, what the first one computes. The plain sum may overflow, and the other,
+    /// which is scaled down, may round the smallest terms. So both are carried on, as sums.
+    #[inline]
+    pub fn two_sums(&self) -> Option<[Self; 2]> {
+        let of = |reduction| Self::new(reduction, DType::F64, self.ranks.next_power_of_two());
+        (self.reduction == ReduceOp::Mean && self.from == DType::F64)
+            .then(|| [of(ReduceOp::Sum), of(ReduceOp::Mean)])
+    }
+
+    /// What gives this mean from its [`Fold::two_sums`].
+    pub fn of_two_sums(self) -> Self {
+        Self { is_of_two_sums: true, ..self }
+    }
+
+    /// How many of `sources` are combined at first.
+    #[inline]
+    fn terms(&self, sources: usize) -> usize {
+        if self.is_of_two_sums { 1 } else { sources }
     }
 
     /// What the sum is divided by, unless that is 1.
@@ -92,10 +129,19 @@ impl Fold {
         (self.ranks != self.scaled_down_by).then(|| self.ranks as f64 / self.scaled_down_by as f64)
     }
 
-    /// Where a sum of f64 overflows before its division, it is taken again with terms that are this many times smaller.
     #[inline]
-    fn headroom(&self, sources: usize) -> Option<f64> {
-        (self.from == DType::F64 && sources > 1).then(|| sources.next_power_of_two() as f64)
+    fn second_try(&self, sources: usize) -> Option<SecondTry> {
+        let divisor = self.divisor().filter(|_| self.from == DType::F64 && sources > 1)?;
+        Some(if self.is_of_two_sums {
+            SecondTry {
+                first_source: 1,
+                factor: 1.0,
+                divisor: divisor / self.ranks.next_power_of_two() as f64,
+            }
+        } else {
+            let factor = 1.0 / sources.next_power_of_two() as f64;
+            SecondTry { first_source: 0, factor, divisor: divisor * factor }
+        })
     }
 
     /// Whether it works in f64, as it must to round once. One f32 sum of two halves rounds as the exact one does.
