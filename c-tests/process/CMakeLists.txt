@@ -10,10 +10,13 @@ gpurdma_test(host-memory test-host-memory ON cpu)
 gpurdma_test(busy-blocks test-host-memory ARGS a_busy_block_past_the_cache_limit_is_trimmed_when_its_work_ends ON cuda)
 
 # By their paths, so that the memory checkers leave them out.
-foreach(suite full-heap full-heap-peers)
+foreach(suite full-heap full-heap-peers stolen-heap)
   gpurdma_program(test-${suite} ${suite}.cpp)
   gpurdma_test(${suite} $<TARGET_FILE:test-${suite}> ON cpu)
 endforeach()
+gpurdma_program(test-full-heap-thief full-heap.cpp)
+target_compile_definitions(test-full-heap-thief PRIVATE WITH_THIEF)
+gpurdma_test(full-heap-thief $<TARGET_FILE:test-full-heap-thief> ON cpu)
 gpurdma_program(test-full-heap-gpu full-heap-gpu.cpp)
 gpurdma_test(full-heap-gpu $<TARGET_FILE:test-full-heap-gpu> ON cuda)
 

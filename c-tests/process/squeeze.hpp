@@ -7,6 +7,9 @@
 #include <thread>
 
 #include "limit.hpp"
+#ifdef WITH_THIEF
+#include "thief.hpp"
+#endif
 
 constexpr size_t many = 60000;
 inline gpurdma_context *context;
@@ -27,15 +30,23 @@ inline gpurdma_status drain() {
   return GPURDMA_OK;
 }
 
-// Gives `call` more and more room until it succeeds, which it must not at first.
+// Gives `call` more and more room until it succeeds, which it must not at first. With a thief, it gives it
+// more and more allocations before all memory is gone.
 template <class Call>
 void squeeze(int line, Call call) {
-  size_t refusals = 0;
-  with_room(0, drain);
-  for (size_t room = 1 << 20; gpurdma_status status = with_room(room, call); room += room / 2, refusals++)
+#ifdef WITH_THIEF
+  for (long count = 0; gpurdma_status status = robbed_after(count, call); count += 1 + count)
+    if (status != GPURDMA_ERROR_OUT_OF_MEMORY || count > 1L << 32)
+      FAIL("line %d, after %ld allocations: %s", line, count, gpurdma_last_error());
+#else
+  // Measuring allocates, which after the drain could give the thread a whole new heap.
+  size_t room = 1 << 20, size = status_bytes("VmSize");
+  gpurdma_status status = (Limit(RLIMIT_AS, size), drain(), Limit(RLIMIT_AS, size + room), call());
+  if (!status) FAIL("line %d needs no room", line);
+  for (; status; status = with_room(room += room / 2, call))
     if (status != GPURDMA_ERROR_OUT_OF_MEMORY || room > size_t(16) << 30)
       FAIL("line %d, with %zu bytes: %s", line, room, gpurdma_last_error());
-  if (!refusals) FAIL("line %d needs no room", line);
+#endif
 }
 #define SQUEEZE(call) squeeze(__LINE__, [&] { return call; })
 

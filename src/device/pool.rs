@@ -12,7 +12,7 @@ use super::{Device, MemoryKind, Stream, cpu};
 use crate::diagnostics::fault::{self, FaultSite};
 use crate::error::{Result, Status, bail, error};
 use crate::os::fork;
-use crate::sync::wait;
+use crate::sync::threads;
 
 pub(super) struct Block {
     pub address: usize,
@@ -197,7 +197,7 @@ impl Pool {
         state.usage.in_use -= block.capacity;
         let blocks = &mut state.classes[size_class(block.capacity).0];
         // Freeing is the cure for a full heap, so it must not fail for one.
-        if blocks.try_reserve(1).is_err() && block.hazards.is_free_for(Access::Write, None) {
+        if super::heap::reserve(blocks, 1).is_err() && block.hazards.is_free_for(Access::Write, None) {
             drop(state);
             return self.release(device, &block);
         }
@@ -230,7 +230,7 @@ impl Pool {
         let mut state = self.state.lock();
         if state.usage.cached > state.cache_limit && !state.has_trimmer {
             // With no thread to be had, the next free tries again.
-            state.has_trimmer = wait::spawn("gpurdma-trim", trim_later).is_ok();
+            state.has_trimmer = threads::spawn("gpurdma-trim", trim_later).is_ok();
         }
     }
 

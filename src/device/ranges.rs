@@ -21,6 +21,10 @@ impl Ranges {
         self.0.insert(bytes.start, bytes.end);
     }
 
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     /// Its parts of `bytes`, the last first.
     pub fn within(&self, bytes: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         let clipped = move |(&start, &end): (&usize, &usize)| start.max(bytes.start)..end.min(bytes.end);

@@ -271,6 +271,12 @@ impl Storage {
         self.logs_writes.store(true, Ordering::Release);
     }
 
+    /// How many ranges [`Storage::take_written`] would give.
+    #[inline]
+    pub fn written_count(&self) -> usize {
+        if self.is_written.load(Ordering::Acquire) { self.written.lock().count() } else { 0 }
+    }
+
     /// The bytes that anyone but the owner has written since the last call.
     #[inline]
     pub fn take_written(&self) -> Option<Ranges> {

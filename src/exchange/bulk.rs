@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use parking_lot::Mutex;
 
 use crate::error::{Result, catch_panic};
-use crate::sync::wait;
+use crate::sync::threads;
 
 /// Long enough to be worth a thread's start, and a DMA's.
 const CHUNK: usize = 2 << 20;
@@ -30,7 +30,7 @@ pub fn in_chunks(len: usize, work: impl Fn(Range<usize>) -> Result<()> + Sync) -
         }
     };
     let threads = (len / (2 * CHUNK)).min(*CORES).min(MAX_THREADS);
-    wait::run_with_helpers("gpurdma-copy", threads.saturating_sub(1), take_chunks);
+    threads::run_with_helpers("gpurdma-copy", threads.saturating_sub(1), take_chunks);
     outcome.into_inner()
 }
 

@@ -13,9 +13,11 @@ pub struct Dirty {
 }
 
 impl Dirty {
-    /// Before [`Dirty::add`], in a call that a program can repeat without end.
-    pub fn check_room(&self) -> Result<()> {
-        heap::check_growth(self.ranges.len(), 4 * size_of::<Range<usize>>())
+    /// Before [`Dirty::add`] is called `count` times.
+    pub fn check_room(&self, count: usize) -> Result<()> {
+        let total = self.ranges.len() + count;
+        let may_move = total > self.ranges.capacity();
+        if may_move { heap::check_room(total, 2 * size_of::<Range<usize>>()) } else { Ok(()) }
     }
 
     pub fn add(&mut self, range: Range<usize>) {

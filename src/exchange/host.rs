@@ -78,7 +78,7 @@ impl Exchange {
             InvalidArgument,
             "buffer {index} never moves to the {name}; declare it with that direction"
         );
-        buffer.dirty.check_room()?;
+        buffer.dirty.check_room(1)?;
         buffer.dirty.exact = true;
         buffer.dirty.add(range);
         Ok(())
@@ -112,9 +112,9 @@ impl Exchange {
         let range = contents.range(index, start, len)?;
         let (host, device) =
             (contents.span(index, Side::Host)?.part(range.clone()), contents.span(index, Side::Device)?);
-        contents.mark_written(Side::Host);
+        contents.mark_written(Side::Host)?;
         let buffer = &mut contents.buffers[index];
-        buffer.dirty.check_room()?;
+        buffer.dirty.check_room(1)?;
         if send {
             let size = buffer.len;
             ensure!(

@@ -126,8 +126,12 @@ impl ExchangeMemory {
     }
 
     /// Marks what tensors and transfers have written on `side`, so that it moves beside the caller's marks.
-    pub(super) fn mark_written(&mut self, side: Side) {
+    pub(super) fn mark_written(&mut self, side: Side) -> Result<()> {
         for block in &self.blocks[side as usize] {
+            let count = block.storage.written_count();
+            if count > 0 {
+                self.buffers.iter().try_for_each(|buffer| buffer.dirty.check_room(count))?;
+            }
             let Some(written) = block.storage.take_written() else { continue };
             for buffer in &mut self.buffers {
                 let place = buffer.place(side).filter(|place| Arc::ptr_eq(&place.block, block));
@@ -136,10 +140,11 @@ impl ExchangeMemory {
                 parts.for_each(|part| buffer.dirty.add(part.start - start..part.end - start));
             }
         }
+        Ok(())
     }
 
     fn enqueue_move(&mut self, stream: &Arc<Stream>, destination: Side, fields: bool) -> Result<Mark> {
-        self.mark_written(destination.other());
+        self.mark_written(destination.other())?;
         let marked = self.buffers.iter_mut().filter(|buffer| buffer.dirty.ranges().len() > 1);
         marked.for_each(|buffer| buffer.dirty.merge());
         let uses = |side: Side| {

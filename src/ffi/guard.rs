@@ -10,10 +10,11 @@ use super::forking::{self, is_forked};
 use super::handle::{self, HandleKind};
 use super::status::{self, GPURDMA_OK, gpurdma_status};
 use crate::error::{Error, Result, catch_panic, ensure};
+use crate::os::reserve;
 use crate::sync::wait;
 
 thread_local! {
-    /// It has no destructor, since glibc ends the process if there is no memory to register one.
+    /// It has no destructor, so that calls still work while the thread exits.
     static LAST_FAILURE: ManuallyDrop<RefCell<(gpurdma_status, Option<CString>)>> =
         const { ManuallyDrop::new(RefCell::new((GPURDMA_OK, None))) };
 }
@@ -90,14 +91,15 @@ pub(crate) fn protect<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
 
 #[inline]
 fn run<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_panic(|| {
+    let checked = || {
         ensure!(
             !is_forked(),
             WrongState,
             "this process was forked from one that uses gpurdma; exec, or fork before the first call"
         );
         body()
-    })
+    };
+    reserve::during(|| catch_panic(checked))
 }
 
 /// The export in which the closure `F` is written.

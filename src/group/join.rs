@@ -18,7 +18,8 @@ use crate::error::{Result, Status, bail, ensure};
 use crate::os::fork::Uninherited;
 use crate::settings;
 use crate::sync::spin_lock::SpinLock;
-use crate::sync::wait::{self, Deadline};
+use crate::sync::threads;
+use crate::sync::wait::Deadline;
 use crate::tensor::Context;
 
 #[derive(Clone)]
@@ -268,7 +269,7 @@ impl Group {
             let shared = Arc::clone(&mesh);
             let progress = choice
                 .allows_threads
-                .then(|| wait::spawn("gpurdma-group", move || shared.make_progress()))
+                .then(|| threads::spawn("gpurdma-group", move || shared.make_progress()))
                 .transpose()?;
             progress.iter().for_each(|progress| _ = mesh.progress_thread.set(progress.thread().clone()));
             let described = Arc::downgrade(&mesh);

@@ -4,4 +4,5 @@ pub mod bias;
 pub mod cache;
 pub mod pruning;
 pub mod spin_lock;
+pub mod threads;
 pub mod wait;

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, error};
 
 /// The moment at which a wait gives up.
 #[derive(Clone, Copy, Debug)]
@@ -87,70 +87,4 @@ pub fn uncancelled<T>(work: impl FnOnce() -> T) -> T {
 /// A sleep that is no cancellation point.
 pub fn sleep(duration: Duration) {
     uncancelled(|| std::thread::sleep(duration));
-}
-
-const STACK: usize = 2 << 20;
-/// glibc ends the process if a new thread can allocate nothing.
-const ROOM_TO_START: usize = 512 << 10;
-
-fn builder(name: &str) -> std::thread::Builder {
-    std::thread::Builder::new().name(name.to_owned()).stack_size(STACK)
-}
-
-/// Starts a library thread. It takes no asynchronous signals, which belong to the host program.
-pub fn spawn<T: Send + 'static>(
-    name: &str,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<std::thread::JoinHandle<T>> {
-    // Where no new stack fits, the thread gets that of an earlier one or fails to start.
-    let has_room = has_address_space(STACK + ROOM_TO_START)
-        || has_address_space(ROOM_TO_START) && !has_address_space(STACK);
-    ensure!(has_room, OutOfMemory, "there is no room to start the thread {name}; raise `ulimit -v`");
-    let (started, start) = std::sync::mpsc::sync_channel::<()>(0);
-    let work = move || {
-        drop(started);
-        work()
-    };
-    let thread = with_signals_blocked(|| builder(name).spawn(work))
-        .map_err(|cause| Error::os(format_args!("start the thread {name}"), cause))?;
-    // Until it runs, the caller must not use up the room that it needs.
-    let _ = uncancelled(|| start.recv_timeout(Duration::from_millis(100)));
-    Ok(thread)
-}
-
-fn has_address_space(len: usize) -> bool {
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-    // SAFETY: a new mapping, which nothing else knows of, is made and removed.
-    unsafe {
-        let probe = libc::mmap(std::ptr::null_mut(), len, libc::PROT_NONE, flags, -1, 0);
-        probe != libc::MAP_FAILED && libc::munmap(probe, len) == 0
-    }
-}
-
-/// Runs `work` here and on up to `helpers` more threads. Those that cannot start leave their share to the others.
-pub fn run_with_helpers(name: &str, helpers: usize, work: impl Fn() + Sync) {
-    std::thread::scope(|scope| {
-        if helpers > 0 && has_address_space(helpers * (STACK + ROOM_TO_START)) {
-            with_signals_blocked(|| (0..helpers).for_each(|_| _ = builder(name).spawn_scoped(scope, &work)));
-        }
-        work();
-    });
-}
-
-/// Runs `start`, whose threads inherit a mask that blocks asynchronous signals.
-pub fn with_signals_blocked<T>(start: impl FnOnce() -> T) -> T {
-    // SAFETY: all-zero signal sets are valid, and both outlive the calls that fill them.
-    let before = unsafe {
-        let (mut blocked, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut blocked);
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL] {
-            libc::sigdelset(&mut blocked, fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
-        before
-    };
-    let started = start();
-    // SAFETY: `before` is the mask that this thread had.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
-    started
 }

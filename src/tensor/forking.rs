@@ -6,7 +6,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Context;
-use crate::sync::wait::{self, Deadline};
+use crate::sync::threads;
+use crate::sync::wait::Deadline;
 
 static CPU_CONTEXTS: Mutex<Vec<Weak<Context>>> = Mutex::new(Vec::new());
 
@@ -28,7 +29,7 @@ pub fn start_assignments_before_fork() {
         let failures = contexts.iter().filter_map(|context| context.start_assignments().err());
         failures.for_each(|cause| log::error!("before a fork: {cause}"));
     };
-    let started = wait::spawn("gpurdma-fork", start)
+    let started = threads::spawn("gpurdma-fork", start)
         .and_then(|thread| Deadline::after(PATIENCE).poll(|| Ok(thread.is_finished())));
     if !matches!(started, Ok(true)) {
         log::warn!("deferred assignments could not start before a fork, so the child lacks them");

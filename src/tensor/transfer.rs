@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Context, Tensor};
 use crate::autograd::{CustomRule, Evaluate, Var};
-use crate::device::{Access, MemoryKind, Span, Storage, Stream};
+use crate::device::{Access, MemoryKind, Span, Storage, Stream, heap};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::graph::Node;
@@ -17,8 +17,7 @@ const PIECE: usize = 4 << 20;
 /// Heap memory as large as a tensor, whose lack is an error and no abort.
 pub(super) fn host_zeros<T: bytemuck::Pod>(count: usize, purpose: impl Display) -> Result<Vec<T>> {
     let mut elements = Vec::new();
-    elements
-        .try_reserve_exact(count)
+    heap::reserve(&mut elements, count)
         .map_err(|_| error!(OutOfMemory, "the host has no room for {purpose}"))?;
     elements.resize(count, T::zeroed());
     Ok(elements)

@@ -57,9 +57,6 @@ pub const MAX_TRANSFERS: u64 = 1 << 16;
 /// Of one endpoint, and also how many of a peer's can be open.
 pub const MAX_PUBLICATIONS: usize = 1 << 16;
 
-/// The most heap that a transfer or a publication takes while the tables that list it grow.
-const ENTRY_BYTES: usize = 2 << 10;
-
 /// Bytes that cannot go straight to their place pass through this many slots for each peer and direction.
 const SLOTS: usize = 8;
 const SLOT_BYTES: usize = 256 << 10;

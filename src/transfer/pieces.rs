@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::MAX_PIECES;
 use crate::device::Storage;
+use crate::device::heap;
 use crate::error::{Result, ensure};
 
 /// As the side that posts a transfer sees it.
@@ -50,7 +51,11 @@ impl PieceList {
         let count = given.len();
         ensure!(count <= MAX_PIECES, Limit, "a list holds at most {MAX_PIECES} pieces, not {count}");
         let (mut pieces, mut bytes) = (Vec::<Piece>::new(), 0);
-        ensure!(pieces.try_reserve_exact(count).is_ok(), OutOfMemory, "the heap has no room for the pieces");
+        ensure!(
+            heap::reserve(&mut pieces, count).is_ok(),
+            OutOfMemory,
+            "the heap has no room for the pieces"
+        );
         for (index, piece) in given.enumerate().filter(|(_, piece)| piece.len > 0) {
             let fits = piece.local.max(piece.remote).saturating_add(piece.len).max(bytes) <= MAX_OFFSET;
             ensure!(fits, InvalidArgument, "piece {index} lies beyond any memory");

@@ -91,6 +91,7 @@ pub struct Publications {
     pub by_id: FxHashMap<u64, PublicationState>,
     /// Those that have not been revoked.
     pub by_name: FxHashMap<String, u64>,
+    room: heap::TableRoom,
 }
 
 impl Publications {
@@ -101,7 +102,7 @@ impl Publications {
             Limit,
             "an endpoint has at most {MAX_PUBLICATIONS} publications"
         );
-        heap::check_growth(self.by_id.len(), super::ENTRY_BYTES)?;
+        self.room.check(self.by_id.len())?;
         self.by_name.insert(name.into(), id);
         let (name, span, holders) = (name.into(), Arc::new(span), Vec::new());
         let published = PublicationState {

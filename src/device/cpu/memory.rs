@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::shared;
 use crate::error::{Error, Result, ensure};
-use crate::os::pages;
+use crate::os::{pages, reserve};
 
 /// Smaller private blocks come from the heap, and smaller tensors are not worth sharing.
 const LARGE_FROM: usize = 256 << 10;
@@ -93,7 +93,7 @@ pub fn allocate(capacity: usize, sharing: Sharing) -> Result<(usize, Option<u64>
         return Ok((mapped.map_err(|cause| Error::os("map host memory", cause))?, None));
     }
     // SAFETY: size classes are never zero.
-    let address = unsafe { std::alloc::alloc(heap_layout(capacity)) };
+    let address = reserve::without(|| unsafe { std::alloc::alloc(heap_layout(capacity)) });
     ensure!(!address.is_null(), OutOfMemory, "the heap is full");
     Ok((address as usize, None))
 }

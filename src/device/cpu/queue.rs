@@ -11,7 +11,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::device::Fence;
 use crate::error::{Error, Result, catch_panic};
-use crate::sync::wait::{self, Deadline};
+use crate::sync::threads;
+use crate::sync::wait::Deadline;
 
 /// The queues of streams.
 static ALL: Mutex<Vec<Weak<JobQueue>>> = Mutex::new(Vec::new());
@@ -191,7 +192,7 @@ impl JobQueue {
     fn hand_over(self: &Arc<Self>, mut state: MutexGuard<JobQueueState>, job: StreamJob) -> Result<()> {
         if !state.has_worker {
             let queue = Arc::clone(self);
-            wait::spawn("gpurdma-stream", move || queue.work())?;
+            threads::spawn("gpurdma-stream", move || queue.work())?;
             state.has_worker = true;
         }
         state.jobs.push_back(job);

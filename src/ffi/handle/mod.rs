@@ -10,6 +10,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
+use crate::device::heap;
 use crate::error::{Error, Result, ensure, error};
 use crate::sync::bias::Bias;
 use crate::sync::spin_lock::SpinLock;
@@ -99,7 +100,7 @@ pub(crate) fn any_ever_made() -> bool {
 }
 
 fn vacant_index() -> Result<usize> {
-    crate::device::heap::check()?;
+    heap::check()?;
     let mut vacancies = VACANCIES.lock();
     let index = vacancies.free.pop().map_or(vacancies.slots, |index| index as usize);
     if index == vacancies.slots {
@@ -111,8 +112,8 @@ fn vacant_index() -> Result<usize> {
         if index.is_multiple_of(CHUNK_SLOTS) {
             // Destroying a handle, which is the cure for a full heap, then needs no memory.
             let mut slots = Vec::new();
-            let has_room =
-                slots.try_reserve_exact(CHUNK_SLOTS).and(vacancies.free.try_reserve(index + CHUNK_SLOTS));
+            let has_room = heap::reserve(&mut slots, CHUNK_SLOTS)
+                .and(heap::reserve(&mut vacancies.free, index + CHUNK_SLOTS));
             ensure!(has_room.is_ok(), OutOfMemory, "the heap has no room for more than {index} handles");
             slots.extend(
                 (index..index + CHUNK_SLOTS)

@@ -42,7 +42,8 @@ use succession::Succession;
 use crate::error::{Error, Result, Status, error};
 use crate::os::descriptor::Bell;
 use crate::os::fork::Uninherited;
-use crate::sync::wait::{self, Deadline};
+use crate::sync::threads;
+use crate::sync::wait::Deadline;
 
 /// What a wait depends on.
 #[derive(Clone, Copy)]
@@ -130,7 +131,7 @@ impl Control {
         if let Some((bell, succession)) = control.bell.clone().zip(succession) {
             let shared = Arc::clone(&control);
             *control.thread.lock() =
-                Some(wait::spawn("gpurdma-control", move || shared.serve(&bell, beat, succession))?);
+                Some(threads::spawn("gpurdma-control", move || shared.serve(&bell, beat, succession))?);
         }
         Ok(control)
     }

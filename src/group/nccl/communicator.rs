@@ -17,7 +17,8 @@ use crate::group::buffer::Buffer;
 use crate::group::collective::{Collective, CollectiveOp};
 use crate::group::control::{Control, Need};
 use crate::group::reduce::ReduceOp;
-use crate::sync::wait::{self, Deadline};
+use crate::sync::threads;
+use crate::sync::wait::Deadline;
 
 pub struct Communicator {
     library: &'static Library,
@@ -244,7 +245,7 @@ impl Communicator {
         drop(held);
         log::debug!("rank {} calls {name}", self.control.rank);
         let device = self.stream.device();
-        let thread = wait::spawn("gpurdma-nccl", move || {
+        let thread = threads::spawn("gpurdma-nccl", move || {
             let _current = device.gpu().map(|gpu| gpu.make_current());
             // SAFETY: it was taken out above, so nobody uses it again.
             unsafe { call(raw as Comm) };

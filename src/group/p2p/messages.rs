@@ -7,7 +7,7 @@ use super::matching::{Filter, MatchKey};
 use super::{
     Envelope, OutgoingPayload, PayloadOwner, PointToPoint, TransferKind, cancelled, out_of_turn, within,
 };
-use crate::device::{Access, heap};
+use crate::device::Access;
 use crate::dtype::DType;
 use crate::error::{Error, Result, error};
 use crate::group::buffer::{Buffer, Bytes};
@@ -203,7 +203,7 @@ impl PointToPoint {
     pub(super) fn hear_offer(&mut self, channels: &mut Channels, peer: usize, offer: Arrival) -> Result<()> {
         let (header, key) =
             (offer.header, MatchKey { context: offer.header.context, peer, tag: offer.header.position });
-        heap::check_growth(self.matching.offer_count, super::ENTRY_BYTES + offer.header.len as usize)?;
+        self.room.check(self.open.len() + self.matching.offer_count)?;
         self.matching.add_offer(key, offer);
         let paired = self.make_pairs(channels, Some(key));
         match (header.ring(), self.matching.newest_offer(&key)) {

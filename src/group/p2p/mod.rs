@@ -34,8 +34,6 @@ pub type Outcome<T = ()> = Arc<OnceLock<Result<T>>>;
 
 /// How many operations may be open, and how many notifications a window keeps.
 pub const MAX_OPEN: usize = 1 << 16;
-/// The most heap that an operation or an offer takes while the tables that list it grow.
-const ENTRY_BYTES: usize = 2 << 10;
 
 /// What a receive has got.
 #[derive(Clone, Copy, Default)]
@@ -183,6 +181,7 @@ pub struct PointToPoint {
     /// How many of those have a request.
     background: usize,
     matching: Matching,
+    room: heap::TableRoom,
     /// By peer.
     eager_bytes: FxHashMap<usize, usize>,
     /// By peer. None is empty.
@@ -222,8 +221,7 @@ impl PointToPoint {
     pub fn check_room(&self, count: usize) -> Result<()> {
         let has_room = self.open.len() + count <= MAX_OPEN;
         ensure!(has_room, QueueFull, "at most {MAX_OPEN} transfers can be under way; wait for some first");
-        let total = self.open.len() + count;
-        if count > 1 { heap::check_room(total, ENTRY_BYTES) } else { heap::check_growth(total, ENTRY_BYTES) }
+        self.room.check(self.open.len() + count + self.matching.offer_count)
     }
 
     /// Starts an operation, and gives its id. `buffer` stays valid until it ends or is forgotten.

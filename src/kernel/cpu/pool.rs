@@ -9,7 +9,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::error::{Error, Result, catch_panic, ensure};
 use crate::settings;
-use crate::sync::wait;
+use crate::sync::threads;
 
 const MAX_THREADS: usize = 1024;
 /// Bridges the gap between one kernel and the next, which is shorter than a sleep and a wake-up.
@@ -118,7 +118,7 @@ pub fn for_each(count: usize, task: &TaskFn) -> Result<()> {
 fn list(job: ListedJob, helpers: usize) {
     let mut state = STATE.lock();
     // If no thread can be started, the caller does all the work.
-    while state.workers < helpers && wait::spawn("gpurdma-kernel", serve).is_ok() {
+    while state.workers < helpers && threads::spawn("gpurdma-kernel", serve).is_ok() {
         state.workers += 1;
     }
     let awake = if state.jobs.is_empty() { state.workers - state.sleepers } else { 0 };

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::error::{Error, Result, error};
+use crate::os::reserve;
 
 pub const LINE: usize = 64;
 
@@ -59,7 +60,7 @@ fn shortage(bytes: usize) -> Error {
 
 fn untouched(bytes: usize) -> Option<AlignedLines> {
     let mut lines = Vec::new();
-    lines.try_reserve_exact(bytes.div_ceil(LINE)).ok().map(|()| lines)
+    reserve::without(|| lines.try_reserve_exact(bytes.div_ceil(LINE))).ok().map(|()| lines)
 }
 
 /// The most bytes that some work takes at once on one thread, for each purpose.

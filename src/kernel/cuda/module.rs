@@ -13,7 +13,7 @@ use super::source::PRELUDE;
 use crate::device::cuda::{Gpu, check};
 use crate::device::{Device, Queue};
 use crate::error::{Result, catch_panic};
-use crate::sync::wait;
+use crate::sync::threads;
 
 /// A module's one function. It is loaded for good: a kernel may be running at any time.
 #[derive(Clone, Copy)]
@@ -117,6 +117,6 @@ pub fn side_by_side<T: Sync, R: Send + Sync>(
         }
     };
     let cores = if items.len() > 1 { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 };
-    wait::run_with_helpers("gpurdma-nvrtc", cores.min(items.len()).saturating_sub(1), work);
+    threads::run_with_helpers("gpurdma-nvrtc", cores.min(items.len()).saturating_sub(1), work);
     results.into_iter().map(|result| result.into_inner().expect("each item has been taken")).collect()
 }

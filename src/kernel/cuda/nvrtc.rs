@@ -16,8 +16,8 @@ pub const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "-w"];
 /// What saves compile time and changes no result, with the version that has it.
 const QUICKER: [((i32, i32), &str); 2] = [((12, 4), "--minimal"), ((12, 9), "--no-cache")];
 
-/// NVRTC may end the process if it runs out of memory.
-const COMPILER_BYTES: usize = 256 << 20;
+/// NVRTC may end the process if it runs out of memory. A third of this is what `malloc` may waste on a thread's heap.
+const COMPILER_BYTES: usize = 384 << 20;
 
 entry_points! {
     version = "nvrtcVersion" (*mut c_int, *mut c_int) -> nvrtcResult;
@@ -106,7 +106,7 @@ impl Drop for NvrtcProgram {
 /// Machine code for `sm_<architecture>`. For a GPU that NVRTC does not know, PTX of an older one, which the
 /// driver compiles. It needs no GPU.
 pub fn compile(source: &str, architecture: u32) -> Result<Vec<u8>> {
-    heap::check_room(1, COMPILER_BYTES)?;
+    heap::check_free(COMPILER_BYTES)?;
     let &Compiler { ref library, version: (major, minor), ref architectures } = compiler()?;
     let older = architectures
         .iter()

@@ -14,6 +14,7 @@ use crate::device::cpu;
 use crate::device::cuda::Gpu;
 use crate::error::{Result, ensure};
 use crate::os::pages::overlap;
+use crate::os::reserve;
 use crate::rdma::abi::*;
 use crate::sync::wait::Deadline;
 
@@ -102,7 +103,11 @@ impl KeyTable {
 
     pub fn register(&mut self, domain: u64, extent: KeyedRange, terms: Option<LoanTerms>) -> Result<u32> {
         ensure!(self.regions.len() < MAX_KEYS as usize, Limit, "the device has its {MAX_KEYS} regions");
-        ensure!(self.regions.try_reserve(1).is_ok(), OutOfMemory, "the heap has no room for more regions");
+        ensure!(
+            reserve::without(|| self.regions.try_reserve(1)).is_ok(),
+            OutOfMemory,
+            "the heap has no room for more regions"
+        );
         let key = self.fresh(terms.is_some());
         let record = RegionRecord {
             extent: KeyedRange { key, ..extent },

@@ -17,7 +17,7 @@ use crate::error::{Result, ensure};
 use crate::rdma::abi::*;
 use crate::rdma::provider::{self, Object, c_field};
 use crate::rdma::{CqOptions, Event, GidEntry, NicInfo, PortInfo, VerbsApi};
-use crate::sync::wait;
+use crate::sync::threads;
 
 struct Nic {
     hub: Arc<Hub>,
@@ -28,7 +28,7 @@ pub fn open() -> Result<Box<dyn provider::Nic>> {
     let hub = Arc::new(Hub::new()?);
     let listener = LinkListener::new(socket_name(&hub.gid))?;
     let service = Service::new(Arc::clone(&hub), listener)?;
-    Ok(Box::new(Nic { hub, service: Some(wait::spawn("gpurdma-shm", move || service.run())?) }))
+    Ok(Box::new(Nic { hub, service: Some(threads::spawn("gpurdma-shm", move || service.run())?) }))
 }
 
 impl Drop for Nic {

@@ -18,7 +18,7 @@ use super::listener::LinkListener;
 use super::responder::Inbound;
 use crate::error::{Result, catch_panic, error};
 use crate::os::descriptor::Bell;
-use crate::sync::wait;
+use crate::sync::threads;
 
 /// How often a busy queue pair is visited, in case its program has stopped polling.
 pub const TICK: Duration = Duration::from_millis(2);
@@ -170,7 +170,7 @@ impl Service {
                 let ended_loan = pair.lock().take_message(link, message, file);
                 if let Some(loan) = ended_loan.filter(Borrowing::is_mapped_on_gpu) {
                     // Unmapping may wait for the program's kernels, which may be waiting for us.
-                    let _ = wait::spawn("gpurdma-unmap", || drop(loan));
+                    let _ = threads::spawn("gpurdma-unmap", || drop(loan));
                 }
             }
             (_, None) => {}

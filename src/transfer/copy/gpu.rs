@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::device::{Device, Fence, Queue, Storage, Stream, heap};
 use crate::error::{Error, Result};
 use crate::kernel::cuda::Loaded;
+use crate::os::reserve;
 use crate::transfer::frame::MAX_RANGES;
 use crate::transfer::{Direction, Piece, PieceList, Pieces, SLOT_BYTES};
 
@@ -123,8 +124,10 @@ impl GpuCopier {
             });
         };
         if self.table_of(list).is_none() {
-            heap::check_room(all.len(), size_of::<CopyEntry>())?;
-            let (entries, tiles) = tabulate(all.iter().copied());
+            // This may be the endpoint's own thread, which is in no call.
+            let (entries, tiles) = reserve::during(|| {
+                heap::check_room(all.len(), size_of::<CopyEntry>()).map(|()| tabulate(all.iter().copied()))
+            })?;
             let table = Storage::idle(self.device(), size_of_val(&entries[..]))?;
             // SAFETY: the table is that long. Other endpoints' streams may use it once it is listed.
             self.enqueue(|queue| unsafe { self.upload(queue, &entries, table.address()) })?

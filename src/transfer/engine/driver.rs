@@ -15,7 +15,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::ProgressEngine;
 use super::posts::PostQueue;
 use crate::error::{Result, catch_panic};
-use crate::sync::wait::{self, Deadline};
+use crate::sync::threads;
+use crate::sync::wait::Deadline;
 use crate::transfer::Config;
 use crate::transfer::peer::{PeerRecord, RemoteRecord, TransferJob};
 use crate::transfer::poller::{Poller, Urgency};
@@ -89,7 +90,7 @@ impl ProgressDriver {
             is_stopping: false.into(),
         });
         let shared = Arc::clone(&driver);
-        let thread = wait::spawn("gpurdma-transfer", move || {
+        let thread = threads::spawn("gpurdma-transfer", move || {
             while let Err(cause) = catch_panic(|| shared.serve()) {
                 shared.call(|engine| engine.lose_all(&cause));
             }

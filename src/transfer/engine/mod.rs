@@ -72,6 +72,7 @@ impl ProgressEngine {
             transport: config.transport,
         };
         let mut resources = Resources {
+            room: Default::default(),
             config,
             address,
             identity,

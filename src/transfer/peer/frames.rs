@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use super::connection::Carrier;
 use super::{Notification, PeerEvent, PeerState, Resources};
-use crate::device::heap;
 use crate::error::{Error, Result, ensure};
+use crate::transfer::MAX_PENDING_NOTIFICATIONS;
 use crate::transfer::control::ControlMessage;
 use crate::transfer::frame::{self, Frame};
 use crate::transfer::signal::Signal;
-use crate::transfer::{MAX_NOTIFICATION_BYTES, MAX_PENDING_NOTIFICATIONS};
 
 /// The sender hears of taken notifications in steps of this many.
 const TAKEN_STEP: u64 = 256;
@@ -185,7 +184,7 @@ impl PeerState {
             Format,
             "it sent too many notifications"
         );
-        heap::check_growth(resources.inbox.len(), MAX_NOTIFICATION_BYTES)?;
+        resources.room.check(resources.inbox.len())?;
         self.counters.notifications_received = count;
         resources
             .inbox

@@ -28,6 +28,7 @@ use super::poller::{Poller, Urgency};
 use super::publications::Publications;
 use super::signal::Signal;
 use super::{Config, EndpointAddress, TransferCounters};
+use crate::device::heap::TableRoom;
 use crate::error::{Error, Result, Status};
 use crate::sync::wait::Deadline;
 
@@ -40,6 +41,8 @@ pub struct Resources {
     pub copiers: Copiers,
     pub publications: Publications,
     pub inbox: VecDeque<Notification>,
+    /// For the inbox, and for what peers have opened.
+    pub room: TableRoom,
     /// A notification has arrived or a transfer has ended, and the program's descriptor does not show it yet.
     pub has_news: bool,
     /// How often that has been announced.

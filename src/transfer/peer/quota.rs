@@ -6,13 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::PeerRecord;
 use crate::device::heap;
 use crate::error::{Result, bail, ensure};
-use crate::transfer::{ENTRY_BYTES, MAX_NOTIFICATION_BYTES, MAX_PENDING_NOTIFICATIONS, MAX_TRANSFERS};
+use crate::transfer::{MAX_NOTIFICATION_BYTES, MAX_PENDING_NOTIFICATIONS, MAX_TRANSFERS};
 
 #[derive(Default)]
 pub struct Quota {
     /// The transfers so far, and those of them that have ended.
     posted: AtomicU64,
     ended: AtomicU64,
+    room: heap::TableRoom,
     /// Those that were sent and not taken, or that a transfer will send.
     notifications: AtomicU64,
 }
@@ -44,9 +45,9 @@ impl PeerRecord {
     /// Takes a place for a transfer and for its notification. Gives the job's id, which is not 0.
     #[inline]
     pub(in crate::transfer) fn reserve_transfer(&self, notification: Option<&[u8]>) -> Result<u64> {
-        let Quota { posted, ended, .. } = &self.quota;
+        let Quota { posted, ended, room, .. } = &self.quota;
         let unfinished = posted.load(Relaxed).saturating_sub(ended.load(Relaxed));
-        heap::check().and_then(|()| heap::check_growth(unfinished as usize, ENTRY_BYTES))?;
+        heap::check().and_then(|()| room.check(unfinished as usize))?;
         let one_more = |count| (count < ended.load(Relaxed) + MAX_TRANSFERS).then_some(count + 1);
         let Ok(earlier) = posted.fetch_update(Relaxed, Relaxed, one_more) else {
             bail!(Limit, "at most {MAX_TRANSFERS} transfers with one peer can be unfinished")

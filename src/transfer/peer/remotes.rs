@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::connection::Carrier;
 use super::{PeerState, Resources};
-use crate::device::{Device, heap};
+use crate::device::Device;
 use crate::error::{Error, Result, Status, bail, ensure, error};
 use crate::rdma::MappedRegion;
 use crate::transfer::control::{AccessGrant, ControlMessage, Grant, RemoteKey};
@@ -155,7 +155,7 @@ impl PeerState {
             Limit,
             "at most {MAX_PUBLICATIONS} of a peer's publications can be open"
         );
-        heap::check_growth(self.remotes.len(), crate::transfer::ENTRY_BYTES)?;
+        resources.room.check(self.remotes.len())?;
         let (id, opened, granted, is_revoked) =
             (resources.new_ids(1), Signal::default(), OnceLock::new(), false.into());
         let record = Arc::new(RemoteRecord { id, name: name.into(), opened, granted, is_revoked });

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Inbound;
 use super::packet::{INVALID, Packet, PacketError, right_for, serve_one_sided};
+use crate::device::heap;
 use crate::rdma::abi::*;
 use crate::rdma::shm::channel::{Head, PIECE, PROBE, PacketCell, SHORT, SHORT_BYTES, SOLICITED};
 use crate::rdma::shm::engine::EngineContext;
@@ -100,7 +101,8 @@ impl Inbox {
 
     fn claim(&mut self, context: &EngineContext) -> Result<Receive, PacketError> {
         // Without memory for its completion, the message waits as it would for a receive.
-        if self.filling.is_none() && self.arrivals.try_reserve(1).is_err() {
+        let arrivals = self.arrivals.len() + 1;
+        if self.filling.is_none() && heap::reserve_queue(&mut self.arrivals, arrivals).is_err() {
             return Err(PacketError::NoReceive);
         }
         let next = self.filling.take().or_else(|| match &self.shared {

@@ -283,7 +283,7 @@ pub fn keeping_signal_handlers<T>(work: impl FnOnce() -> T) -> T {
         }
     };
     let before: Vec<_> = (1..=libc::SIGSYS).map(handler).collect();
-    let result = crate::sync::wait::with_signals_blocked(work);
+    let result = crate::sync::threads::with_signals_blocked(work);
     for (signal, action) in before {
         if handler(signal).1.sa_sigaction != action.sa_sigaction {
             // SAFETY: it is the action that the program had.
