@@ -5,10 +5,8 @@
 //! into memory that all have mapped and that outlives its process, and copy them out once all have.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
+use super::abandoned::{abandon, release_abandoned_if_due};
 use super::direct::{BLOCK, Offer};
 use super::journal::{Journal, JournaledReduction, TILE};
 use super::rounds::share_of;
@@ -17,7 +15,6 @@ use crate::device::{Device, Span, Storage};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure};
 use crate::group::buffer::{Buffer, Bytes};
-use crate::group::control::Member;
 use crate::group::reduce::{Fold, ReduceOp, Stores};
 
 /// From this many bytes on all ranks together, the results would leave the caches before they are read.
@@ -37,32 +34,6 @@ impl SharedMemory {
         let storage = Storage::idle(Device::cpu(), len.max(Backup::LARGE_FROM)).ok()?;
         let buffer = Buffer::over(Span::whole(Arc::clone(&storage)).part(0..len), DType::U8);
         Some(Self { storage, bytes: buffer.bytes, offer: Offer::of(&buffer)?, is_journal })
-    }
-}
-
-/// Memory of calls that broke off, each with the peers that may still be using it.
-static ABANDONED: Mutex<Vec<(Arc<Storage>, Vec<Member>)>> = Mutex::new(Vec::new());
-/// When that memory was last found in use, and how long until the next look.
-static LAST_LOOK: Mutex<Option<(Instant, Duration)>> = Mutex::new(None);
-
-pub fn abandon(memory: Arc<Storage>, users: Vec<Member>) {
-    ABANDONED.lock().push((memory, users));
-    *LAST_LOOK.lock() = Some((Instant::now(), Duration::from_millis(10)));
-}
-
-/// Frees the abandoned memory whose users have all died or destroyed their group.
-pub fn release_abandoned() {
-    let mut abandoned = std::mem::take(&mut *ABANDONED.lock());
-    abandoned.iter_mut().for_each(|(_, readers)| readers.retain(|reader| !reader.has_closed_its_group()));
-    ABANDONED.lock().extend(abandoned.into_iter().filter(|(_, readers)| !readers.is_empty()));
-}
-
-/// For what was still in use when its group was destroyed. The pauses double, since each look takes connections.
-fn release_abandoned_if_due() {
-    let Some((_, pause)) = LAST_LOOK.lock().take_if(|(last, pause)| last.elapsed() > *pause) else { return };
-    release_abandoned();
-    if !ABANDONED.lock().is_empty() {
-        LAST_LOOK.lock().get_or_insert((Instant::now(), 2 * pause));
     }
 }
 

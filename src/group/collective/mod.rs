@@ -4,6 +4,7 @@
 //! data along. Within a host, large data then moves in rounds through fixed slots, or straight out of the ranks'
 //! tensors. Between hosts it moves as messages, level by level.
 
+mod abandoned;
 mod agreement;
 mod backup;
 mod call;
@@ -28,10 +29,10 @@ use super::reduce::GpuReducer;
 use super::team::Team;
 use crate::device::{Device, Span, Storage};
 use crate::error::{Error, Result, Status, ensure};
+pub use abandoned::{abandon, release_abandoned};
 pub use backup::Backup;
 pub use call::{Collective, CollectiveOp};
 use direct::Mappings;
-pub use in_place::{abandon, release_abandoned};
 pub use signature::{Label, Signature};
 
 /// What one collective at a time works with.
