@@ -134,6 +134,26 @@ static void means_take_the_whole_range(size_t count) {
   expect_extremes(&whole, GPURDMA_REDUCE_MEAN, no_weight, 0);
 }
 
+static double weighted(gpurdma_reduction reduction, double weight, double gradient) {
+  gpurdma_tensor *x = gpurdma_op_parameter(scope, gpurdma_op_zeros(scope, GPURDMA_F64, GPURDMA_DIMS(1)));
+  OK(gpurdma_tensor_backward(scope, x, gpurdma_op_full(scope, GPURDMA_F64, GPURDMA_DIMS(1), gradient), 0));
+  OK(gpurdma_group_reduce_gradients(scope, group, &x, 1, reduction, weight));
+  OK(gpurdma_tensor_item(scope, gpurdma_op_grad(scope, x), &gradient));
+  return gradient;
+}
+
+static void weights_take_the_whole_range(void) {
+  if (size == 1) return;
+  for (int round = 0; round < 40; round++) {
+    double largest = round % 2 ? DBL_MAX : -DBL_MAX, weight = 1.1 + round / 7.0 + 1.31 * rank;
+    CHECK(fabs(weighted(GPURDMA_REDUCE_MEAN, weight, largest) / largest - 1) < 1e-15);
+  }
+  CHECK(weighted(GPURDMA_REDUCE_SUM, rank ? 1 : 1e300, rank == 1 ? 0x3p-1074 : 0) == 0x3p-1074);
+  double weight = rank ? 0x1p-700 : 0x1p700;
+  CHECK(weighted(GPURDMA_REDUCE_MEAN, weight, rank == 1 ? 0x3p1000 : 0) == 0x3p-400);
+  CHECK(weighted(GPURDMA_REDUCE_MEAN, weight, rank == 1 ? INFINITY : 0) == INFINITY);
+}
+
 static void a_mean_of_the_largest_halves(void) {
   gpurdma_tensor *x = gpurdma_op_full(scope, GPURDMA_BF16, GPURDMA_DIMS(1), 0x1.fep127);
   double mean;
@@ -144,6 +164,7 @@ static void a_mean_of_the_largest_halves(void) {
 static void everything(void) {
   a_nan_wins();
   a_mean_of_the_largest_halves();
+  weights_take_the_whole_range();
   /* Along with the agreement, through slots, and mapped or on the GPU. */
   const size_t counts[] = {101, 20011 / size, (is_set_to("GPURDMA_DEVICE", "cuda") ? 540007 : 135007) / size};
   for (size_t c = 0; c < COUNT(counts); c++) means_take_the_whole_range(counts[c] * size);

@@ -151,6 +151,18 @@ HEAP_CASE(a_history_that_grows_until_the_heap_is_full) {
     });
 }
 
+// Each call leaves a little behind, on a stream that never gets to it.
+HEAP_CASE(work_that_piles_up) {
+  std::vector<gpurdma_stream *> streams(250);
+  for (gpurdma_stream *&stream : streams) {
+    OK(gpurdma_stream_create(context, &stream));
+    OK(gpurdma_stream_launch_host(
+        stream, [](void *) { pause(); }, nullptr));
+  }
+  SQUEEZE_EACH(1000 * streams.size(), gpurdma_stream_launch_host(
+                                          streams[at % streams.size()], [](void *) {}, nullptr));
+}
+
 // The program takes all that there is, again and again, and so also whatever the library lets go of.
 HEAP_CASE(a_program_that_fills_the_heap_itself) {
   tensor x = ones(4), y = sum(OP(mul, x, x));
@@ -191,6 +203,7 @@ int main(int argc, char **argv) {
                              CASE(a_file_of_many_tensors),
                              CASE(an_exchange_of_many_buffers),
                              CASE(marks_without_end),
+                             CASE(work_that_piles_up),
                              CASE(a_history_that_grows_until_the_heap_is_full),
                              CASE(a_program_that_fills_the_heap_itself)};
   return run_cases(cases, COUNT(cases), argc, argv);

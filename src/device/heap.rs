@@ -49,6 +49,7 @@ impl TableRoom {
     #[inline]
     pub fn check(&self, count: usize) -> Result<()> {
         if count <= SMALL_BYTES / Self::ENTRY_BYTES {
+            self.0.release();
             return Ok(());
         }
         check().and_then(|()| self.0.hold(count * Self::ENTRY_BYTES, trim_pools))

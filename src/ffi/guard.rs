@@ -9,6 +9,7 @@ use super::args;
 use super::forking::{self, is_forked};
 use super::handle::{self, HandleKind};
 use super::status::{self, GPURDMA_OK, gpurdma_status};
+use crate::device::heap;
 use crate::error::{Error, Result, catch_panic, ensure};
 use crate::os::reserve;
 use crate::sync::wait;
@@ -68,6 +69,12 @@ fn report_from<F>(failure: Error) -> gpurdma_status {
     report(&failure.context(export_name::<F>()))
 }
 
+/// [`guard`] for an export that leaves a record or queued work behind, and so is refused while the heap is full.
+#[inline]
+pub(crate) fn allocating<F: FnOnce() -> Result<()>>(body: F) -> gpurdma_status {
+    protect(|| heap::check().and_then(|()| body())).map_or_else(report_from::<F>, |()| GPURDMA_OK)
+}
+
 /// [`guard`] for an export that makes a handle. The output is null unless it succeeds.
 pub(crate) fn create<K: HandleKind, O: Into<std::sync::Arc<K::Object>>, F: FnOnce() -> Result<O>>(
     out: Option<&mut *mut K>,
@@ -76,7 +83,7 @@ pub(crate) fn create<K: HandleKind, O: Into<std::sync::Arc<K::Object>>, F: FnOnc
     let mut out = args::cleared(out);
     let made = protect(|| {
         let out = args::required(out.take(), "the output handle")?;
-        crate::device::heap::check()?;
+        heap::check()?;
         *out = handle::insert(make()?)?;
         Ok(())
     });

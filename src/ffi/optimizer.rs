@@ -5,7 +5,7 @@ use std::ffi::c_char;
 use super::args::{self, Growable};
 use super::context::gpurdma_context;
 use super::group::gpurdma_group;
-use super::guard::{create, guard};
+use super::guard::{allocating, create, guard};
 use super::handle::{self, handle_kind};
 use super::status::gpurdma_status;
 use super::tensor::archive::{gpurdma_archive, gpurdma_archive_save_options, parse_metadata, parse_path};
@@ -149,7 +149,7 @@ pub unsafe extern "C" fn gpurdma_optimizer_add(
     weight_decay: f64,
     rate_factor: f64,
 ) -> gpurdma_status {
-    guard(|| {
+    allocating(|| {
         // SAFETY: the header asks for a C string.
         let name = unsafe { args::text(name, "name") }?;
         handle::get(optimizer)?.add(name, &*handle::get(tensor)?, weight_decay, rate_factor)

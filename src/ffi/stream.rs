@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use super::args::{self, UserData};
 use super::context::gpurdma_context;
-use super::guard::{create, guard};
+use super::guard::{allocating, create, guard};
 use super::handle::{self, handle_kind};
 use super::status::gpurdma_status;
 use crate::device::Stream;
@@ -121,7 +121,7 @@ pub extern "C" fn gpurdma_stream_wait_stream(
     stream: *mut gpurdma_stream,
     earlier: *mut gpurdma_stream,
 ) -> gpurdma_status {
-    guard(|| handle::get(stream)?.wait_for(&handle::get(earlier)?.fence()?))
+    allocating(|| handle::get(stream)?.wait_for(&handle::get(earlier)?.fence()?))
 }
 
 /// A host function for a stream to run. It runs on another thread, and must not call gpurdma or CUDA.
@@ -138,7 +138,7 @@ pub extern "C" fn gpurdma_stream_launch_host(
     function: gpurdma_host_function,
     user_data: *mut c_void,
 ) -> gpurdma_status {
-    guard(|| {
+    allocating(|| {
         let stream = handle::get(stream)?;
         let (function, user_data) = (args::required(function, "function")?, UserData::new(user_data));
         stream.launch_host(move || function(user_data.get()))

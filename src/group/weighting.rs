@@ -54,16 +54,29 @@ impl Weighting<'_> {
         let contribution = |parameter: &Tensor| {
             if weight == 0.0 {
                 // A rank with no rows may have gradients of NaN.
-                Tensor::full(context, DType::F64, *parameter.shape(), 0.0)
-            } else {
-                widely(context, &*parameter.grad(context)?, Primitive::Mul, scaled(&weight))
+                return Tensor::full(context, DType::F64, *parameter.shape(), 0.0);
             }
+            let gradient = parameter.grad(context)?;
+            if scaled(&weight).is_normal() {
+                return widely(context, &gradient, Primitive::Mul, scaled(&weight));
+            }
+            // The product may be in range although the scaled weight is not.
+            let (fraction, own) = libm::frexp(weight);
+            let shifted = widely(context, &gradient, Primitive::Ldexp, (own + exponent).into())?;
+            widely(context, &shifted, Primitive::Mul, fraction)
         };
         let mut reduced =
             self.group.combine(context, parameters, Some(DType::F64), ReduceOp::Sum, contribution)?;
         let divisor = if self.is_mean { self.weights.iter().map(scaled).sum() } else { scaled(&1.0) };
         for (parameter, sum) in &mut reduced {
-            *sum = widely(context, sum, Primitive::Div, divisor)?.cast(context, parameter.dtype())?;
+            let mut result = widely(context, sum, Primitive::Div, divisor)?;
+            if self.is_mean && divisor < 1.0 && parameter.dtype() == DType::F64 {
+                // The roundings of the sums may push a mean of finite values just past the largest.
+                let capped = widely(context, &result, Primitive::Minimum, f64::MAX)?;
+                let capped = widely(context, &capped, Primitive::Maximum, f64::MIN)?;
+                result = Tensor::apply(context, Primitive::Where, &[&*self.is_finite(sum)?, &capped, sum])?;
+            }
+            *sum = result.cast(context, parameter.dtype())?;
         }
         Ok(reduced)
     }

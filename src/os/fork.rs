@@ -11,8 +11,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::os::descriptor::past_standard;
-use crate::os::pages;
-use crate::os::reserve::{self, Arenas};
+use crate::os::{pages, reserve};
 use crate::sync::wait;
 
 /// Where the bytes are read from that a child gets in place of a shared mapping.
@@ -116,19 +115,18 @@ fn belongings() -> MutexGuard<'static, Belongings> {
 }
 
 /// With no destructor, the thread-local works while its thread exits too.
-type Forking =
-    ManuallyDrop<Option<(MutexGuard<'static, Belongings>, Vec<Snapshot>, MutexGuard<'static, Arenas>)>>;
+type Forking = ManuallyDrop<Option<(MutexGuard<'static, Belongings>, Vec<Snapshot>)>>;
 thread_local!(static FORKING: Cell<Forking> = const { Cell::new(ManuallyDrop::new(None)) });
 
 pub fn prepare() {
     let all = belongings();
     let snapshots = all.take_snapshots();
-    FORKING.set(ManuallyDrop::new(Some((all, snapshots, reserve::lock()))));
+    FORKING.set(ManuallyDrop::new(Some((all, snapshots))));
 }
 
 pub fn finish_in_parent() {
-    let Some((all, snapshots, arenas)) = FORKING.take().take() else { return };
-    drop((arenas, all));
+    let Some((all, snapshots)) = FORKING.take().take() else { return };
+    drop(all);
     for Snapshot { of, copy } in snapshots {
         // SAFETY: only the child uses the copies.
         copy.into_iter().for_each(|copy| unsafe { pages::unmap(copy, of.len()) });
@@ -136,8 +134,8 @@ pub fn finish_in_parent() {
 }
 
 pub fn finish_in_child() {
-    let Some((mut all, snapshots, arenas)) = FORKING.take().take() else { return };
-    drop(arenas);
+    reserve::inherit();
+    let Some((mut all, snapshots)) = FORKING.take().take() else { return };
     for socket in std::mem::replace(&mut *all, NOTHING).sockets {
         // SAFETY: the library refuses every call in the child, so its owner never runs.
         unsafe { libc::close(socket) };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::import::Export;
 use super::watch::Watch;
 use super::{Context, Tensor};
-use crate::device::{Access, Gate};
+use crate::device::{Access, Gate, heap};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::graph::Place;
@@ -184,6 +184,7 @@ pub fn export<M: Managed>(
     tensor: &Tensor,
     deleter: unsafe extern "C" fn(*mut M),
 ) -> Result<*mut M> {
+    heap::check()?;
     let place = tensor.lend(context, Access::Read)?;
     let read_only = place.span.storage.check_gate(Access::Write).is_err() || !place.layout.is_injective();
     ensure!(

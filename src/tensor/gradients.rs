@@ -7,6 +7,7 @@ use parking_lot::ReentrantMutex;
 use super::handle::{Base, Notes};
 use super::{Context, Tensor};
 use crate::autograd::{BackwardPass, Evaluate, Sink, Tape, Var, Wanted};
+use crate::device::heap;
 use crate::error::{Result, ensure, error};
 use crate::graph::{Node, Number, Primitive};
 
@@ -94,6 +95,9 @@ impl Tensor {
 
     /// Makes it a leaf that accumulates gradients, or stops that.
     pub fn set_requires_grad(self: &Arc<Self>, wanted: bool) -> Result<()> {
+        if wanted {
+            heap::check()?;
+        }
         match self.tape().ok() {
             Some(tape) if wanted => tape.set_sink(Some(Arc::downgrade(self) as Weak<dyn Sink>)),
             Some(tape) => {

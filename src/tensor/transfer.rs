@@ -126,6 +126,7 @@ impl Tensor {
     pub fn write(&self, context: &Arc<Context>, data: &[u8]) -> Result<()> {
         self.check_size(data.len())?;
         self.check_writable(context)?;
+        heap::check()?;
         if self.layout().is_dense() {
             let span = self.dense_span(context, Access::Write)?;
             upload(context.stream(), data, &span)?;

@@ -7,7 +7,7 @@ use crate::device::Span;
 use crate::error::{Result, bail, ensure};
 use crate::exchange::Side;
 use crate::ffi::args::{self, Growable};
-use crate::ffi::guard::guard;
+use crate::ffi::guard::{allocating, guard};
 use crate::ffi::handle;
 use crate::ffi::status::gpurdma_status;
 
@@ -83,7 +83,7 @@ pub extern "C" fn gpurdma_exchange_resize(
     buffer: usize,
     bytes: usize,
 ) -> gpurdma_status {
-    guard(|| handle::get(exchange)?.resize(buffer, bytes))
+    allocating(|| handle::get(exchange)?.resize(buffer, bytes))
 }
 
 /// Uses `bytes` of your own memory as a buffer, without a copy. The exchange must be on the host.
@@ -103,7 +103,7 @@ pub unsafe extern "C" fn gpurdma_exchange_adopt(
     bytes: usize,
 ) -> gpurdma_status {
     // SAFETY: the header asks that the memory outlive its use.
-    guard(|| unsafe { handle::get(exchange)?.adopt(buffer, extent(bytes, host_memory, device_memory)) })
+    allocating(|| unsafe { handle::get(exchange)?.adopt(buffer, extent(bytes, host_memory, device_memory)) })
 }
 
 /// Marks `bytes` of a buffer, starting at `offset`, as changed by the side that owns the exchange. Never

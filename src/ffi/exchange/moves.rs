@@ -7,7 +7,7 @@ use crate::device::Access;
 use crate::error::{Result, bail};
 use crate::exchange::{ExchangeState, Side};
 use crate::ffi::args::{self, UserData};
-use crate::ffi::guard::{guard, report};
+use crate::ffi::guard::{allocating, guard, report};
 use crate::ffi::handle;
 use crate::ffi::status::{GPURDMA_OK, gpurdma_status};
 use crate::ffi::stream::{gpurdma_stream, stream_or};
@@ -42,7 +42,7 @@ pub extern "C" fn gpurdma_exchange_to_device_async(
     stream: *mut gpurdma_stream,
     flags: u32,
 ) -> gpurdma_status {
-    guard(|| {
+    allocating(|| {
         let exchange = handle::get(exchange)?;
         args::flags(flags, 0, "flags")?;
         exchange.start_move(&stream_or(stream, exchange.stream())?, Side::Device, true)
@@ -88,7 +88,7 @@ pub extern "C" fn gpurdma_exchange_to_host_async(
     stream: *mut gpurdma_stream,
     flags: u32,
 ) -> gpurdma_status {
-    guard(|| {
+    allocating(|| {
         let exchange = handle::get(exchange)?;
         exchange.start_move(&stream_or(stream, exchange.stream())?, Side::Host, wants_fields(flags)?)
     })
@@ -138,7 +138,7 @@ pub extern "C" fn gpurdma_exchange_notify(
     callback: gpurdma_move_callback,
     user_data: *mut c_void,
 ) -> gpurdma_status {
-    guard(|| {
+    allocating(|| {
         let exchange = handle::get(exchange)?;
         let (callback, user_data) = (args::required(callback, "callback")?, UserData::new(user_data));
         exchange.notify(move |outcome| {
@@ -157,7 +157,7 @@ pub extern "C" fn gpurdma_stream_wait_exchange(
     stream: *mut gpurdma_stream,
     exchange: *mut gpurdma_exchange,
 ) -> gpurdma_status {
-    guard(|| handle::get(exchange)?.precede(&*handle::get(stream)?))
+    allocating(|| handle::get(exchange)?.precede(&*handle::get(stream)?))
 }
 
 /// What a loan allows: a GPURDMA_LOAN_*.
@@ -185,7 +185,7 @@ pub extern "C" fn gpurdma_exchange_lend(
     device_struct: Option<&mut *mut c_void>,
     mut image: Option<&mut *const c_void>,
 ) -> gpurdma_status {
-    guard(|| {
+    allocating(|| {
         image.iter_mut().for_each(|image| **image = std::ptr::null());
         let device_struct = args::required(args::cleared(device_struct), "device_struct")?;
         let exchange = handle::get(exchange)?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::error::Result;
 use crate::ffi::args::{self, Growable};
-use crate::ffi::guard::guard;
+use crate::ffi::guard::{allocating, guard};
 use crate::ffi::handle::{self, handle_kind};
 use crate::ffi::status::{GPURDMA_TIMEOUT_DEFAULT, gpurdma_status};
 use crate::group::{Envelope, Request};
@@ -107,7 +107,7 @@ pub extern "C" fn gpurdma_request_poll(
 /// Errors: DEVICE, and those of the operation if it has finished.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_request_precede_stream(request: *mut gpurdma_request) -> gpurdma_status {
-    guard(|| handle::get(request)?.precede_stream())
+    allocating(|| handle::get(request)?.precede_stream())
 }
 
 /// Cancels a send or receive that has not been matched yet, and sets `cancelled` to whether that succeeded.

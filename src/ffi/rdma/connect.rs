@@ -8,7 +8,7 @@ use super::nic::gpurdma_nic;
 use super::qp::gpurdma_qp;
 use crate::error::Result;
 use crate::ffi::args;
-use crate::ffi::guard::{create, guard};
+use crate::ffi::guard::{allocating, create, guard};
 use crate::ffi::handle::{self, handle_kind};
 use crate::ffi::status::gpurdma_status;
 use crate::rdma::abi::*;
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn gpurdma_qp_connect(
     peer: Option<&gpurdma_address>,
     overrides: *const gpurdma_qp_attributes,
 ) -> gpurdma_status {
-    guard(|| {
+    allocating(|| {
         // SAFETY: the header asks for a valid struct or null.
         let (pair, overrides) = (handle::get(qp)?, unsafe { args::options(overrides) }?);
         if peer.is_some() { pair.connect(&parse(peer)?, &overrides) } else { pair.activate(&overrides) }

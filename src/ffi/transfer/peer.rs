@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_void};
 use super::endpoint::{gpurdma_endpoint, gpurdma_endpoint_address};
 use super::gpurdma_transfer_counters;
 use crate::ffi::args;
-use crate::ffi::guard::{create, guard};
+use crate::ffi::guard::{allocating, create, guard};
 use crate::ffi::handle::{self, handle_kind};
 use crate::ffi::rdma::growable;
 use crate::ffi::status::gpurdma_status;
@@ -192,5 +192,5 @@ pub extern "C" fn gpurdma_peer_precede_stream(
     count: u64,
     stream: *mut gpurdma_stream,
 ) -> gpurdma_status {
-    guard(|| handle::get(peer)?.precede_stream(count, &*handle::get(stream)?))
+    allocating(|| handle::get(peer)?.precede_stream(count, &*handle::get(stream)?))
 }

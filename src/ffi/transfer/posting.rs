@@ -8,7 +8,7 @@ use super::memory::{gpurdma_memory, gpurdma_remote};
 use super::pieces::gpurdma_pieces;
 use crate::error::Result;
 use crate::ffi::args;
-use crate::ffi::guard::guard;
+use crate::ffi::guard::{allocating, guard};
 use crate::ffi::handle::{self, handle_kind};
 use crate::ffi::rdma::growable;
 use crate::ffi::status::gpurdma_status;
@@ -156,7 +156,7 @@ pub extern "C" fn gpurdma_transfer_precede_stream(
     transfer: *mut gpurdma_transfer,
     stream: *mut gpurdma_stream,
 ) -> gpurdma_status {
-    guard(|| handle::get(transfer)?.precede_stream(&*handle::get(stream)?))
+    allocating(|| handle::get(transfer)?.precede_stream(&*handle::get(stream)?))
 }
 
 /// Cancels the transfer, and waits for the parts that are already in flight. After it succeeds, the transfer

@@ -4,7 +4,7 @@
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::arena::Arena;
@@ -26,7 +26,7 @@ struct Entry {
     next: Option<Box<Entry>>,
 }
 
-pub struct Arenas {
+struct Arenas {
     shared: Arena,
     others: Option<Box<Entry>>,
 }
@@ -42,8 +42,16 @@ static ARENAS: Mutex<Arenas> = Mutex::new(Arenas {
 static LOWEST: AtomicUsize = AtomicUsize::new(usize::MAX);
 static HIGHEST: AtomicUsize = AtomicUsize::new(0);
 
-pub fn lock() -> MutexGuard<'static, Arenas> {
-    ARENAS.lock().unwrap_or_else(PoisonError::into_inner)
+/// In a child whose parent had the lock at the fork. The arenas may be half changed, so they are left alone.
+static IS_OFF_LIMITS: AtomicBool = AtomicBool::new(false);
+
+fn lock() -> Option<MutexGuard<'static, Arenas>> {
+    (!IS_OFF_LIMITS.load(Relaxed)).then(|| ARENAS.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// Call it first in a forked child. Holding the lock across the fork could deadlock with the program's handlers.
+pub fn inherit() {
+    IS_OFF_LIMITS.store(ARENAS.try_lock().is_err(), Relaxed);
 }
 
 impl Arenas {
@@ -102,18 +110,19 @@ impl Arenas {
 }
 
 pub fn shared_free_bytes() -> usize {
-    lock().shared.free_bytes()
+    lock().map_or(0, |arenas| arenas.shared.free_bytes())
 }
 
 /// Holds an empty arena of at least `bytes` for `holder`. If there is no room for one, it keeps the one that it has.
 pub fn hold(holder: Holder, bytes: usize) -> bool {
     let Some(len) = bytes.checked_next_multiple_of(pages::size()) else { return false };
-    if lock().find_map(|arena, own| (*own == Some(holder)).then(|| arena.grow(len))) == Some(true) {
+    let grow = |arena: &mut Arena, own: &mut _| (*own == Some(holder)).then(|| arena.grow(len));
+    if lock().and_then(|mut arenas| arenas.find_map(grow)) == Some(true) {
         return true;
     }
     let Some(arena) = Arena::new(len) else { return false };
     let mut entry = Box::new(Entry { arena, holder: Some(holder), next: None });
-    let mut arenas = lock();
+    let Some(mut arenas) = lock() else { return false };
     let unused = arenas.release(holder);
     entry.next = arenas.others.take();
     arenas.others = Some(entry);
@@ -122,13 +131,13 @@ pub fn hold(holder: Holder, bytes: usize) -> bool {
 }
 
 pub fn release(holder: Holder) {
-    let unused = lock().release(holder);
+    let unused = lock().and_then(|mut arenas| arenas.release(holder));
     drop(unused);
 }
 
 /// What is held for other calls comes last, since they count on it.
 pub fn allocate(caller: Holder, size: usize, alignment: usize) -> Option<NonNull<u8>> {
-    let mut arenas = lock();
+    let mut arenas = lock()?;
     (arenas.allocate_from(size, alignment, |holder| holder == Some(caller)))
         .or_else(|| arenas.shared.allocate(size, alignment))
         .or_else(|| arenas.allocate_from(size, alignment, |holder| !matches!(holder, Some(Holder::Call(_)))))
@@ -147,7 +156,8 @@ pub fn may_hold(block: *mut c_void) -> bool {
 #[inline]
 pub unsafe fn size_of_block(block: *mut c_void) -> Option<usize> {
     // SAFETY: a live block inside an arena is that arena's.
-    may_hold(block).then(|| lock().with_arena_of(block, |_| unsafe { Arena::size_of_block(block.cast()) }))?
+    let size = |_: &mut Arena| unsafe { Arena::size_of_block(block.cast()) };
+    if may_hold(block) { lock()?.with_arena_of(block, size) } else { None }
 }
 
 /// Returns false if it is not an arena's.
@@ -155,7 +165,7 @@ pub unsafe fn size_of_block(block: *mut c_void) -> Option<usize> {
 /// # Safety
 /// `block` is an arena's or the system's, and nothing uses it any more.
 pub unsafe fn free(block: *mut c_void) -> bool {
-    let mut arenas = lock();
+    let Some(mut arenas) = lock() else { return true };
     // SAFETY: a live block inside an arena is that arena's.
     let is_ours = arenas.with_arena_of(block, |arena| unsafe { arena.free(block.cast()) }).is_some();
     let unused = is_ours.then(|| arenas.unlink_unused());

@@ -115,7 +115,11 @@ mod tests {
             let moved = realloc(block, 5000);
             assert_eq!((arenas::size_of_block(moved), *moved.cast::<[u8; 100]>()), (None, [7; 100]));
             free(moved);
-            assert!(malloc(usize::MAX).is_null() && calloc(usize::MAX, 2).is_null());
+            assert!(
+                std::hint::black_box([malloc(usize::MAX), calloc(usize::MAX, 2)])
+                    .iter()
+                    .all(|block| block.is_null())
+            );
         }
     }
 }

@@ -12,7 +12,7 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-pub use arenas::{Arenas, lock};
+pub use arenas::inherit;
 use arenas::{Holder, SHARED_BYTES};
 
 use crate::error::{Result, ensure};
@@ -168,7 +168,11 @@ pub fn allow_for_list(bytes: usize) {
 
 /// A list has shrunk. Those that are still long say so again with their next entries.
 pub fn forget_lists() {
-    LIST_BYTES.store(0, Relaxed);
+    if LIST_BYTES.swap(0, Relaxed) > 0 {
+        arenas::release(STANDING);
+        // The next check holds what is still needed.
+        MAY_BE_FULL.store(true, Relaxed);
+    }
 }
 
 /// Room for lists that outlive the call, and grow in a later one or on another thread.
@@ -194,12 +198,18 @@ impl ListRoom {
         }
         Ok(())
     }
+
+    #[inline]
+    pub fn release(&self) {
+        if self.bytes.load(Relaxed) > SHARE_BYTES {
+            self.bytes.store(SHARE_BYTES, Relaxed);
+            arenas::release(self.holder);
+        }
+    }
 }
 
 impl Drop for ListRoom {
     fn drop(&mut self) {
-        if *self.bytes.get_mut() > SHARE_BYTES {
-            arenas::release(self.holder);
-        }
+        self.release();
     }
 }

@@ -72,7 +72,7 @@ impl ProgressEngine {
             transport: config.transport,
         };
         let mut resources = Resources {
-            room: Default::default(),
+            inbox_room: Default::default(),
             config,
             address,
             identity,

@@ -184,7 +184,7 @@ impl PeerState {
             Format,
             "it sent too many notifications"
         );
-        resources.room.check(resources.inbox.len())?;
+        resources.inbox_room.check(resources.inbox.len())?;
         self.counters.notifications_received = count;
         resources
             .inbox

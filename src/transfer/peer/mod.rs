@@ -41,8 +41,7 @@ pub struct Resources {
     pub copiers: Copiers,
     pub publications: Publications,
     pub inbox: VecDeque<Notification>,
-    /// For the inbox, and for what peers have opened.
-    pub room: TableRoom,
+    pub inbox_room: TableRoom,
     /// A notification has arrived or a transfer has ended, and the program's descriptor does not show it yet.
     pub has_news: bool,
     /// How often that has been announced.
@@ -118,6 +117,8 @@ pub struct PeerState {
     /// The publications that it has open, by its number for each.
     grants: FxHashMap<u64, u64>,
     serving: VecDeque<serving::Serving>,
+    /// For the remotes and the grants.
+    room: TableRoom,
 }
 
 impl PeerState {
@@ -140,6 +141,7 @@ impl PeerState {
             slices: Default::default(),
             grants: FxHashMap::default(),
             serving: VecDeque::new(),
+            room: TableRoom::default(),
         }
     }
 

@@ -155,7 +155,7 @@ impl PeerState {
             Limit,
             "at most {MAX_PUBLICATIONS} of a peer's publications can be open"
         );
-        resources.room.check(self.remotes.len())?;
+        self.room.check(self.remotes.len() + self.grants.len())?;
         let (id, opened, granted, is_revoked) =
             (resources.new_ids(1), Signal::default(), OnceLock::new(), false.into());
         let record = Arc::new(RemoteRecord { id, name: name.into(), opened, granted, is_revoked });

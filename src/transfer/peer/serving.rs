@@ -90,13 +90,13 @@ impl PeerState {
         let is_new =
             remote != 0 && !self.grants.contains_key(&remote) && self.grants.len() < MAX_PUBLICATIONS;
         ensure!(is_new, Format, "it asked to open a publication out of turn");
-        let Resources { publications, network, room, .. } = resources;
+        let Resources { publications, network, .. } = resources;
         let Some(&id) = publications.by_name.get(name) else {
             self.tell(&ControlMessage::Unpublished { remote });
             return Ok(());
         };
         let published = publications.by_id.get_mut(&id).expect("a name has its publication");
-        let has_room = room.check(self.grants.len());
+        let has_room = self.room.check(self.remotes.len() + self.grants.len());
         let lent = has_room.and_then(|()| self.carrier.lend(id, published, network)).or_else(|cause| {
             if cause.status() != Status::Unsupported {
                 return Err(cause);
