@@ -142,8 +142,11 @@ impl CollectiveRun<'_> {
         let (fold, rank) = (Fold::new(reduction, self.collective.input.dtype, self.size), self.rank);
         let rounds = Rounds::new(Ring::Collective, share_of(outputs[rank].len(), self.size), BLOCK);
         let reduce = |round| {
-            let sources: ByRank = inputs.iter().map(|&whole| rounds.piece(whole, rank, round)).collect();
-            reduce_on_host(fold, &sources, rounds.piece(outputs[rank], rank, round));
+            reduce_on_host(
+                fold,
+                &rounds.of_all(inputs, rank, round),
+                rounds.piece(outputs[rank], rank, round),
+            );
         };
         self.reduce_and_swap(rounds, outputs, reduce).map(|()| self.count_shares_as_sent())
     }

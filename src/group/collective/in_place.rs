@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::abandoned::{abandon, release_abandoned_if_due};
 use super::direct::{BLOCK, Offer};
-use super::journal::{Journal, JournaledReduction, TILE};
+use super::journal::{Journal, JournaledReduction};
 use super::rounds::share_of;
 use super::{Backup, Collective, CollectiveOp, CollectiveRun};
 use crate::device::{Device, Span, Storage};
@@ -98,9 +98,8 @@ impl CollectiveRun<'_> {
             Ok(())
         };
         check()?;
-        let (blocks, mut tiles) = (work.pieces(BLOCK), 0..work.pieces(TILE).count);
-        let store_block = |_| tiles.by_ref().take(BLOCK / TILE).for_each(|tile| work.store_tile(tile));
-        self.reduce_and_swap(blocks, &work.data, store_block).and_then(|()| check())
+        let blocks = work.pieces(BLOCK);
+        self.reduce_and_swap(blocks, &work.data, |block| work.store(blocks, block)).and_then(|()| check())
     }
 
     pub(super) fn all_reduce_in_two_phases(

@@ -4,18 +4,17 @@
 //! a tile has either all its inputs or a whole result. A rank that breaks off leaves the whole result in its
 //! journal before it reuses its memory. Whoever finds one there takes it, and trusts nothing else that it has read.
 
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicUsize, fence};
 
 use super::direct::ByRank;
 use super::rounds::{Rounds, share_of};
 use crate::group::buffer::Bytes;
 use crate::group::frame::Ring;
-use crate::group::reduce::{Fold, Stores, reduce_on_host};
+use crate::group::reduce::{Fold, Stores, TILE, WriteAhead, reduce_on_host, reduce_writing_ahead};
 use crate::sync::cache::LINE;
 
-/// It stays in the core's first cache, so the second write costs little.
-pub const TILE: usize = 8 << 10;
+const MAX_TILE_BYTES: usize = TILE * size_of::<f64>();
 const HEADER: usize = 2 * LINE;
 
 /// A rank may leave and reuse its data's memory while it is `ENTERING`, and once it has `FAILED` or `FINISHED`.
@@ -33,7 +32,7 @@ pub struct Journal(Bytes);
 
 impl Journal {
     pub fn size(data: usize) -> usize {
-        HEADER + TILE + data
+        HEADER + MAX_TILE_BYTES + data
     }
 
     /// Starts this rank's own in `bytes`.
@@ -55,14 +54,9 @@ impl Journal {
         fenced(|| self.word(0).store(state, Relaxed));
     }
 
-    /// Two for each tile that has been stored, and one while the next is only in the journal.
+    /// See [`WriteAhead`].
     fn progress(&self) -> &AtomicUsize {
         self.word(LINE)
-    }
-
-    fn advance(&self, progress: usize) {
-        self.progress().store(progress, Release);
-        fence(Release);
     }
 
     fn tile(&self, len: usize) -> Bytes {
@@ -70,7 +64,7 @@ impl Journal {
     }
 
     fn result(&self) -> Bytes {
-        self.0.clipped(HEADER + TILE, usize::MAX)
+        self.0.clipped(HEADER + MAX_TILE_BYTES, usize::MAX)
     }
 }
 
@@ -103,10 +97,8 @@ impl JournaledReduction {
         Rounds::new(Ring::Collective, share_of(self.data[0].len(), self.data.len()), len)
     }
 
-    fn reduce(&self, owner: usize, tile: usize, target: Bytes) {
-        let tiles = self.pieces(TILE);
-        let sources: ByRank = self.data.iter().map(|&whole| tiles.piece(whole, owner, tile)).collect();
-        reduce_on_host(self.fold, &sources, target);
+    fn tiles(&self) -> Rounds {
+        self.pieces(TILE * self.fold.to.size())
     }
 
     /// From here on, this rank breaks off only through [`JournaledReduction::finish_alone`].
@@ -120,13 +112,11 @@ impl JournaledReduction {
         self.find(|state| state != state::READY).is_none()
     }
 
-    /// Replaces the next tile of this rank's share with its result.
-    pub fn store_tile(&self, tile: usize) {
-        let (journal, target) = (self.own(), self.pieces(TILE).piece(self.data[self.rank], self.rank, tile));
-        self.reduce(self.rank, tile, journal.tile(target.len()));
-        journal.advance(2 * tile + 1);
-        Stores::Cached.copy(journal.tile(target.len()), target);
-        journal.advance(2 * tile + 2);
+    /// Replaces the next piece of this rank's share with its result. `pieces` are whole tiles.
+    pub fn store(&self, pieces: Rounds, piece: usize) {
+        let (journal, sources) = (self.own(), pieces.of_all(&self.data, self.rank, piece));
+        let write_ahead = WriteAhead { tile: journal.tile(MAX_TILE_BYTES), progress: journal.progress() };
+        reduce_writing_ahead(self.fold, &sources, sources[self.rank], write_ahead);
     }
 
     /// For a rank that has the result, and breaks off while peers may still be reading it.
@@ -137,13 +127,13 @@ impl JournaledReduction {
 
     /// Its owner may be at work on it meanwhile.
     fn recover_tile(&self, owner: usize, tile: usize) {
-        let (journal, tiles) = (Journal(self.journals[owner]), self.pieces(TILE));
+        let (journal, tiles) = (Journal(self.journals[owner]), self.tiles());
         let target = tiles.piece(self.own().result(), owner, tile);
         let steps = || fenced(|| journal.progress().load(Relaxed)).saturating_sub(2 * tile).min(2);
         loop {
             let before = steps();
             match before {
-                0 => self.reduce(owner, tile, target),
+                0 => reduce_on_host(self.fold, &tiles.of_all(&self.data, owner, tile), target),
                 1 => Stores::Cached.copy(journal.tile(target.len()), target),
                 _ => Stores::Cached.copy(tiles.piece(self.data[owner], owner, tile), target),
             }
@@ -164,7 +154,7 @@ impl JournaledReduction {
         let finished = || self.find(|state| state == state::FINISHED);
         if finished().is_none() {
             for owner in 0..self.data.len() {
-                (0..self.pieces(TILE).count).for_each(|tile| self.recover_tile(owner, tile));
+                (0..self.tiles().count).for_each(|tile| self.recover_tile(owner, tile));
             }
         }
         if self.find(|state| state == state::FAILED).is_some() {
@@ -186,7 +176,7 @@ mod tests {
     use crate::group::reduce::ReduceOp;
 
     const RANKS: usize = 3;
-    const WORDS: usize = 7 * TILE / 8 + 3;
+    const WORDS: usize = 7 * TILE + 3;
 
     fn input(rank: usize) -> Vec<u64> {
         (0..WORDS as u64).map(|at| at << (16 * rank)).collect()
@@ -215,11 +205,11 @@ mod tests {
             let [mut data, mut journals] = memory();
             let ranks = ranks(&mut data, &mut journals);
             ranks.iter().for_each(JournaledReduction::commit);
-            let tiles = ranks[0].pieces(TILE);
+            let tiles = ranks[0].tiles();
             let done = [(); RANKS].map(|()| random.usize(..tiles.count));
             for (owner, &count) in ranks.iter().zip(&done) {
                 for tile in 0..count {
-                    owner.store_tile(tile);
+                    owner.store(tiles, tile);
                     // A peer has begun to copy it.
                     let peer = (owner.rank + random.usize(1..RANKS)) % RANKS;
                     tiles.piece(owner.data[peer], owner.rank, tile).clipped(0, 100).clear();
@@ -227,13 +217,13 @@ mod tests {
             }
             if random.bool() {
                 // It dies half-way through a store.
-                ranks[0].store_tile(done[0]);
-                ranks[0].own().advance(2 * done[0] + 1);
+                ranks[0].store(tiles, done[0]);
+                ranks[0].own().progress().store(2 * done[0] + 1, Relaxed);
                 tiles.piece(ranks[0].data[0], 0, done[0]).clipped(64, 100).clear();
             }
             assert!(ranks[1].finish_alone() && data[1] == sums);
             ranks[1].data[1].clear();
-            (done[2]..tiles.count).for_each(|tile| ranks[2].store_tile(tile));
+            (done[2]..tiles.count).for_each(|tile| ranks[2].store(tiles, tile));
             assert!(!ranks[2].is_undisturbed() && ranks[2].finish_alone() && data[2] == sums);
         }
     }

@@ -6,6 +6,7 @@
 
 use smallvec::SmallVec;
 
+use super::direct::ByRank;
 use super::{Collective, CollectiveRun, traits};
 use crate::error::Result;
 use crate::group::buffer::{Buffer, Bytes};
@@ -31,6 +32,11 @@ impl Rounds {
 
     pub fn piece(&self, whole: Bytes, rank: usize, round: usize) -> Bytes {
         whole.clipped(rank * self.share, self.share).clipped(round * self.piece, self.piece)
+    }
+
+    /// That piece of each of `wholes`.
+    pub fn of_all(&self, wholes: &[Bytes], rank: usize, round: usize) -> ByRank {
+        wholes.iter().map(|&whole| self.piece(whole, rank, round)).collect()
     }
 }
 

@@ -4,14 +4,14 @@ use std::mem::MaybeUninit;
 
 use half::{bf16, f16};
 
-use super::stores::{Stores, stream_lines};
+use super::stores::{Stores, WriteAhead, stream_lines};
 use super::{Fold, ReduceOp, SecondTry};
 use crate::dtype::{DType, RoundToOdd};
 use crate::group::buffer::Bytes;
 use crate::sync::cache::LINE;
 
 /// Short, so that the sources are streamed side by side.
-const TILE: usize = 128;
+pub const TILE: usize = 128;
 
 /// A type in which elements are combined.
 trait ComputeElement: Copy {
@@ -92,11 +92,23 @@ unsafe fn elements<'a, E>(bytes: &Bytes, start: usize, len: usize) -> &'a [E] {
     unsafe { std::slice::from_raw_parts((bytes.address() as *const E).add(start), len) }
 }
 
+/// # Safety
+/// `target` is aligned, has room for the tile, and lies apart from it.
+#[inline(always)]
+unsafe fn store<L: Copy, T: StoredType<L>>(tile: &[L], target: *mut T) {
+    // SAFETY: the caller's promise is passed on.
+    let target = unsafe { std::slice::from_raw_parts_mut(target, tile.len()) };
+    for (element, value) in target.iter_mut().zip(tile) {
+        *element = T::narrow(*value);
+    }
+}
+
 struct FoldPass<'a> {
     sources: &'a [Bytes],
     target: Bytes,
     count: usize,
     stores: Stores,
+    write_ahead: Option<WriteAhead<'a>>,
 }
 
 impl FoldPass<'_> {
@@ -140,8 +152,13 @@ impl FoldPass<'_> {
                 let narrow: [T; TILE] = std::array::from_fn(|at| T::narrow(tile[at]));
                 return stream_lines(narrow.as_ptr().cast(), target.cast(), size_of_val(&narrow));
             }
-            for (element, value) in std::slice::from_raw_parts_mut(target, len).iter_mut().zip(&*tile) {
-                *element = T::narrow(*value);
+            match self.write_ahead {
+                Some(write_ahead) if len > 0 => write_ahead.store(
+                    target,
+                    #[inline(always)]
+                    |to| store(tile, to),
+                ),
+                _ => store(tile, target),
             }
         }
     }
@@ -211,6 +228,18 @@ pub fn reduce_on_host(fold: Fold, sources: &[Bytes], target: Bytes) {
 /// [`reduce_on_host`], whose non-temporal stores need a target that starts on a cache line.
 #[inline]
 pub fn reduce_on_host_with(fold: Fold, sources: &[Bytes], target: Bytes, stores: Stores) {
+    run_pass(fold, sources, target, stores, None);
+}
+
+/// [`reduce_on_host`], in tiles of [`TILE`] elements.
+pub fn reduce_writing_ahead(fold: Fold, sources: &[Bytes], target: Bytes, write_ahead: WriteAhead) {
+    let WriteAhead { tile, .. } = write_ahead;
+    assert!(tile.len() >= TILE * fold.to.size() && tile.address().is_multiple_of(LINE), "room for a tile");
+    run_pass(fold, sources, target, Stores::Cached, Some(write_ahead));
+}
+
+#[inline]
+fn run_pass(fold: Fold, sources: &[Bytes], target: Bytes, stores: Stores, write_ahead: Option<WriteAhead>) {
     let count = sources[0].len() >> fold.from.size().ilog2();
     if count == 0 {
         return;
@@ -221,7 +250,7 @@ pub fn reduce_on_host_with(fold: Fold, sources: &[Bytes], target: Bytes, stores:
     };
     assert!(fits(sources, fold.from.size()) && fits(&[target], fold.to.size()), "operands that fit together");
     assert!(stores == Stores::Cached || target.address().is_multiple_of(LINE), "a target of whole lines");
-    let (pass, reduction) = (FoldPass { sources, target, count, stores }, fold.reduction);
+    let (pass, reduction) = (FoldPass { sources, target, count, stores, write_ahead }, fold.reduction);
     let is_wide = fold.is_wide(sources.len());
     match (fold.from, fold.to) {
         (DType::F32, DType::F32) if is_wide => pass.sum_in_f64::<f32, f32>(fold),

@@ -6,9 +6,9 @@ mod keys;
 mod stores;
 
 pub use gpu::{GpuReducer, ReduceLaunch, borrow};
-pub use host::{reduce_on_host, reduce_on_host_with};
+pub use host::{TILE, reduce_on_host, reduce_on_host_with, reduce_writing_ahead};
 pub use keys::OrderKeys;
-pub use stores::Stores;
+pub use stores::{Stores, WriteAhead};
 
 use crate::dtype::DType;
 use crate::error::{Result, ensure};

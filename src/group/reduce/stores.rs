@@ -1,5 +1,8 @@
 //! Writes to host memory that go through the caches, or around them.
 
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicUsize, fence};
+
 use crate::group::buffer::Bytes;
 use crate::sync::cache::{LINE, fence_non_temporal};
 
@@ -8,6 +11,27 @@ pub enum Stores {
     Cached,
     /// A line is not read before it is overwritten, which saves a third of a large copy's traffic.
     NonTemporal,
+}
+
+/// Each tile of a result goes through here to its target, so that a process that dies leaves it whole in one of them.
+#[derive(Clone, Copy)]
+pub struct WriteAhead<'a> {
+    pub tile: Bytes,
+    /// Two for each tile that has been stored, and one while the next is only in `tile`.
+    pub progress: &'a AtomicUsize,
+}
+
+impl WriteAhead<'_> {
+    /// `store` writes the tile to the address that it is given.
+    #[inline(always)]
+    pub(super) fn store<T>(&self, target: *mut T, store: impl Fn(*mut T)) {
+        let before = self.progress.load(Relaxed);
+        for (address, progress) in [(self.tile.address() as *mut T, before + 1), (target, before + 2)] {
+            store(address);
+            self.progress.store(progress, Release);
+            fence(Release);
+        }
+    }
 }
 
 /// # Safety
