@@ -202,7 +202,7 @@ impl Group {
         reduced.iter().try_for_each(|(parameter, gradient)| parameter.set_grad(Some(gradient)))
     }
 
-    /// Each parameter, with the ranks' contributions to it combined. They travel as `carried`, or as the parameter's type.
+    /// Each parameter, with the ranks' contributions to it combined. They travel as `carried`, if given.
     pub(super) fn combine<'a>(
         self: &Arc<Self>,
         context: &Arc<Context>,

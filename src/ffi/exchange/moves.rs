@@ -185,9 +185,10 @@ pub extern "C" fn gpurdma_exchange_lend(
     device_struct: Option<&mut *mut c_void>,
     mut image: Option<&mut *const c_void>,
 ) -> gpurdma_status {
+    image.iter_mut().for_each(|image| **image = std::ptr::null());
+    let device_struct = args::cleared(device_struct);
     allocating(|| {
-        image.iter_mut().for_each(|image| **image = std::ptr::null());
-        let device_struct = args::required(args::cleared(device_struct), "device_struct")?;
+        let device_struct = args::required(device_struct, "device_struct")?;
         let exchange = handle::get(exchange)?;
         let access = match kind {
             GPURDMA_LOAN_READ_ONLY => Access::Read,

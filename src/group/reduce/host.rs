@@ -233,8 +233,8 @@ pub fn reduce_on_host_with(fold: Fold, sources: &[Bytes], target: Bytes, stores:
 
 /// [`reduce_on_host`], in tiles of [`TILE`] elements.
 pub fn reduce_writing_ahead(fold: Fold, sources: &[Bytes], target: Bytes, write_ahead: WriteAhead) {
-    let WriteAhead { tile, .. } = write_ahead;
-    assert!(tile.len() >= TILE * fold.to.size() && tile.address().is_multiple_of(LINE), "room for a tile");
+    let (tile, size) = (write_ahead.tile, fold.to.size());
+    assert!(tile.len() >= TILE * size && tile.address().is_multiple_of(size), "room for a tile");
     run_pass(fold, sources, target, Stores::Cached, Some(write_ahead));
 }
 
