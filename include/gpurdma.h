@@ -4038,7 +4038,8 @@ gpurdma_status gpurdma_log_set_callback(gpurdma_log_level level,
                                         void *user_data);
 
 /**
- * Gets the number of live handles of all kinds in the process, for finding leaks. Never blocks.
+ * Gets the number of live handles of all kinds in the process, for finding leaks. A destroyed handle counts
+ * until the calls that other threads or callbacks are making with it have returned. Never blocks.
  *
  * Errors: INVALID_ARGUMENT.
  */

@@ -70,8 +70,11 @@ static void run_seed(uintptr_t seed) {
     OK(destroy(of, atomic_exchange(&slots[of][i / KINDS], NULL)));
   }
   uint64_t handles;
-  OK(gpurdma_handle_count(&handles));
-  if (handles) FAIL("seed %zu left %zu handles", (size_t)seed, (size_t)handles);
+  /* An exchange's callback may still be in a call on it. */
+  for (int waited_ms = 0; OK(gpurdma_handle_count(&handles)), handles; waited_ms += 10) {
+    if (waited_ms > 10000) FAIL("seed %zu left %zu handles", (size_t)seed, (size_t)handles);
+    usleep(10000);
+  }
   expect_empty_pools();
 }
 

@@ -87,7 +87,8 @@ pub extern "C" fn gpurdma_log_set_callback(
     })
 }
 
-/// Gets the number of live handles of all kinds in the process, for finding leaks. Never blocks.
+/// Gets the number of live handles of all kinds in the process, for finding leaks. A destroyed handle counts
+/// until the calls that other threads or callbacks are making with it have returned. Never blocks.
 ///
 /// Errors: INVALID_ARGUMENT.
 #[unsafe(no_mangle)]

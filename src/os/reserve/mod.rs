@@ -66,20 +66,28 @@ pub fn without<T>(allocate: impl FnOnce() -> T) -> T {
 /// Runs `call`, which does not unwind, and then lets go of what it has held. A call within another leaves that to it.
 #[inline(always)]
 pub fn during<T>(call: impl FnOnce() -> T) -> T {
-    let is_large = || LARGE_CALLS.load(Relaxed) > 0 && ASKED.get().is_some();
-    let is_within_large = is_large();
+    let is_within_large = LARGE_CALLS.load(Relaxed) > 0 && is_in_large_call();
     let result = call();
-    if is_large() && !is_within_large {
+    if LARGE_CALLS.load(Relaxed) > 0 && !is_within_large {
         end_large_call();
     }
     result
 }
 
+/// Out of line, or the compiler would look the thread-local up in every call.
 #[cold]
+#[inline(never)]
+fn is_in_large_call() -> bool {
+    ASKED.get().is_some()
+}
+
+#[cold]
+#[inline(never)]
 fn end_large_call() {
-    ASKED.set(None);
-    LARGE_CALLS.fetch_sub(1, Relaxed);
-    arenas::release(this_call());
+    if ASKED.take().is_some() {
+        LARGE_CALLS.fetch_sub(1, Relaxed);
+        arenas::release(this_call());
+    }
 }
 
 /// Fails if the heap is full. Otherwise the call can allocate `bytes` whatever other threads take meanwhile.
