@@ -2,6 +2,8 @@ fn main() {
     let major = std::env::var("CARGO_PKG_VERSION_MAJOR").expect("cargo sets the version");
     // `nodelete`: our threads and thread-local destructors outlive a dlclose.
     println!("cargo:rustc-cdylib-link-arg=-Wl,-soname,libgpurdma.so.{major},-z,nodelete");
+    // See src/kernel/cuda/nvrtc/worker.rs.
+    println!("cargo:rustc-cdylib-link-arg=-Wl,--entry=gpurdma_worker_start");
     // See src/os/reserve/malloc.rs.
     for name in ["malloc", "calloc", "posix_memalign", "realloc", "free"] {
         println!("cargo:rustc-cdylib-link-arg=-Wl,--wrap={name}");

@@ -4,7 +4,7 @@
  * These rules apply to every function, unless its comment says otherwise:
  * - Errors. A function returns GPURDMA_OK or a GPURDMA_ERROR_* code, which gpurdma_last_error() explains.
  *   The "Errors:" lists leave that prefix out. A failed call sets its output handles to null and changes
- *   nothing else.
+ *   nothing else. A call that creates something or starts work can also give OUT_OF_MEMORY.
  * - Ops. A gpurdma_op_* function returns a tensor instead, or null if it fails. See gpurdma_scope for who
  *   owns that tensor, and for the errors that any op can give.
  * - Ownership. Pointers that you pass in are used only during the call. Destroy every handle that a call

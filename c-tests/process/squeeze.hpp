@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 
 #include <thread>
+#include <utility>
 
 #include "limit.hpp"
 #ifdef WITH_THIEF
@@ -57,6 +58,30 @@ void squeeze(int line, Call call) {
       if (gpurdma_status status = (call)) return status; \
     return GPURDMA_OK; \
   })
+
+// Raises the limit itself in small steps, so that each library which `call` loads finds little room left.
+template <class Call>
+void creep(int line, Call call) {
+  const size_t start = status_bytes("VmSize");
+  gpurdma_status status;
+  for (size_t room = 0; (status = (Limit(RLIMIT_AS, start + room), call())); room += 4 << 20)
+    if (status != GPURDMA_ERROR_OUT_OF_MEMORY || room > size_t(16) << 30)
+      FAIL("line %d, with %zu bytes: %s", line, room, gpurdma_last_error());
+}
+#define CREEP(call) creep(__LINE__, [&] { return call; })
+
+// Runs `call` with only `bytes` left in the heap, and none outside it.
+template <class Call>
+gpurdma_status with_heap(size_t bytes, Call &&call) {
+  void *volatile left = malloc(bytes), *taken = nullptr;
+  Limit limit(RLIMIT_AS, 0);
+  for (size_t size = 1 << 24; size >= 16; size = size > 2048 ? size / 2 : size - 16)
+    while (void *block = malloc(size)) *static_cast<void **>(block) = std::exchange(taken, block);
+  free(left);
+  gpurdma_status status = call();
+  while (taken) free(std::exchange(taken, *static_cast<void **>(taken)));
+  return status;
+}
 
 // In two children, whose heaps have no free memory from earlier cases. The first thread's heap grows in
 // another way than the others' do.

@@ -7,7 +7,8 @@ add_custom_target(rust-tests
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
   USES_TERMINAL VERBATIM)
 
-set(run "${CMAKE_CURRENT_SOURCE_DIR}/run" TIMEOUT 900 ARGS "${binary}")
+set(run "${CMAKE_CURRENT_SOURCE_DIR}/run" TIMEOUT 900 ENVIRONMENT "GPURDMA_LIBRARY=${gpurdma_library}"
+  ARGS "${binary}")
 gpurdma_test(rust ${run} ON cpu NEEDS "command:${binary}")
 gpurdma_test(rust-nvrtc ${run} --ignored nvrtc ON cpu NEEDS "command:${binary}" nvrtc)
 gpurdma_test(rust-libfabric ${run} --ignored libfabric ON cpu NEEDS "command:${binary}" library:libfabric.so.1)

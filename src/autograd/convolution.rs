@@ -8,7 +8,7 @@ use crate::graph::{ConvolutionArray, Geometry, Node};
 use crate::shape::Dims;
 
 /// Says whether the device computes that array, of these three, with one call.
-pub type Support = Arc<dyn Fn(ConvolutionArray, [Dims; 3]) -> bool + Send + Sync>;
+pub type Support = Arc<dyn Fn(ConvolutionArray, [Dims; 3]) -> Result<bool> + Send + Sync>;
 
 /// As [`Node::convolution`] takes it.
 #[derive(Clone)]
@@ -19,15 +19,11 @@ pub struct ConvolutionSpec {
 }
 
 impl ConvolutionSpec {
-    pub fn apply(self, given: [&Var; 2], shape: Dims) -> Var {
-        let nodes = given.map(|array| &array.node);
-        Var::custom(
-            Node::convolution(self.wanted, nodes, shape, self.geometry, |shapes| {
-                (self.is_one_call)(self.wanted, shapes)
-            }),
-            &given,
-            Arc::new(self),
-        )
+    pub fn apply(self, given: [&Var; 2], shape: Dims) -> Result<Var> {
+        let (nodes, is_one_call) =
+            (given.map(|array| &array.node), |shapes| (self.is_one_call)(self.wanted, shapes));
+        let node = Node::convolution(self.wanted, nodes, shape, self.geometry, is_one_call)?;
+        Ok(Var::custom(node, &given, Arc::new(self)))
     }
 }
 
@@ -38,13 +34,12 @@ impl CustomRule for ConvolutionSpec {
             let given = array.others().map(|other| arrays[other as usize]);
             Self { wanted: array, ..self.clone() }.apply(given, *arrays[array as usize].shape())
         };
-        Ok(self
-            .wanted
+        self.wanted
             .others()
             .into_iter()
             .zip(wanted)
-            .map(|(array, is_wanted)| is_wanted.then(|| gradient(array)))
-            .collect())
+            .map(|(array, is_wanted)| is_wanted.then(|| gradient(array)).transpose())
+            .collect()
     }
 
     fn is_differentiable(&self) -> bool {

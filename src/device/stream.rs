@@ -194,7 +194,7 @@ impl Stream {
         fenced: bool,
         launch: impl FnOnce(Queue) -> Result<()>,
     ) -> Result<Mark> {
-        let _current = self.device.gpu().map(cuda::Gpu::make_current).transpose()?;
+        let _current = self.device.gpu().map(cuda::Gpu::make_current_for_work).transpose()?;
         self.enqueue_on(self.queue()?, uses, fenced, |mark| self.wait_for(&mark.fence()?), launch)
     }
 
@@ -205,7 +205,7 @@ impl Stream {
         uses: impl Iterator<Item = (&'a Arc<Storage>, Access)> + Clone,
         launch: impl FnOnce(Queue, bool) -> Result<()>,
     ) -> Result<()> {
-        let _current = self.device.gpu().map(cuda::Gpu::make_current).transpose()?;
+        let _current = self.device.gpu().map(cuda::Gpu::make_current_for_work).transpose()?;
         let plain = uses.clone().map(|(storage, access)| (&**storage, access));
         match (self.queue(), &self.backend) {
             (Err(_), Backend::Cuda { stream, .. }) if self.is_captured() => {

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use super::{Call, Node, Number, Op, View};
+use crate::error::Result;
 use crate::shape::{Dims, Layout};
 
 pub const MAX_SPATIAL_AXES: usize = 3;
@@ -63,20 +64,20 @@ impl Node {
         given: [&Arc<Self>; 2],
         shape: Dims,
         geometry: Geometry,
-        is_one_call: impl FnOnce([Dims; 3]) -> bool,
-    ) -> Arc<Self> {
+        is_one_call: impl FnOnce([Dims; 3]) -> Result<bool>,
+    ) -> Result<Arc<Self>> {
         let (dtype, shapes) = (given[0].dtype, wanted.among(shape, given.map(|node| node.shape)));
         if shapes.iter().any(|shape| shape.count() == 0) {
-            return Self::full(Number::Integer(0), shape, dtype);
+            return Ok(Self::full(Number::Integer(0), shape, dtype));
         }
-        if is_one_call(shapes) {
+        if is_one_call(shapes)? {
             let aligned = |node: &Arc<Self>| {
                 if node.is_aligned() && node.source().0.is_aligned() { Arc::clone(node) } else { node.copy() }
             };
             let inputs = given.into_iter().map(aligned).collect();
-            return Self::lazy(Op::Call(Call::Convolution { wanted, geometry }), inputs, shape, dtype);
+            return Ok(Self::lazy(Op::Call(Call::Convolution { wanted, geometry }), inputs, shape, dtype));
         }
-        Patches::new(shapes, geometry).composed(wanted, given).reshaped(shape)
+        Ok(Patches::new(shapes, geometry).composed(wanted, given).reshaped(shape))
     }
 }
 

@@ -68,9 +68,10 @@ impl Weighting<'_> {
         let mut reduced =
             self.group.combine(context, parameters, Some(DType::F64), ReduceOp::Sum, contribution)?;
         let divisor = if self.is_mean { self.weights.iter().map(scaled).sum() } else { scaled(&1.0) };
+        let is_mean_scaled_up = self.is_mean && divisor < 1.0;
         for (parameter, sum) in &mut reduced {
             let mut result = widely(context, sum, Primitive::Div, divisor)?;
-            if self.is_mean && divisor < 1.0 && parameter.dtype() == DType::F64 {
+            if is_mean_scaled_up && parameter.dtype() == DType::F64 {
                 // The roundings of the sums may push a mean of finite values just past the largest.
                 let capped = widely(context, &result, Primitive::Minimum, f64::MAX)?;
                 let capped = widely(context, &capped, Primitive::Maximum, f64::MIN)?;

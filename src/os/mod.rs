@@ -2,5 +2,6 @@
 
 pub mod descriptor;
 pub mod fork;
+pub mod mappings;
 pub mod pages;
 pub mod reserve;

@@ -32,6 +32,24 @@ pub fn map_private(len: usize) -> io::Result<usize> {
     map(len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1, 0)
 }
 
+/// Whether `len` more bytes could be mapped at this moment.
+pub fn are_free(len: usize) -> bool {
+    // SAFETY: the mapping is new.
+    map_private(len).map(|start| unsafe { unmap(start, len) }).is_ok()
+}
+
+/// Whether the kernel may refuse memory. Otherwise it grants small requests, and ends a process when it runs out.
+pub fn are_limited() -> bool {
+    let has_limit = |resource| {
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        // SAFETY: the call only fills the struct.
+        unsafe { libc::getrlimit(resource, &mut limit) };
+        limit.rlim_cur != libc::RLIM_INFINITY
+    };
+    [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().any(has_limit)
+        || std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"))
+}
+
 /// # Safety
 /// The pages are a mapping of the caller's that nothing uses any more.
 pub unsafe fn unmap(address: usize, len: usize) {

@@ -12,7 +12,8 @@ use crate::device::cpu::Anchor;
 use crate::device::cuda::Residence;
 use crate::device::{Access, Device, MemoryKind, Span, Storage, Stream};
 use crate::diagnostics::fault::{self, FaultSite};
-use crate::error::{Error, Result, bail, ensure, error};
+use crate::error::{Result, bail, ensure, error};
+use crate::os::mappings::{Mapping, Mappings};
 use crate::sync::wait::Deadline;
 
 pub(super) struct LiveRegion {
@@ -61,21 +62,16 @@ fn check_request(domain: &Domain, len: usize, access: u32) -> Result<()> {
 
 /// A card would refuse such memory with a bare EFAULT or expose it to peers, and shm would crash on it.
 fn check_mapped(bytes: Range<usize>, writable: bool) -> Result<()> {
-    let maps = std::fs::read("/proc/self/maps").map_err(|cause| Error::os("read /proc/self/maps", cause))?;
     let mut reached = bytes.start;
-    for line in String::from_utf8_lossy(&maps).lines() {
-        let mut fields = line.split([' ', '-']);
-        let mut bound =
-            || fields.next().and_then(|digits| usize::from_str_radix(digits, 16).ok()).unwrap_or(0);
-        let (mapping, rights) = (bound()..bound(), fields.next().unwrap_or_default());
-        if mapping.contains(&reached) && rights.starts_with('r') {
-            let is_fit = !writable || rights.starts_with("rw");
+    for Mapping { addresses, rights, .. } in Mappings::read()?.iter() {
+        if addresses.contains(&reached) && rights.starts_with(b"r") {
+            let is_fit = !writable || rights.starts_with(b"rw");
             ensure!(
                 is_fit,
                 InvalidArgument,
                 "the memory at {reached:#x} is read-only, and the right to write it was asked for"
             );
-            reached = mapping.end;
+            reached = addresses.end;
         }
         if reached >= bytes.end {
             return Ok(());

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::wait::uncancelled;
 use crate::error::{Error, Result, ensure};
-use crate::os::reserve;
+use crate::os::{pages, reserve};
 
 const STACK: usize = 2 << 20;
 /// After a `dlopen`, glibc ends the process if a new thread has no memory for the thread-locals.
@@ -20,8 +20,8 @@ pub fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<std::thread::JoinHandle<T>> {
     // Where no new stack fits, the thread gets that of an earlier one or fails to start.
-    let has_room = has_address_space(STACK + ROOM_TO_START)
-        || has_address_space(ROOM_TO_START) && !has_address_space(STACK);
+    let has_room =
+        pages::are_free(STACK + ROOM_TO_START) || pages::are_free(ROOM_TO_START) && !pages::are_free(STACK);
     ensure!(has_room, OutOfMemory, "there is no room to start the thread {name}; raise `ulimit -v`");
     let (started, start) = std::sync::mpsc::sync_channel::<()>(0);
     let work = move || {
@@ -35,19 +35,10 @@ pub fn spawn<T: Send + 'static>(
     Ok(thread)
 }
 
-fn has_address_space(len: usize) -> bool {
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-    // SAFETY: a new mapping, which nothing else knows of, is made and removed.
-    unsafe {
-        let probe = libc::mmap(std::ptr::null_mut(), len, libc::PROT_NONE, flags, -1, 0);
-        probe != libc::MAP_FAILED && libc::munmap(probe, len) == 0
-    }
-}
-
 /// Runs `work` here and on up to `helpers` more threads. Those that cannot start leave their share to the others.
 pub fn run_with_helpers(name: &str, helpers: usize, work: impl Fn() + Sync) {
     std::thread::scope(|scope| {
-        if helpers > 0 && has_address_space(helpers * (STACK + ROOM_TO_START)) {
+        if helpers > 0 && pages::are_free(helpers * (STACK + ROOM_TO_START)) {
             with_signals_blocked(|| {
                 (0..helpers).for_each(|_| _ = builder(name).spawn_scoped(scope, || reserve::during(&work)))
             });

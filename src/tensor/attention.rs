@@ -153,7 +153,7 @@ impl CustomRule for AttentionRule {
         let fused = match output.tape {
             _ if inputs.len() == self.own_inputs => Err(error!(Unsupported, "so was the forward pass")),
             Some(_) => Err(error!(Unsupported, "the gradient is to be differentiated")),
-            None => self.fused_backward(inputs, output, upstream),
+            None => cudnn::accepted_or_declined(self.fused_backward(inputs, output, upstream))?,
         };
         fused.or_else(|reason| {
             let gradients = self.blockwise.backward(&inputs[..self.own_inputs], upstream, wanted);
@@ -225,7 +225,7 @@ impl Tensor {
             Blockwise { scale, is_causal, dropout, seed, is_on_gpu: context.device().gpu().is_some() };
         let rule =
             Arc::new(AttentionRule { context: Arc::clone(context), blockwise, own_inputs: inputs.len() });
-        let output = match rule.fused_forward(&inputs) {
+        let output = match cudnn::accepted_or_declined(rule.fused_forward(&inputs))? {
             Ok((saved, output)) => {
                 let seeing = inputs.get(3).map(|mask| rule.sees_a_key(mask, qs[2], ks[2]));
                 let output = Var::custom(output, &Vec::from_iter(&saved), rule);

@@ -161,9 +161,11 @@ impl Tensor {
                 allows_tf32,
                 ..fuse::Convolution::new(wanted, shapes, geometry, computed)
             };
-            gpu.is_none_or(|gpu| cudnn::convolution(gpu, &sizes).is_ok())
+            gpu.map_or(Ok(true), |gpu| {
+                Ok(cudnn::accepted_or_declined(cudnn::convolution(gpu, &sizes))?.is_ok())
+            })
         });
-        let mut result = ConvolutionSpec { wanted, geometry, is_one_call }.apply(given, shape);
+        let mut result = ConvolutionSpec { wanted, geometry, is_one_call }.apply(given, shape)?;
         for (axis, padding, extra, length) in margins {
             shape::checked(&result.shape().replaced(Axes::one(axis), result.shape()[axis] + extra))?;
             result = result.padded(axis, [0, extra], Padding::Constant(0.0)).narrow(axis, padding, length);

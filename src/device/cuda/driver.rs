@@ -1,10 +1,10 @@
 //! Finding the driver, and turning its result codes into errors.
 
 use std::ffi::CStr;
-use std::sync::LazyLock;
 
 use cudarc::driver::sys::{self, CUresult};
 
+use crate::device::OptionalLibrary;
 use crate::error::{Error, Result, Status, bail, ensure};
 
 const OLDEST_DRIVER: i32 = 12_000;
@@ -76,7 +76,7 @@ fn probe() -> Result<Driver> {
             .and_then(|()| check(sys::cuDeviceGetCount(&mut count), "cuDeviceGetCount"))
     };
     if let Err(cause) = started {
-        bail!(Unavailable, "no GPU: {cause}; check nvidia-smi and CUDA_VISIBLE_DEVICES");
+        bail!(Unavailable, "no GPU: {cause}; check nvidia-smi, CUDA_VISIBLE_DEVICES and `ulimit -v`");
     }
     ensure!(
         version >= OLDEST_DRIVER,
@@ -89,8 +89,8 @@ fn probe() -> Result<Driver> {
 }
 
 fn driver() -> Result<&'static Driver> {
-    static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(probe);
-    DRIVER.as_ref().map_err(Error::clone)
+    static DRIVER: OptionalLibrary<Driver> = OptionalLibrary::new("the CUDA driver", 128 << 20);
+    DRIVER.get_or_load(probe)
 }
 
 /// How many GPUs there are, or why there is none. No other driver call may come before it succeeds.

@@ -7,6 +7,7 @@ use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute};
 use parking_lot::Mutex;
 
 use super::{Gpu, check};
+use crate::device::heap;
 use crate::diagnostics::fault::{self, FaultSite};
 use crate::error::{Result, ensure};
 
@@ -67,6 +68,7 @@ impl Gpu {
             return Ok(None);
         }
         fault::check(FaultSite::Registration)?;
+        heap::check_for_driver_call()?;
         let _current = self.make_current_beside_captures()?;
         // SAFETY: the caller keeps the range mapped while it is pinned.
         let code =

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::stream::RawEvent;
 use super::{check, device_count};
-use crate::device::cpu;
+use crate::device::{cpu, heap};
 use crate::error::{Result, ensure};
 
 pub struct Gpu {
@@ -71,6 +71,7 @@ impl Gpu {
             Unavailable,
             "there is no GPU {index}: the driver reports {count}; check CUDA_VISIBLE_DEVICES"
         );
+        heap::check_for_driver_step()?;
         let (mut raw, mut context, mut memory_size, mut name) = (0, std::ptr::null_mut(), 0, [0_u8; 256]);
         // SAFETY: the driver is initialised, and each output is live and of the size given.
         unsafe {
@@ -136,6 +137,11 @@ impl Gpu {
         Ok(Current { pushed, callers_capture_mode: None, _one_thread: PhantomData })
     }
 
+    /// [`Gpu::make_current`] for calls that enqueue work.
+    pub fn make_current_for_work(&self) -> Result<Current> {
+        heap::check_for_driver_call().and_then(|()| self.make_current())
+    }
+
     /// [`Gpu::make_current`] for calls that allocate, free, load or query. Without it they would
     /// break a graph capture that the program has under way on any other stream.
     pub fn make_current_beside_captures(&self) -> Result<Current> {
@@ -150,6 +156,7 @@ impl Gpu {
 
     /// Not stream-ordered memory, which CUDA IPC refuses.
     pub(in crate::device) fn allocate(&self, bytes: usize) -> Result<usize> {
+        heap::check_for_driver_call()?;
         let (_current, mut address) = (self.make_current_beside_captures()?, 0);
         // SAFETY: the context is current and the output is live.
         check(unsafe { sys::cuMemAlloc_v2(&mut address, bytes) }, "cuMemAlloc")?;
@@ -159,6 +166,7 @@ impl Gpu {
     pub(in crate::device) fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
         // The driver would lock page after page until the kernel killed something.
         cpu::check_fits(bytes)?;
+        heap::check_for_driver_call()?;
         let (_current, mut address) = (self.make_current_beside_captures()?, std::ptr::null_mut());
         // SAFETY: the context is current and the output is live.
         let code = unsafe { sys::cuMemHostAlloc(&mut address, bytes, sys::CU_MEMHOSTALLOC_PORTABLE) };

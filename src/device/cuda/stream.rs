@@ -9,6 +9,7 @@ use parking_lot::{RwLock, RwLockReadGuard};
 
 use super::gpu::Current;
 use super::{Gpu, check};
+use crate::device::heap;
 use crate::error::{Result, catch_panic, ensure};
 use crate::sync::wait::Deadline;
 
@@ -56,6 +57,7 @@ fn check_uncaptured(stream: CUstream) -> Result<()> {
 
 impl Stream {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
+        heap::check_for_driver_step()?;
         let (_current, mut own) = (gpu.make_current()?, std::ptr::null_mut());
         // SAFETY: the context is current and the output is live.
         let code =

@@ -1,12 +1,12 @@
 //! NCCL's entry points, found at run time. cudarc's search misses `libnccl.so.2`.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::LazyLock;
 
 use cudarc::driver::sys::CUstream;
 
+use crate::device::OptionalLibrary;
 use crate::device::cuda::entry_points;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::settings;
 
 pub type Comm = *mut c_void;
@@ -84,8 +84,8 @@ impl Library {
     }
 
     pub fn get() -> Result<&'static Self> {
-        static LIBRARY: LazyLock<Result<Library>> = LazyLock::new(Library::load);
-        LIBRARY.as_ref().map_err(Error::clone)
+        static LIBRARY: OptionalLibrary<Library> = OptionalLibrary::new("NCCL", 768 << 20);
+        LIBRARY.get_or_load(Self::load)
     }
 
     pub fn check(&self, code: c_int, name: &str) -> Result<()> {

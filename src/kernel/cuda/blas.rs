@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::LazyLock;
 
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
@@ -12,7 +11,9 @@ use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasStatus_t, cudaDataT
 use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
+use super::first_launch::FirstLaunch;
 use crate::device::cuda::{Gpu, entry_points, open_library, usable_versions};
+use crate::device::{OptionalLibrary, heap};
 use crate::dtype::DType;
 use crate::error::{Result, bail, ensure, error};
 use crate::fuse::Matmul;
@@ -27,6 +28,10 @@ const COUNTER_BYTES: usize = 4 << 10;
 type RawOperation = sys::cublasLtMatmulDesc_t;
 type RawMatrix = sys::cublasLtMatrixLayout_t;
 type RawWishes = sys::cublasLtMatmulPreference_t;
+
+/// The most host memory that cuBLASLt takes to load, and then to set up a product.
+const LOADING_BYTES: usize = 1 << 30;
+const PRODUCT_BYTES: usize = 256 << 20;
 
 entry_points! {
     create = "cublasLtCreate" (*mut usize) -> cublasStatus_t;
@@ -50,13 +55,13 @@ entry_points! {
 }
 
 fn library() -> Result<&'static Library> {
-    static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
+    static LIBRARY: OptionalLibrary<Library> = OptionalLibrary::new("cuBLAS", LOADING_BYTES);
+    LIBRARY.get_or_load(|| {
+        let remedy = "install the CUDA toolkit or the nvidia-cublas wheel, and put its folder on LD_LIBRARY_PATH or in CUDA_HOME";
         // SAFETY: the types are those of cublasLt.h.
-        open_library("cublasLt", usable_versions()).and_then(|loaded| unsafe { Library::bind(loaded) }.ok())
-    });
-    let remedy = "install the CUDA toolkit or the nvidia-cublas wheel, and put its folder on LD_LIBRARY_PATH or in CUDA_HOME";
-    LIBRARY.as_ref().ok_or_else(|| {
-        error!(Unavailable, "libcublasLt was not found, so matmul cannot run on a GPU; {remedy}")
+        open_library("cublasLt", usable_versions())
+            .and_then(|loaded| unsafe { Library::bind(loaded) }.ok())
+            .ok_or_else(|| error!(Unavailable, "libcublasLt was not found, so matmul cannot run on a GPU; {remedy}"))
     })
 }
 
@@ -201,12 +206,15 @@ pub struct Product {
     choice: sys::cublasLtMatmulHeuristicResult_t,
     is_f64: bool,
     has_bias: bool,
+    first_launch: FirstLaunch,
 }
 
 impl Product {
     pub fn new(gpu: &Gpu, product: &Matmul) -> Result<Self> {
         let &Matmul { dtype, result, has_bias, allows_tf32, alignments, batch, m, n, k, sides } = product;
         let _current = gpu.make_current_beside_captures()?;
+        let library = library()?;
+        heap::check_free(PRODUCT_BYTES, "cuBLAS")?;
         let handle = handle(gpu)?;
         let shaped = |matrix: [i64; 2]| batch.iter().copied().chain(matrix).collect();
         let [left, right] = [(sides[0], [m, k]), (sides[1], [k, n])]
@@ -226,7 +234,6 @@ impl Product {
             DType::F32 if allows_tf32 => cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
             _ => cublasComputeType_t::CUBLAS_COMPUTE_32F,
         };
-        let library = library()?;
         let mut operation = BlasDescriptor::new(
             // SAFETY: the output is live.
             |raw| unsafe { (library.create_operation)(raw, compute, data_type(dtype.accumulator())) },
@@ -248,6 +255,7 @@ impl Product {
             choice,
             is_f64: dtype == DType::F64,
             has_bias,
+            first_launch: FirstLaunch::default(),
         })
     }
 
@@ -316,6 +324,7 @@ impl Product {
         stream: CUstream,
         StepArguments { buffers, scratch, .. }: StepArguments,
     ) -> Result<()> {
+        self.first_launch.check_room("cuBLAS")?;
         let one: *const c_void = if self.is_f64 {
             std::ptr::from_ref(&1.0_f64).cast()
         } else {

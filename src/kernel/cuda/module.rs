@@ -7,13 +7,18 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::sys;
 use parking_lot::Mutex;
 
+use super::cudnn::PLAN_BYTES;
 use super::disk_cache::{self, CachedKernel};
 use super::nvrtc;
 use super::source::PRELUDE;
 use crate::device::cuda::{Gpu, check};
-use crate::device::{Device, Queue};
+use crate::device::{Device, Queue, heap};
 use crate::error::{Result, catch_panic};
+use crate::os::pages;
 use crate::sync::threads;
+
+/// The most that one more thread in [`side_by_side`] takes, with its stack and its own heap.
+const HELPER_BYTES: usize = 512 << 20;
 
 /// A module's one function. It is loaded for good: a kernel may be running at any time.
 #[derive(Clone, Copy)]
@@ -70,6 +75,7 @@ impl Loaded {
     }
 
     fn build(device: &Device, gpu: &Gpu, source: &str) -> Result<Self> {
+        heap::check_for_driver_step()?;
         let source = format!("{PRELUDE}{source}");
         let cached = disk_cache::folder().map(|folder| CachedKernel::new(&folder, &source, gpu.architecture));
         if let Some(module) =
@@ -117,6 +123,9 @@ pub fn side_by_side<T: Sync, R: Send + Sync>(
         }
     };
     let cores = if items.len() > 1 { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 };
-    threads::run_with_helpers("gpurdma-nvrtc", cores.min(items.len()).saturating_sub(1), work);
+    // Our own threads must not take the room that cuBLAS or cuDNN has just been found to have.
+    let fits = |helpers: &usize| pages::are_free(PLAN_BYTES + helpers * HELPER_BYTES);
+    let helpers = (1..cores.min(items.len())).rev().find(fits).unwrap_or(0);
+    threads::run_with_helpers("gpurdma-nvrtc", helpers, work);
     results.into_iter().map(|result| result.into_inner().expect("each item has been taken")).collect()
 }

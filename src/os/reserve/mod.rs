@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 pub use arenas::inherit;
 use arenas::{Holder, SHARED_BYTES};
 
+use super::pages;
 use crate::error::{Result, ensure};
 
 /// Any number of calls count on this much of the shared arena.
@@ -138,8 +139,13 @@ fn hold_for_call(bytes: usize, make_room: fn()) -> Result<()> {
     Ok(())
 }
 
-/// Fails unless `malloc` has `bytes` at this moment. It is for other libraries, which cannot use the reserve.
+/// Fails unless `bytes` of address space are free at this moment. It is for other libraries, which cannot use the reserve.
 pub fn check_free(bytes: usize, make_room: fn()) -> Result<()> {
+    require(bytes, || pages::are_free(bytes), make_room)
+}
+
+/// [`check_free`] for a few bytes, which may also be in the heap.
+pub fn check_malloc(bytes: usize, make_room: fn()) -> Result<()> {
     require(bytes, || has_room(bytes), make_room)
 }
 

@@ -38,7 +38,8 @@ fn the_call_and_the_composition_give_the_same_arrays() {
             let [call, composed] = [true, false].map(|is_one_call| {
                 let given = wanted.others().map(|other| &arrays[other as usize]);
                 let node =
-                    Node::convolution(wanted, given, shapes[wanted as usize], geometry, |_| is_one_call);
+                    Node::convolution(wanted, given, shapes[wanted as usize], geometry, |_| Ok(is_one_call))
+                        .unwrap();
                 Tensor::from_var(&context, node.into()).unwrap().to_vec::<f32>(&context, DType::F32).unwrap()
             });
             assert!(call == composed, "{wanted:?} of {shapes:?} with {geometry:?}");

@@ -184,7 +184,7 @@ impl AttentionBuilder<'_> {
 
 pub fn plan(gpu: &'static Gpu, attention: &Attention) -> Result<ExecutionPlan> {
     check_support(gpu, attention)?;
-    let mut builder = AttentionBuilder { graph: OperationGraph::default(), attention };
+    let mut builder = AttentionBuilder { graph: OperationGraph::new()?, attention };
     let scale = builder.graph.number(f32::from_bits(attention.scale))?;
     if attention.is_backward { builder.backward(scale) } else { builder.forward(scale) }?;
     ExecutionPlan::new(

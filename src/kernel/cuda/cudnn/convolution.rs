@@ -91,7 +91,7 @@ pub fn plan(gpu: &'static Gpu, sizes: &Convolution) -> Result<ExecutionPlan> {
     let largest = layouts.iter().map(|layout| layout.shape.count()).max().unwrap_or(0);
     ensure!(largest <= i32::MAX.into(), Unsupported, "an array has 2^31 elements or more");
     let (mut graph, buffers, (kind, names)) =
-        (OperationGraph::default(), wanted.among(2, [0, 1]), operation(wanted));
+        (OperationGraph::new()?, wanted.among(2, [0, 1]), operation(wanted));
     let mut tensors = Vec::new();
     for array in 0..3 {
         tensors.push((names[array], graph.in_buffer(dtype, layouts[array], buffers[array], 0)?));

@@ -9,9 +9,13 @@ use cudarc::cudnn::sys::{self, cudnnBackendAttributeName_t as Name, cudnnBackend
 use super::library::library;
 use crate::error::{Error, Result, Status};
 
+const HOST_ALLOCATION_FAILED: u32 =
+    sys::cudnnStatus_t::CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED as u32;
+
 pub fn check(code: u32, what: impl std::fmt::Debug) -> Result<()> {
     let status = match code {
         0 => return Ok(()),
+        HOST_ALLOCATION_FAILED => Status::OutOfMemory,
         3000..4000 => Status::Unsupported,
         _ => Status::Device,
     };

@@ -6,6 +6,7 @@ use cudarc::cudnn::sys::cudnnDataType_t::{self as DataType, *};
 use cudarc::cudnn::sys::{cudnnPointwiseMode_t as Pointwise, cudnnReduceTensorOp_t as Reduction};
 
 use super::descriptor::{AttributeValue, Descriptor, list, one};
+use crate::device::heap;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::shape::Layout;
@@ -25,7 +26,6 @@ pub struct GraphTensor {
     pub layout: Layout,
 }
 
-#[derive(Default)]
 pub struct OperationGraph {
     pub(super) operations: Vec<Descriptor>,
     /// What the operations refer to. A tensor's id is one more than its number here.
@@ -46,6 +46,12 @@ pub fn data_type(dtype: DType) -> DataType {
 }
 
 impl OperationGraph {
+    /// Fails unless cuDNN has room to make a plan of it.
+    pub fn new() -> Result<Self> {
+        heap::check_free(super::PLAN_BYTES, "cuDNN")?;
+        Ok(Self { operations: Vec::new(), parts: Vec::new(), bindings: Vec::new(), scratch_bytes: 0 })
+    }
+
     /// Without a binding, it exists only inside cuDNN's kernels.
     pub fn tensor(
         &mut self,

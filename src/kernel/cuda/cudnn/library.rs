@@ -1,7 +1,6 @@
 //! cuDNN's entry points.
 
 use std::ffi::{c_char, c_void};
-use std::sync::LazyLock;
 
 use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t as Name, cudnnBackendAttributeType_t as Type,
@@ -9,8 +8,9 @@ use cudarc::cudnn::sys::{
 };
 use cudarc::driver::sys::CUstream;
 
+use crate::device::OptionalLibrary;
 use crate::device::cuda::{entry_points, open_library};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::settings;
 
 entry_points! {
@@ -27,7 +27,9 @@ entry_points! {
 }
 
 pub fn library() -> Result<&'static Library> {
-    static LIBRARY: LazyLock<Result<Library>> = LazyLock::new(|| {
+    // This part only forwards calls, and loads the others when a plan needs them.
+    static LIBRARY: OptionalLibrary<Library> = OptionalLibrary::new("cuDNN", 16 << 20);
+    LIBRARY.get_or_load(|| {
         ensure!(
             settings::flag("GPURDMA_CUDNN")? != Some(false),
             Unavailable,
@@ -37,8 +39,7 @@ pub fn library() -> Result<&'static Library> {
         // SAFETY: the types are those of cudnn.h.
         let library = open_library("cudnn", &[9]).and_then(|loaded| unsafe { Library::bind(loaded) }.ok());
         library.ok_or_else(|| error!(Unavailable, "libcudnn.so.9 was not found; {remedy}"))
-    });
-    LIBRARY.as_ref().map_err(Error::clone)
+    })
 }
 
 /// As `10000 * major + 100 * minor + patch`, or why there is none.

@@ -7,7 +7,7 @@ mod graph;
 mod library;
 mod plan;
 
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
@@ -16,11 +16,14 @@ pub use plan::ExecutionPlan;
 
 use super::module::side_by_side;
 use crate::device::cuda::Gpu;
-use crate::error::Result;
+use crate::error::{Result, Status};
 use crate::fuse::{Cache, Convolution, Work};
 use crate::graph::Attention;
 
-type CachedPlan = Arc<OnceLock<Result<Arc<ExecutionPlan>>>>;
+/// The most host memory that making a plan takes, for which cuDNN loads its engines and cuBLAS, and runs NVRTC.
+pub(super) const PLAN_BYTES: usize = 2 << 30;
+
+type CachedPlan = Arc<Mutex<Option<Result<Arc<ExecutionPlan>>>>>;
 
 /// Each work is built once, also where cuDNN declines it, since that takes up to a second.
 fn slot(gpu: &Gpu, work: Work) -> CachedPlan {
@@ -34,12 +37,26 @@ fn slot(gpu: &Gpu, work: Work) -> CachedPlan {
     })
 }
 
+/// Fails for lack of memory, which says nothing of the work and so is no reason to do it another way. Any other
+/// failure stays inside.
+pub fn accepted_or_declined<T>(outcome: Result<T>) -> Result<Result<T>> {
+    match outcome {
+        Err(cause) if cause.status() == Status::OutOfMemory => Err(cause),
+        outcome => Ok(outcome),
+    }
+}
+
 fn cached(
     gpu: &Gpu,
     work: Work,
     build: impl FnOnce() -> Result<ExecutionPlan>,
 ) -> Result<Arc<ExecutionPlan>> {
-    slot(gpu, work).get_or_init(|| build().map(Arc::new)).clone()
+    let slot = slot(gpu, work);
+    let mut slot = slot.lock();
+    if let Some(known) = &*slot {
+        return known.clone();
+    }
+    slot.insert(accepted_or_declined(build().map(Arc::new))?).clone()
 }
 
 /// [`attention`], and the first time also the plan that will be wanted `next`, side by side.
@@ -48,7 +65,7 @@ pub fn attention_before(
     first: &Arc<Attention>,
     next: impl FnOnce() -> Option<Arc<Attention>>,
 ) -> Result<Arc<ExecutionPlan>> {
-    if let Some(known) = slot(gpu, Work::Attention(Arc::clone(first))).get() {
+    if let Some(known) = &*slot(gpu, Work::Attention(Arc::clone(first))).lock() {
         return known.clone();
     }
     let both = [Arc::clone(first)]
@@ -66,6 +83,6 @@ pub fn attention(gpu: &'static Gpu, attention: &Arc<Attention>) -> Result<Arc<Ex
 pub fn convolution(gpu: &'static Gpu, sizes: &Convolution) -> Result<Arc<ExecutionPlan>> {
     cached(gpu, Work::Convolution(Box::new(sizes.clone())), || {
         convolution::plan(gpu, sizes)
-            .inspect_err(|cause| log::info!("a convolution runs as matrix products: {cause}"))
+            .inspect_err(|cause| log::info!("cuDNN does not take a convolution: {cause}"))
     })
 }

@@ -7,6 +7,7 @@ use cudarc::cudnn::sys::{self, cudnnBackendNumericalNote_t};
 use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
+use super::accepted_or_declined;
 use super::descriptor::{Descriptor, Note, check, list, one};
 use super::graph::{OperationGraph, TensorBinding};
 use super::library::library;
@@ -14,6 +15,7 @@ use crate::device::cuda::Gpu;
 use crate::error::{Result, error};
 use crate::kernel::StepArguments;
 use crate::kernel::cuda::disk_cache::{self, CachedKernel};
+use crate::kernel::cuda::first_launch::FirstLaunch;
 
 /// The handles that no thread is using, with the index of each one's GPU.
 static SPARE_HANDLES: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
@@ -42,6 +44,7 @@ pub struct ExecutionPlan {
     engine: Descriptor,
     workspace_bytes: usize,
     graph: OperationGraph,
+    first_launch: FirstLaunch,
 }
 
 fn workspace_bytes(engine: &Descriptor) -> Result<usize> {
@@ -68,7 +71,8 @@ fn choose(handle: sys::cudnnHandle_t, graph: &OperationGraph, limits: &Limits) -
     for mode in [CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK] {
         let query =
             [(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, one(&whole)), (CUDNN_ATTR_ENGINEHEUR_MODE, one(&mode))];
-        let Ok(heuristics) = Descriptor::new(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR, &query) else { continue };
+        let heuristics = Descriptor::new(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR, &query);
+        let Ok(heuristics) = accepted_or_declined(heuristics)? else { continue };
         let count = heuristics.get::<Descriptor>(CUDNN_ATTR_ENGINEHEUR_RESULTS, &mut []).unwrap_or(0);
         let mut configs = (0..count)
             .map(|_| Descriptor::empty(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR))
@@ -83,7 +87,7 @@ fn choose(handle: sys::cudnnHandle_t, graph: &OperationGraph, limits: &Limits) -
                 (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, one(config)),
                 (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, one(&handle)),
             ];
-            match Descriptor::new(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, &plan) {
+            match accepted_or_declined(Descriptor::new(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, &plan))? {
                 Ok(engine) if workspace_bytes(&engine)? <= limits.workspace_bytes => return Ok(engine),
                 Ok(_) => {}
                 Err(cause) => failure = cause,
@@ -129,7 +133,13 @@ impl ExecutionPlan {
             )
         })?;
         log::debug!("made a cuDNN plan in {} ms", start.elapsed().as_millis());
-        Ok(Self { gpu, workspace_bytes: workspace_bytes(&engine)?, engine, graph })
+        Ok(Self {
+            gpu,
+            workspace_bytes: workspace_bytes(&engine)?,
+            engine,
+            graph,
+            first_launch: FirstLaunch::default(),
+        })
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -143,6 +153,7 @@ impl ExecutionPlan {
         stream: CUstream,
         StepArguments { buffers, scratch, .. }: StepArguments,
     ) -> Result<()> {
+        self.first_launch.check_room("cuDNN")?;
         let address = |binding: &TensorBinding| match binding {
             TensorBinding::Buffer(buffer, bytes) => buffers[*buffer] + bytes,
             TensorBinding::Scratch(bytes) => scratch + bytes,

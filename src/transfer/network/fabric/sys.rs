@@ -4,9 +4,9 @@
 //! of functions, in which the entries that we do not call are plain words here.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::LazyLock;
 
-use crate::error::{EMFILE_REMEDY, Error, Result, ensure, error};
+use crate::device::OptionalLibrary;
+use crate::error::{EMFILE_REMEDY, Result, ensure, error};
 
 pub const MSG: u64 = 1 << 1;
 pub const RMA: u64 = 1 << 2;
@@ -313,13 +313,13 @@ impl Libfabric {
     }
 
     pub fn get() -> Result<&'static Self> {
-        static LIBRARY: LazyLock<Result<Libfabric>> = LazyLock::new(|| {
+        static LIBRARY: OptionalLibrary<Libfabric> = OptionalLibrary::new("libfabric", 32 << 20);
+        LIBRARY.get_or_load(|| {
             Libfabric::load().map_err(|cause| {
                 let cause = std::error::Error::source(&cause).unwrap_or(&cause);
                 error!(Unavailable, "no libfabric: {cause}; install the package libfabric1, or libfabric")
             })
-        });
-        LIBRARY.as_ref().map_err(Error::clone)
+        })
     }
 
     pub fn describe(&self, code: c_int) -> String {
