@@ -121,10 +121,15 @@ HEAP_CASE(streams_and_moves_with_the_last_bytes) {
   for (int round = 0; round < 40; round++) {
     gpurdma_context *own;
     gpurdma_exchange *exchange;
+    gpurdma_stream *stream;
+    void *on_device;
     WITH_THE_LAST_BYTES(gpurdma_context_create(nullptr, &own));
+    WITH_THE_LAST_BYTES(gpurdma_stream_create(own, &stream));
     WITH_THE_LAST_BYTES(gpurdma_exchange_create(own, 64 << round % 16, nullptr, 0, nullptr, &exchange));
     WITH_THE_LAST_BYTES(gpurdma_exchange_to_device(exchange, 0, GPURDMA_TIMEOUT_DEFAULT));
     WITH_THE_LAST_BYTES(gpurdma_exchange_to_host(exchange, 0, GPURDMA_TIMEOUT_DEFAULT));
+    WITH_THE_LAST_BYTES(gpurdma_exchange_to_device(exchange, 0, GPURDMA_TIMEOUT_DEFAULT));
+    WITH_THE_LAST_BYTES(gpurdma_exchange_lend(exchange, stream, GPURDMA_LOAN_MUTABLE, &on_device, nullptr));
     if (round % 2) OK(with_heap(0, [&] { return gpurdma_exchange_destroy(exchange); }));
     if (round % 2) OK(with_heap(0, [&] { return gpurdma_context_destroy(own); }));
   }

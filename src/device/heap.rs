@@ -28,14 +28,8 @@ pub fn check_free(bytes: usize, library: &str) -> Result<()> {
     reserve::check_free(bytes, trim_pools).map_err(|cause| cause.context(library))
 }
 
-/// Before the CUDA driver takes work, or allocates or pins memory. It needs a little heap for that, as cuBLAS and cuDNN do, and
-/// they crash if they cannot. This much comes without a system call, so the check is quick.
-pub fn check_for_driver_call() -> Result<()> {
-    reserve::check_malloc(60 << 10, trim_pools).map_err(|cause| cause.context("the CUDA driver"))
-}
-
-/// Before the driver opens a GPU, or makes a stream, a module or a graph.
-pub fn check_for_driver_step() -> Result<()> {
+/// Before the CUDA driver opens a GPU, or makes a stream, a module or a graph.
+pub fn check_for_driver() -> Result<()> {
     check_free(128 << 20, "the CUDA driver")
 }
 

@@ -5,6 +5,7 @@ pub mod cpu;
 pub mod cuda;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -134,9 +135,14 @@ pub struct Sequence {
     steps: Vec<Option<Compiled>>,
     replay: Option<Mutex<cuda::Replay>>,
     needs: cpu::ScratchNeeds,
+    /// Whether a step is cuBLAS's or cuDNN's and has not run yet. They load their kernels at the first launch.
+    will_load_kernels: AtomicBool,
 }
 
 impl Sequence {
+    /// The most host memory that they take for that.
+    const LOADING_BYTES: usize = 512 << 20;
+
     pub fn new(device: &'static Device, works: &[&Work]) -> Result<Self> {
         let runs = |work: &&Work| !matches!(work, Work::Output { .. });
         let mut compiled =
@@ -146,9 +152,10 @@ impl Sequence {
             Some(Compiled::Cuda(launcher)) => Some((number, Arc::clone(launcher))),
             _ => None,
         });
+        let will_load_kernels = launchers.clone().any(|(_, launcher)| launcher.functions().is_none()).into();
         let replay = cuda::Replay::of(device, launchers.collect())?.map(Mutex::new);
         let needs = cpu::ScratchNeeds::of_all(steps.iter().flatten().map(Compiled::needs));
-        Ok(Self { steps, replay, needs })
+        Ok(Self { steps, replay, needs, will_load_kernels })
     }
 
     /// For each step.
@@ -169,6 +176,10 @@ impl Sequence {
         started: &mut usize,
     ) -> Result<()> {
         let reserved = self.needs.reserve()?;
+        if self.will_load_kernels.load(Relaxed) {
+            heap::check_free(Self::LOADING_BYTES, "cuBLAS or cuDNN")?;
+            self.will_load_kernels.store(false, Relaxed);
+        }
         stream.enqueue_or_capture(uses, |queue, is_captured| {
             if let (Some(replay), Queue::Cuda(raw), false) = (&self.replay, queue, is_captured || fault::is_armed(FaultSite::Launch))
                 // SAFETY: each address has the elements that its step touches, and the stream keeps their memory.

@@ -3,6 +3,9 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::RawFd;
+use std::sync::LazyLock;
+
+use crate::sync::wait::uncancelled;
 
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
@@ -34,6 +37,8 @@ pub fn map_private(len: usize) -> io::Result<usize> {
 
 /// Whether `len` more bytes could be mapped at this moment.
 pub fn are_free(len: usize) -> bool {
+    // Otherwise only a full table of mappings is in the way, and after `mlockall` a large probe would take real memory.
+    let len = if are_limited() { len } else { size() };
     // SAFETY: the mapping is new.
     map_private(len).map(|start| unsafe { unmap(start, len) }).is_ok()
 }
@@ -46,8 +51,11 @@ pub fn are_limited() -> bool {
         unsafe { libc::getrlimit(resource, &mut limit) };
         limit.rlim_cur != libc::RLIM_INFINITY
     };
-    [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().any(has_limit)
-        || std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"))
+    static IS_STRICT: LazyLock<bool> = LazyLock::new(|| {
+        uncancelled(|| std::fs::read("/proc/sys/vm/overcommit_memory"))
+            .is_ok_and(|mode| mode.starts_with(b"2"))
+    });
+    [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().any(has_limit) || *IS_STRICT
 }
 
 /// # Safety

@@ -7,9 +7,9 @@ use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute};
 use parking_lot::Mutex;
 
 use super::{Gpu, check};
-use crate::device::heap;
 use crate::diagnostics::fault::{self, FaultSite};
 use crate::error::{Result, ensure};
+use crate::os::reserve;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Residence {
@@ -68,7 +68,7 @@ impl Gpu {
             return Ok(None);
         }
         fault::check(FaultSite::Registration)?;
-        heap::check_for_driver_call()?;
+        reserve::make_room_for_driver();
         let _current = self.make_current_beside_captures()?;
         // SAFETY: the caller keeps the range mapped while it is pinned.
         let code =

@@ -11,6 +11,7 @@ use super::stream::RawEvent;
 use super::{check, device_count};
 use crate::device::{cpu, heap};
 use crate::error::{Result, ensure};
+use crate::os::reserve;
 
 pub struct Gpu {
     pub index: usize,
@@ -71,7 +72,8 @@ impl Gpu {
             Unavailable,
             "there is no GPU {index}: the driver reports {count}; check CUDA_VISIBLE_DEVICES"
         );
-        heap::check_for_driver_step()?;
+        heap::check_for_driver()?;
+        reserve::keep_spare_for_driver();
         let (mut raw, mut context, mut memory_size, mut name) = (0, std::ptr::null_mut(), 0, [0_u8; 256]);
         // SAFETY: the driver is initialised, and each output is live and of the size given.
         unsafe {
@@ -139,7 +141,8 @@ impl Gpu {
 
     /// [`Gpu::make_current`] for calls that enqueue work.
     pub fn make_current_for_work(&self) -> Result<Current> {
-        heap::check_for_driver_call().and_then(|()| self.make_current())
+        reserve::make_room_for_driver();
+        self.make_current()
     }
 
     /// [`Gpu::make_current`] for calls that allocate, free, load or query. Without it they would
@@ -156,7 +159,7 @@ impl Gpu {
 
     /// Not stream-ordered memory, which CUDA IPC refuses.
     pub(in crate::device) fn allocate(&self, bytes: usize) -> Result<usize> {
-        heap::check_for_driver_call()?;
+        reserve::make_room_for_driver();
         let (_current, mut address) = (self.make_current_beside_captures()?, 0);
         // SAFETY: the context is current and the output is live.
         check(unsafe { sys::cuMemAlloc_v2(&mut address, bytes) }, "cuMemAlloc")?;
@@ -166,7 +169,7 @@ impl Gpu {
     pub(in crate::device) fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
         // The driver would lock page after page until the kernel killed something.
         cpu::check_fits(bytes)?;
-        heap::check_for_driver_call()?;
+        reserve::make_room_for_driver();
         let (_current, mut address) = (self.make_current_beside_captures()?, std::ptr::null_mut());
         // SAFETY: the context is current and the output is live.
         let code = unsafe { sys::cuMemHostAlloc(&mut address, bytes, sys::CU_MEMHOSTALLOC_PORTABLE) };
@@ -190,6 +193,7 @@ impl Gpu {
 
     /// Makes a driver call whose failure nobody could act on.
     pub fn clean_up(&self, name: &str, call: impl FnOnce() -> sys::CUresult) {
+        reserve::make_room_for_driver();
         if let Err(cause) = self.make_current_beside_captures().and_then(|_current| check(call(), name)) {
             log::warn!("{cause}");
         }

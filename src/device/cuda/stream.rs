@@ -57,7 +57,7 @@ fn check_uncaptured(stream: CUstream) -> Result<()> {
 
 impl Stream {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
-        heap::check_for_driver_step()?;
+        heap::check_for_driver()?;
         let (_current, mut own) = (gpu.make_current()?, std::ptr::null_mut());
         // SAFETY: the context is current and the output is live.
         let code =

@@ -11,7 +11,6 @@ use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasStatus_t, cudaDataT
 use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
-use super::first_launch::FirstLaunch;
 use crate::device::cuda::{Gpu, entry_points, open_library, usable_versions};
 use crate::device::{OptionalLibrary, heap};
 use crate::dtype::DType;
@@ -206,7 +205,6 @@ pub struct Product {
     choice: sys::cublasLtMatmulHeuristicResult_t,
     is_f64: bool,
     has_bias: bool,
-    first_launch: FirstLaunch,
 }
 
 impl Product {
@@ -255,7 +253,6 @@ impl Product {
             choice,
             is_f64: dtype == DType::F64,
             has_bias,
-            first_launch: FirstLaunch::default(),
         })
     }
 
@@ -324,7 +321,6 @@ impl Product {
         stream: CUstream,
         StepArguments { buffers, scratch, .. }: StepArguments,
     ) -> Result<()> {
-        self.first_launch.check_room("cuBLAS")?;
         let one: *const c_void = if self.is_f64 {
             std::ptr::from_ref(&1.0_f64).cast()
         } else {

@@ -168,7 +168,7 @@ impl Launcher {
     }
 
     /// Its kernels, or `None` if a library launches them.
-    pub(super) fn functions(&self) -> Option<&[Function]> {
+    pub(in crate::kernel) fn functions(&self) -> Option<&[Function]> {
         if let Self::Kernels { functions, .. } = self { Some(functions) } else { None }
     }
 

@@ -7,7 +7,6 @@ mod cost;
 pub mod cudnn;
 mod disk_cache;
 mod entry;
-mod first_launch;
 mod fold;
 mod generate;
 mod indexing;

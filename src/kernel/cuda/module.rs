@@ -75,7 +75,7 @@ impl Loaded {
     }
 
     fn build(device: &Device, gpu: &Gpu, source: &str) -> Result<Self> {
-        heap::check_for_driver_step()?;
+        heap::check_for_driver()?;
         let source = format!("{PRELUDE}{source}");
         let cached = disk_cache::folder().map(|folder| CachedKernel::new(&folder, &source, gpu.architecture));
         if let Some(module) =

@@ -11,8 +11,8 @@ use cudarc::driver::sys::CUstream;
 use rustc_hash::FxBuildHasher;
 
 use super::Launcher;
-use crate::device::Device;
 use crate::device::cuda::{CudaGraph, KernelNode};
+use crate::device::{Device, heap};
 use crate::error::Result;
 use crate::kernel::Arguments;
 use crate::settings;
@@ -94,7 +94,9 @@ impl Replay {
                 && self.library_steps().all(|step| known.arguments.of(step) == arguments.of(step))
         };
         let Some(mut known) = self.graphs.iter().position(fits).and_then(|at| self.graphs.remove(at)) else {
-            let is_due = self.failures < MAX_FAILURES && self.comes_again(stream, arguments);
+            let is_due = self.failures < MAX_FAILURES && self.comes_again(stream, arguments)
+                // A lack of room may pass, so it must not count as a failure.
+                && heap::check_for_driver().is_ok();
             return is_due.then(|| self.capture(stream, arguments)).transpose();
         };
         for ((step, launcher), nodes) in self.launchers.iter().zip(&known.nodes) {

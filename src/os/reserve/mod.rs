@@ -7,6 +7,7 @@
 mod arena;
 mod arenas;
 mod malloc;
+mod spare;
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -14,6 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 pub use arenas::inherit;
 use arenas::{Holder, SHARED_BYTES};
+pub use spare::keep_from_now_on as keep_spare_for_driver;
 
 use super::pages;
 use crate::error::{Result, ensure};
@@ -23,6 +25,8 @@ pub const SMALL_BYTES: usize = 128 << 10;
 /// So many calls at a time count on so much of it, which spares them two system calls.
 const SHARES: usize = 4;
 const SHARE_BYTES: usize = 1 << 20;
+/// `malloc` serves this much without a system call.
+const DRIVER_CALL_BYTES: usize = 60 << 10;
 
 const REMEDY: &str = "destroy something, or raise `ulimit -v` or vm.max_map_count";
 
@@ -115,7 +119,7 @@ fn require(bytes: usize, attempt: impl Fn() -> bool, make_room: fn()) -> Result<
 fn hold_for_call(bytes: usize, make_room: fn()) -> Result<()> {
     if MAY_BE_FULL.load(Relaxed) {
         ensure!(
-            succeeds(|| has_room(SHARE_BYTES) && hold_standing(), make_room),
+            succeeds(|| spare::refill() && has_room(SHARE_BYTES) && hold_standing(), make_room),
             OutOfMemory,
             "the heap is full; {REMEDY}"
         );
@@ -144,9 +148,13 @@ pub fn check_free(bytes: usize, make_room: fn()) -> Result<()> {
     require(bytes, || pages::are_free(bytes), make_room)
 }
 
-/// [`check_free`] for a few bytes, which may also be in the heap.
-pub fn check_malloc(bytes: usize, make_room: fn()) -> Result<()> {
-    require(bytes, || has_room(bytes), make_room)
+/// Before a call of the CUDA driver, cuBLAS or cuDNN that allocates little. It is quick unless the heap is full.
+#[inline]
+pub fn make_room_for_driver() {
+    if !has_room(DRIVER_CALL_BYTES) {
+        MAY_BE_FULL.store(true, Relaxed);
+        spare::give_up_a_piece();
+    }
 }
 
 fn has_room(bytes: usize) -> bool {

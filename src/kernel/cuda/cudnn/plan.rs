@@ -15,7 +15,6 @@ use crate::device::cuda::Gpu;
 use crate::error::{Result, error};
 use crate::kernel::StepArguments;
 use crate::kernel::cuda::disk_cache::{self, CachedKernel};
-use crate::kernel::cuda::first_launch::FirstLaunch;
 
 /// The handles that no thread is using, with the index of each one's GPU.
 static SPARE_HANDLES: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
@@ -44,7 +43,6 @@ pub struct ExecutionPlan {
     engine: Descriptor,
     workspace_bytes: usize,
     graph: OperationGraph,
-    first_launch: FirstLaunch,
 }
 
 fn workspace_bytes(engine: &Descriptor) -> Result<usize> {
@@ -133,13 +131,7 @@ impl ExecutionPlan {
             )
         })?;
         log::debug!("made a cuDNN plan in {} ms", start.elapsed().as_millis());
-        Ok(Self {
-            gpu,
-            workspace_bytes: workspace_bytes(&engine)?,
-            engine,
-            graph,
-            first_launch: FirstLaunch::default(),
-        })
+        Ok(Self { gpu, workspace_bytes: workspace_bytes(&engine)?, engine, graph })
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -153,7 +145,6 @@ impl ExecutionPlan {
         stream: CUstream,
         StepArguments { buffers, scratch, .. }: StepArguments,
     ) -> Result<()> {
-        self.first_launch.check_room("cuDNN")?;
         let address = |binding: &TensorBinding| match binding {
             TensorBinding::Buffer(buffer, bytes) => buffers[*buffer] + bytes,
             TensorBinding::Scratch(bytes) => scratch + bytes,

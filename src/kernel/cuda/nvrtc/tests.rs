@@ -34,15 +34,16 @@ fn a_worker_gives_the_same_code_and_log() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn a_worker_without_room_gives_out_of_memory() {
+    // So long that the limit also falls in the middle of its compilation.
+    let source = &SOURCE.replace("x[threadIdx.x] =", &"x[0] = logf(x[threadIdx.x]); x[1] =".repeat(150));
     let mut failures = Vec::new();
-    let code = (48..1024).step_by(2).find_map(|mebibytes| {
-        let outcome =
-            compile_in_worker(&format!("ulimit -v {}", mebibytes << 10), &built_library(), SOURCE, 90);
-        outcome.map_err(|failure| failures.push(failure)).ok()
+    let code = (16..1024).step_by(2).find_map(|mebibytes| {
+        let limit = format!("ulimit -v {}", mebibytes << 10);
+        compile_in_worker(&limit, &built_library(), source, 90).map_err(|failure| failures.push(failure)).ok()
     });
-    assert!(code == Some(compile(SOURCE, 90).unwrap()));
+    assert!(code == Some(compile(source, 90).unwrap()));
     failures.iter().for_each(|failure| assert_eq!(failure.status(), Status::OutOfMemory, "{failure}"));
-    assert!(failures.iter().any(|failure| failure.to_string().contains("SIGABRT")), "{failures:?}");
+    assert!(failures.iter().any(|failure| failure.to_string().contains("signal")), "{failures:?}");
 }
 
 #[test]

@@ -9,6 +9,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
@@ -22,8 +23,6 @@ use crate::sync::wait::{Deadline, uncancelled};
 const LONGEST_COMPILATION: Duration = Duration::from_secs(600);
 /// With less left, a failure counts as a lack of memory.
 const AMPLE_BYTES: usize = 64 << 20;
-/// How the dynamic loader exits if it cannot load a program.
-const NOT_LOADED: i32 = 127;
 
 /// The path of NVRTC, and what to compile with it.
 type Request<'a> = (&'a [u8], Job<'a>);
@@ -80,7 +79,9 @@ pub fn compile(mut command: Command, nvrtc: &Library, job: Job) -> Result<Vec<u8
     let request = postcard::to_stdvec(&request).expect("a job has only text and flags");
     // NVRTC finds its built-ins by name, and this process may have them from a search path of its own.
     let mut folders = path.parent().expect("it is a file's path").as_os_str().to_owned();
-    folders.extend(std::env::var_os("LD_LIBRARY_PATH").iter().flat_map(|more| [OsStr::new(":"), more]));
+    if let Some(more) = std::env::var_os("LD_LIBRARY_PATH").filter(|more| !more.is_empty()) {
+        folders.extend([OsStr::new(":"), &more]);
+    }
     command.env("LD_LIBRARY_PATH", folders).env_remove("LD_PRELOAD");
 
     let mut worker = Worker::start(&mut command)
@@ -89,12 +90,9 @@ pub fn compile(mut command: Command, nvrtc: &Library, job: Job) -> Result<Vec<u8
     if let Ok(outcome) = postcard::from_bytes::<Outcome>(&reply) {
         return Ok(outcome?);
     }
-    ensure!(
-        status.is_none_or(|status| status.code() != Some(NOT_LOADED)),
-        Unavailable,
-        "its process cannot load {:?}; has the library been removed?",
-        command.get_args().last().unwrap_or_default()
-    );
+    for file in [Path::new(command.get_args().last().unwrap_or_default()), &path] {
+        ensure!(file.exists(), Unavailable, "its process needs {}, which has been removed", file.display());
+    }
     let status = status.map_or_else(String::new, |status| format!(" with {status}"));
     bail!(OutOfMemory, "its process has ended{status}, most likely for lack of memory; raise `ulimit -v`")
 }
