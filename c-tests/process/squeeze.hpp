@@ -70,11 +70,13 @@ void creep(int line, Call call) {
 }
 #define CREEP(call) creep(__LINE__, [&] { return call; })
 
-// Runs `call` with only `bytes` left in the heap, and none outside it.
+// Runs `call` with only `bytes` left in the heap, and none outside it. The limit is in turn reached and
+// far exceeded, in which case even unmapping makes no room.
 template <class Call>
 gpurdma_status with_heap(size_t bytes, Call &&call) {
+  static bool is_exceeded;
   void *volatile left = malloc(bytes), *taken = nullptr;
-  Limit limit(RLIMIT_AS, 0);
+  Limit limit(RLIMIT_AS, (is_exceeded = !is_exceeded) ? 0 : status_bytes("VmSize"));
   for (size_t size = 1 << 24; size >= 16; size = size > 2048 ? size / 2 : size - 16)
     while (void *block = malloc(size)) *static_cast<void **>(block) = std::exchange(taken, block);
   free(left);

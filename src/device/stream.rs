@@ -10,6 +10,7 @@ use super::cpu::PlainJob;
 use super::hazard::{Access, Mark, Marks};
 use super::{Device, MemoryKind, Span, Storage, cpu, cuda};
 use crate::error::{Result, Status, bail};
+use crate::os::reserve;
 use crate::sync::wait::Deadline;
 
 enum Backend {
@@ -166,6 +167,7 @@ impl Stream {
         uses: &[(&Storage, Access)],
         launch: impl FnOnce(Queue) -> Result<()>,
     ) -> Result<()> {
+        self.make_room_for_driver();
         self.enqueue_marked(uses.iter().copied(), false, launch).map(drop)
     }
 
@@ -184,17 +186,25 @@ impl Stream {
         uses: &[(&Storage, Access)],
         launch: impl FnOnce(Queue) -> Result<()>,
     ) -> Result<Fence> {
+        self.make_room_for_driver();
         Ok(self.enqueue_marked(uses.iter().copied(), true, launch)?.fence.expect("a fence was asked for"))
     }
 
-    /// [`Stream::enqueue`] for work that is polled or waited for later, `fenced` or not.
+    fn make_room_for_driver(&self) {
+        if self.device.gpu().is_some() {
+            reserve::make_room_for_driver();
+        }
+    }
+
+    /// [`Stream::enqueue`] for marks and copies that are polled or waited for later, `fenced` or not. It does not
+    /// probe the heap, since moves promise to allocate nothing.
     pub fn enqueue_marked<'a>(
         self: &Arc<Self>,
         uses: impl Iterator<Item = (&'a Storage, Access)> + Clone,
         fenced: bool,
         launch: impl FnOnce(Queue) -> Result<()>,
     ) -> Result<Mark> {
-        let _current = self.device.gpu().map(cuda::Gpu::make_current_for_work).transpose()?;
+        let _current = self.device.gpu().map(cuda::Gpu::make_current).transpose()?;
         self.enqueue_on(self.queue()?, uses, fenced, |mark| self.wait_for(&mark.fence()?), launch)
     }
 
@@ -205,7 +215,8 @@ impl Stream {
         uses: impl Iterator<Item = (&'a Arc<Storage>, Access)> + Clone,
         launch: impl FnOnce(Queue, bool) -> Result<()>,
     ) -> Result<()> {
-        let _current = self.device.gpu().map(cuda::Gpu::make_current_for_work).transpose()?;
+        self.device.gpu().map(|_| reserve::require_room_for_driver()).transpose()?;
+        let _current = self.device.gpu().map(cuda::Gpu::make_current).transpose()?;
         let plain = uses.clone().map(|(storage, access)| (&**storage, access));
         match (self.queue(), &self.backend) {
             (Err(_), Backend::Cuda { stream, .. }) if self.is_captured() => {

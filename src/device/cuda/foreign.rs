@@ -68,7 +68,7 @@ impl Gpu {
             return Ok(None);
         }
         fault::check(FaultSite::Registration)?;
-        reserve::make_room_for_driver();
+        reserve::require_room_for_driver()?;
         let _current = self.make_current_beside_captures()?;
         // SAFETY: the caller keeps the range mapped while it is pinned.
         let code =

@@ -139,12 +139,6 @@ impl Gpu {
         Ok(Current { pushed, callers_capture_mode: None, _one_thread: PhantomData })
     }
 
-    /// [`Gpu::make_current`] for calls that enqueue work.
-    pub fn make_current_for_work(&self) -> Result<Current> {
-        reserve::make_room_for_driver();
-        self.make_current()
-    }
-
     /// [`Gpu::make_current`] for calls that allocate, free, load or query. Without it they would
     /// break a graph capture that the program has under way on any other stream.
     pub fn make_current_beside_captures(&self) -> Result<Current> {
@@ -159,7 +153,7 @@ impl Gpu {
 
     /// Not stream-ordered memory, which CUDA IPC refuses.
     pub(in crate::device) fn allocate(&self, bytes: usize) -> Result<usize> {
-        reserve::make_room_for_driver();
+        reserve::require_room_for_driver()?;
         let (_current, mut address) = (self.make_current_beside_captures()?, 0);
         // SAFETY: the context is current and the output is live.
         check(unsafe { sys::cuMemAlloc_v2(&mut address, bytes) }, "cuMemAlloc")?;
@@ -169,7 +163,7 @@ impl Gpu {
     pub(in crate::device) fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
         // The driver would lock page after page until the kernel killed something.
         cpu::check_fits(bytes)?;
-        reserve::make_room_for_driver();
+        reserve::require_room_for_driver()?;
         let (_current, mut address) = (self.make_current_beside_captures()?, std::ptr::null_mut());
         // SAFETY: the context is current and the output is live.
         let code = unsafe { sys::cuMemHostAlloc(&mut address, bytes, sys::CU_MEMHOSTALLOC_PORTABLE) };

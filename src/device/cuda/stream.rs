@@ -11,6 +11,7 @@ use super::gpu::Current;
 use super::{Gpu, check};
 use crate::device::heap;
 use crate::error::{Result, catch_panic, ensure};
+use crate::os::reserve;
 use crate::sync::wait::Deadline;
 
 pub struct Stream {
@@ -163,6 +164,7 @@ impl Event {
         if let Some(shared) = spare {
             return Ok(Self { gpu, shared });
         }
+        reserve::require_room_for_driver()?;
         let mut raw = std::ptr::null_mut();
         // SAFETY: the caller made the context current, and the output is live.
         let code =

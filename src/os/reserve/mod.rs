@@ -148,13 +148,22 @@ pub fn check_free(bytes: usize, make_room: fn()) -> Result<()> {
     require(bytes, || pages::are_free(bytes), make_room)
 }
 
-/// Before a call of the CUDA driver, cuBLAS or cuDNN that allocates little. It is quick unless the heap is full.
+/// Before a call of the CUDA driver, cuBLAS or cuDNN that allocates little. It is quick unless the heap is full, and
+/// says whether there is room now.
 #[inline]
-pub fn make_room_for_driver() {
-    if !has_room(DRIVER_CALL_BYTES) {
+pub fn make_room_for_driver() -> bool {
+    has_room(DRIVER_CALL_BYTES) || {
         MAY_BE_FULL.store(true, Relaxed);
         spare::give_up_a_piece();
+        has_room(DRIVER_CALL_BYTES)
     }
+}
+
+/// [`make_room_for_driver`] for a call that can still be refused.
+#[inline]
+pub fn require_room_for_driver() -> Result<()> {
+    ensure!(make_room_for_driver(), OutOfMemory, "the heap is full; {REMEDY}");
+    Ok(())
 }
 
 fn has_room(bytes: usize) -> bool {
