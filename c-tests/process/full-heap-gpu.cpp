@@ -135,6 +135,16 @@ HEAP_CASE(streams_and_moves_with_the_last_bytes) {
   }
 }
 
+HEAP_CASE(new_threads_with_the_last_bytes) {
+  gpurdma_exchange *exchange;
+  OK(gpurdma_exchange_create(context, 64, nullptr, 0, nullptr, &exchange));
+  for (int round = 0; round < 4; round++) {
+    std::thread([&] { WITH_THE_LAST_BYTES(gpurdma_exchange_to_device(exchange, 0, 10000)); }).join();
+    std::thread([&] { WITH_THE_LAST_BYTES(gpurdma_context_synchronize(context, 10000)); }).join();
+    OK(gpurdma_exchange_to_host(exchange, 0, 10000));
+  }
+}
+
 HEAP_CASE(a_long_list_of_pieces) {
   const size_t count = 1 << 22;
   Endpoint near("near"), far("far");
@@ -156,6 +166,7 @@ int main(int argc, char **argv) {
                              CASE(launches_with_the_last_bytes),
                              CASE(a_cached_kernel_with_the_last_bytes),
                              CASE(streams_and_moves_with_the_last_bytes),
+                             CASE(new_threads_with_the_last_bytes),
                              CASE(a_long_list_of_pieces)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -9,7 +9,6 @@ use parking_lot::Mutex;
 use super::{Gpu, check};
 use crate::diagnostics::fault::{self, FaultSite};
 use crate::error::{Result, ensure};
-use crate::os::reserve;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Residence {
@@ -68,8 +67,7 @@ impl Gpu {
             return Ok(None);
         }
         fault::check(FaultSite::Registration)?;
-        reserve::require_room_for_driver()?;
-        let _current = self.make_current_beside_captures()?;
+        let _current = self.make_current_to_create()?;
         // SAFETY: the caller keeps the range mapped while it is pinned.
         let code =
             unsafe { sys::cuMemHostRegister_v2(address as *mut _, len, sys::CU_MEMHOSTREGISTER_PORTABLE) };

@@ -1,5 +1,6 @@
 //! One GPU: its primary context, its properties and its memory.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -125,6 +126,12 @@ impl Gpu {
 
     /// Comes before every driver call that needs a context.
     pub fn make_current(&self) -> Result<Current> {
+        // The driver allocates for each thread that it has not seen.
+        thread_local!(static HAS_CALLED: Cell<bool> = const { Cell::new(false) });
+        if !HAS_CALLED.get() {
+            reserve::require_room_for_driver()?;
+            HAS_CALLED.set(true);
+        }
         self.check_not_reset()?;
         let mut current = std::ptr::null_mut();
         // SAFETY: the output is live, and our context is retained for good.
@@ -151,10 +158,14 @@ impl Gpu {
         Ok(current)
     }
 
+    /// [`Gpu::make_current_beside_captures`] for calls that allocate, pin or share memory, for which the driver needs heap.
+    pub fn make_current_to_create(&self) -> Result<Current> {
+        reserve::require_room_for_driver().and_then(|()| self.make_current_beside_captures())
+    }
+
     /// Not stream-ordered memory, which CUDA IPC refuses.
     pub(in crate::device) fn allocate(&self, bytes: usize) -> Result<usize> {
-        reserve::require_room_for_driver()?;
-        let (_current, mut address) = (self.make_current_beside_captures()?, 0);
+        let (_current, mut address) = (self.make_current_to_create()?, 0);
         // SAFETY: the context is current and the output is live.
         check(unsafe { sys::cuMemAlloc_v2(&mut address, bytes) }, "cuMemAlloc")?;
         Ok(address as usize)
@@ -163,8 +174,7 @@ impl Gpu {
     pub(in crate::device) fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
         // The driver would lock page after page until the kernel killed something.
         cpu::check_fits(bytes)?;
-        reserve::require_room_for_driver()?;
-        let (_current, mut address) = (self.make_current_beside_captures()?, std::ptr::null_mut());
+        let (_current, mut address) = (self.make_current_to_create()?, std::ptr::null_mut());
         // SAFETY: the context is current and the output is live.
         let code = unsafe { sys::cuMemHostAlloc(&mut address, bytes, sys::CU_MEMHOSTALLOC_PORTABLE) };
         check(code, "cuMemHostAlloc")?;

@@ -143,7 +143,8 @@ fn hold_for_call(bytes: usize, make_room: fn()) -> Result<()> {
     Ok(())
 }
 
-/// Fails unless `bytes` of address space are free at this moment. It is for other libraries, which cannot use the reserve.
+/// Fails unless `bytes` of address space are free at this moment. It is for other libraries, which cannot use
+/// the reserve.
 pub fn check_free(bytes: usize, make_room: fn()) -> Result<()> {
     require(bytes, || pages::are_free(bytes), make_room)
 }

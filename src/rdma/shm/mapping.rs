@@ -92,7 +92,7 @@ fn allocation_of(address: u64) -> Result<(u64, u64)> {
 
 /// What another process needs to map GPU memory: a handle, and the offset of `address` behind it.
 pub fn export(gpu: &Gpu, address: u64, len: u64) -> Result<(IpcHandle, u64)> {
-    let _current = gpu.make_current_beside_captures()?;
+    let _current = gpu.make_current_to_create()?;
     let (start, room) = allocation_of(address)?;
     ensure!(address - start + len <= room, Unsupported, "the memory spans several allocations");
     let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
@@ -140,7 +140,7 @@ impl MappedRegion {
     }
 
     pub fn of_gpu(gpu: &'static Gpu, handle: &IpcHandle, offset: u64, len: u64) -> Result<Self> {
-        let (_current, mut address) = (gpu.make_current_beside_captures()?, 0);
+        let (_current, mut address) = (gpu.make_current_to_create()?, 0);
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         // SAFETY: the context is current and the output is live. The driver checks the handle.

@@ -27,7 +27,7 @@ pub fn export(gpu: &Gpu, address: usize, len: usize) -> Result<(OwnedFd, u64)> {
     let (offset, mut fd) = (address % page, -1);
     let (start, size) = ((address - offset) as u64, (offset + len).next_multiple_of(page));
     let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
-    let _current = gpu.make_current_beside_captures()?;
+    let _current = gpu.make_current_to_create()?;
     // SAFETY: this kind of handle is a descriptor, which is then ours.
     unsafe {
         check(
