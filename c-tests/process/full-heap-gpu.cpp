@@ -6,8 +6,6 @@
 
 using namespace gpurdma;
 
-static gpurdma_status made(gpurdma_tensor *tensor) { return tensor ? GPURDMA_OK : gpurdma_last_status(); }
-
 static double total(gpurdma_tensor *tensor) {
   double value;
   OK(gpurdma_tensor_item(s, OP(sum, OP(cast, tensor, GPURDMA_F64), nullptr, 0, false), &value));
@@ -63,7 +61,7 @@ static void check_that_cudnn_runs(gpurdma_tensor *result, const char *other_way)
 HEAP_CASE(a_first_attention) {
   setenv("GPURDMA_CACHE_DIR", "off", 1);
   gpurdma_tensor *q = ones(GPURDMA_BF16, {1, 2, 128, 64}), *v = ones(GPURDMA_BF16, {1, 2, 128, 64}), *result;
-  CREEP(made(result = OP(attention, q, q, v, nullptr)));
+  CREEP(status_of(result = OP(attention, q, q, v, nullptr)));
   check_that_cudnn_runs(result, "attention in blocks");
   CREEP(gpurdma_tensor_eval(s, &result, 1));
   OK(gpurdma_tensor_backward(s, OP(sum, result, nullptr, 0, false), nullptr, 0));
@@ -73,7 +71,7 @@ HEAP_CASE(a_first_attention) {
 HEAP_CASE(a_first_convolution) {
   setenv("GPURDMA_CACHE_DIR", "off", 1);
   gpurdma_tensor *x = ones(GPURDMA_F32, {1, 8, 10, 10}), *weight = ones(GPURDMA_F32, {8, 8, 3, 3}), *result;
-  CREEP(made(result = OP(convolution, x, weight, nullptr, nullptr)));
+  CREEP(status_of(result = OP(convolution, x, weight, nullptr, nullptr)));
   check_that_cudnn_runs(result, "matmul");
   CREEP(gpurdma_tensor_eval(s, &result, 1));
   CHECK(fabs(total(result) - 8 * 8 * 8 * 72) < 1);
@@ -96,7 +94,7 @@ static void with_the_last_bytes(int line, Call call) {
 
 HEAP_CASE(launches_with_the_last_bytes) {
   gpurdma_tensor *x = ones(GPURDMA_BF16, {1, 2, 128, 64}), *weight = ones(GPURDMA_BF16, {64, 64});
-  // The later rounds become a CUDA graph.
+  // From the second round on, the library also wants a CUDA graph for it.
   for (int round = 0; round < 6; round++) {
     gpurdma_tensor *result = OP(detach, x);
     for (int layer = 0; layer < 5; layer++)

@@ -7,8 +7,6 @@
 
 using tensor = gpurdma_tensor *;
 
-static gpurdma_status status_of(tensor made) { return made ? GPURDMA_OK : gpurdma_last_status(); }
-
 static double item(tensor a) {
   double value;
   return OK(gpurdma_tensor_item(s, a, &value)), value;

@@ -18,6 +18,8 @@ inline gpurdma_scope *s;
 
 #define OP(name, ...) gpurdma_op_##name(s, __VA_ARGS__)
 
+inline gpurdma_status status_of(gpurdma_tensor *made) { return made ? GPURDMA_OK : gpurdma_last_status(); }
+
 template <class Call>
 gpurdma_status with_room(size_t bytes, Call &&call) {
   Limit limit(RLIMIT_AS, status_bytes("VmSize") + bytes);

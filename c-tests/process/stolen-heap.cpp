@@ -7,7 +7,6 @@
 static gpurdma_status train(int &step) {
   static gpurdma_tensor *x, *loss;
   const int64_t shape[] = {300, 300};
-  auto made = [](gpurdma_tensor *tensor) { return tensor ? GPURDMA_OK : gpurdma_last_status(); };
   auto is = [](gpurdma_tensor *tensor, double expected) {
     double value;
     gpurdma_status status = tensor ? gpurdma_tensor_item(s, tensor, &value) : gpurdma_last_status();
@@ -24,13 +23,13 @@ static gpurdma_status train(int &step) {
         status = gpurdma_scope_create_unmanaged(context, &s);
         break;
       case 2:
-        status = made(x = OP(ones, GPURDMA_F64, shape, 2));
+        status = status_of(x = OP(ones, GPURDMA_F64, shape, 2));
         break;
       case 3:
-        status = made(loss = OP(parameter, x)), x = loss ? loss : x;
+        status = status_of(loss = OP(parameter, x)), x = loss ? loss : x;
         break;
       case 4:
-        status = made(loss = sum(OP(matmul, x, x)));
+        status = status_of(loss = sum(OP(matmul, x, x)));
         break;
       case 5:
         status = gpurdma_tensor_backward(s, loss, nullptr, 0);

@@ -6,6 +6,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
+use super::limits;
 use crate::error::{Error, Result};
 use crate::sync::wait::uncancelled;
 
@@ -37,10 +38,7 @@ pub fn memory_file(label: &CStr) -> io::Result<File> {
 
 /// Past this size, the kernel would kill the process with SIGXFSZ.
 pub fn file_size_limit() -> u64 {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: the call only fills the struct.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    limit.rlim_cur
+    limits::soft(libc::RLIMIT_FSIZE).unwrap_or(u64::MAX)
 }
 
 /// Refuses a file that would be past [`file_size_limit`].

@@ -2,6 +2,7 @@
 
 pub mod descriptor;
 pub mod fork;
+pub mod limits;
 pub mod mappings;
 pub mod pages;
 pub mod reserve;

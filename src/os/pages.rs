@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 use std::sync::LazyLock;
 
+use super::limits;
 use crate::sync::wait::uncancelled;
 
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
@@ -45,17 +46,12 @@ pub fn are_free(len: usize) -> bool {
 
 /// Whether the kernel may refuse memory. Otherwise it grants small requests, and ends a process when it runs out.
 pub fn are_limited() -> bool {
-    let has_limit = |resource| {
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-        // SAFETY: the call only fills the struct.
-        unsafe { libc::getrlimit(resource, &mut limit) };
-        limit.rlim_cur != libc::RLIM_INFINITY
-    };
     static IS_STRICT: LazyLock<bool> = LazyLock::new(|| {
         uncancelled(|| std::fs::read("/proc/sys/vm/overcommit_memory"))
             .is_ok_and(|mode| mode.starts_with(b"2"))
     });
-    [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().any(has_limit) || *IS_STRICT
+    [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().any(|resource| limits::soft(resource).is_some())
+        || *IS_STRICT
 }
 
 /// # Safety

@@ -7,19 +7,12 @@ use std::ptr::NonNull;
 
 use crate::diagnostics::fault::{self, FaultSite};
 use crate::error::{Error, Result, Status};
+use crate::os::limits;
 use crate::rdma::provider::Object;
-
-/// `None` is unlimited.
-fn memlock_limit() -> Option<u64> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: the output is live.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    Some(limit.rlim_cur).filter(|&bytes| bytes != libc::RLIM_INFINITY)
-}
 
 #[cold]
 pub fn failure(action: impl Display, cause: io::Error) -> Error {
-    let (status, remedy) = match (cause.raw_os_error().unwrap_or(0), memlock_limit()) {
+    let (status, remedy) = match (cause.raw_os_error().unwrap_or(0), limits::soft(libc::RLIMIT_MEMLOCK)) {
         (libc::ENOMEM, Some(limit)) | (libc::EPERM, Some(limit @ 0)) => (
             Status::Limit,
             format!(
