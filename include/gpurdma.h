@@ -4089,8 +4089,8 @@ gpurdma_status gpurdma_context_create(const struct gpurdma_context_options *opti
  *
  * Launches deferred assignments, but does not wait for enqueued work.
  *
- * Errors: INVALID_HANDLE, DEVICE; UNSUPPORTED while your stream is being captured, and the handle then stays
- * valid.
+ * Errors: INVALID_HANDLE, DEVICE; UNSUPPORTED while your stream is being captured, or OUT_OF_MEMORY if
+ * the CUDA driver has no room, and the handle then stays valid.
  */
 gpurdma_status gpurdma_context_destroy(struct gpurdma_context *context);
 
@@ -4233,7 +4233,8 @@ gpurdma_status gpurdma_context_stream(struct gpurdma_context *context, struct gp
  * Destroys the handle, and stops using your CUDA stream if it wraps one. Enqueued work still runs. Never
  * blocks.
  *
- * Errors: INVALID_HANDLE, DEVICE; UNSUPPORTED during a capture, and then the handle stays valid.
+ * Errors: INVALID_HANDLE, DEVICE; UNSUPPORTED during a capture, or OUT_OF_MEMORY if the CUDA driver has no
+ * room, and then the handle stays valid.
  */
 gpurdma_status gpurdma_stream_destroy(struct gpurdma_stream *stream);
 
@@ -4295,7 +4296,7 @@ gpurdma_status gpurdma_exchange_create(struct gpurdma_context *context,
  * whole GPU, with no timeout, when it unpins such memory or frees memory that exceeds a pool's cache limit.
  *
  * Errors: INVALID_HANDLE, DEVICE; TIMEOUT, after which the handle is destroyed but adopted memory may still
- * be in use.
+ * be in use. That also comes at once if it cannot wait, as when the work's stream is being captured.
  */
 gpurdma_status gpurdma_exchange_destroy(struct gpurdma_exchange *exchange);
 
@@ -5158,7 +5159,8 @@ gpurdma_status gpurdma_tensor_retain(struct gpurdma_tensor *tensor, struct gpurd
  * until the library has finished with that memory.
  *
  * Errors: INVALID_HANDLE; TIMEOUT, after which the handle is gone but you must keep that memory unchanged
- * until the context has synchronised. An import's `release` is then called when the work ends.
+ * until the context has synchronised. An import's `release` is then called when the work ends. TIMEOUT also
+ * comes at once if it cannot wait, as when the work's stream is being captured.
  */
 gpurdma_status gpurdma_tensor_destroy(struct gpurdma_tensor *tensor);
 

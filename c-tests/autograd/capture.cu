@@ -1,4 +1,5 @@
 // Evaluation inside the caller's own CUDA graph.
+#include <atomic>
 #include <chrono>
 #include <functional>
 #include <thread>
@@ -103,9 +104,49 @@ static void a_graph_gives_its_memory_back_and_refuses_reads() {
   CHECK(in_use() <= before);
 }
 
+static void an_import_is_not_given_back_under_work_from_before_the_capture() {
+  Context context;
+  float *memory;
+  CUDA(cudaMalloc(&memory, 4 * sizeof(float)));
+  std::atomic<bool> is_released{false};
+  Tensor imported = from_memory(context, 4, memory, {},
+                                std::shared_ptr<void>(nullptr, [&](void *) { is_released = true; }));
+  imported.assign(full(context, 4, 7));
+  CHECK(imported.sum().item() == 28);
+  Stream::of(context).launch_host([] { std::this_thread::sleep_for(std::chrono::milliseconds(500)); });
+  const Tensor total = imported.sum();
+  eval({total});
+  const Graph graph(context, [&] {
+    FAILS(gpurdma_tensor_destroy(imported.release()), TIMEOUT, "keep that memory");
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    CHECK(!is_released);
+  });
+  EVENTUALLY(is_released, 20000);
+  CHECK(total.item() == 28);
+  CUDA(cudaFree(memory));
+}
+
+static void an_import_may_end_within_the_capture_that_uses_it() {
+  Context context;
+  float *memory;
+  CUDA(cudaMalloc(&memory, 4 * sizeof(float)));
+  Tensor imported = from_memory(context, 4, memory), total;
+  const Graph graph(context, [&] {
+    total = imported.sum(), eval({total});
+    OK(gpurdma_tensor_destroy(imported.release()));
+  });
+  from_memory(context, 4, memory).assign(full(context, 4, 3));
+  graph.launch();
+  CHECK(total.item() == 12);
+  CUDA(cudaFree(memory));
+}
+
 int main(int argc, char **argv) {
-  const test_case cases[] = {
-      CASE(a_captured_training_step_gives_what_plain_steps_give), CASE(a_bad_index_in_any_launch_is_reported),
-      CASE(a_launch_with_a_bad_index_takes_no_step), CASE(a_graph_gives_its_memory_back_and_refuses_reads)};
+  const test_case cases[] = {CASE(a_captured_training_step_gives_what_plain_steps_give),
+                             CASE(a_bad_index_in_any_launch_is_reported),
+                             CASE(a_launch_with_a_bad_index_takes_no_step),
+                             CASE(a_graph_gives_its_memory_back_and_refuses_reads),
+                             CASE(an_import_is_not_given_back_under_work_from_before_the_capture),
+                             CASE(an_import_may_end_within_the_capture_that_uses_it)};
   return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -96,12 +96,55 @@ static void a_capture_survives_calls_on_it_and_beside_it() {
   CUDA(cudaStreamDestroy(raw));
 }
 
+__global__ void linger() {
+  for (int naps = 0; naps < 1000; naps++) __nanosleep(500000);
+}
+
+// Destroys it during a capture of its loan's stream, on which a kernel from before has yet to change it.
+static gpurdma_status destroy_under_a_late_kernel(gpurdma_exchange *exchange, cudaStream_t raw) {
+  gpurdma_stream *stream;
+  OK(gpurdma_stream_wrap(context, raw, &stream));
+  vector *device = send_and_lend(exchange, stream);
+  // Loading a kernel would wait for the one that lingers.
+  add<<<64, 256, 0, raw>>>(device, 0);
+  OK(gpurdma_stream_synchronize(stream, GPURDMA_TIMEOUT_DEFAULT));
+  linger<<<1, 1, 0, raw>>>();
+  add<<<64, 256, 0, raw>>>(device, 1);
+  cudaGraph_t graph;
+  CUDA(cudaStreamBeginCapture(raw, cudaStreamCaptureModeGlobal));
+  const gpurdma_status status = gpurdma_exchange_destroy(exchange);
+  CUDA(cudaStreamEndCapture(raw, &graph));
+  CUDA(cudaGraphDestroy(graph));
+  OK(gpurdma_stream_destroy(stream));
+  return status;
+}
+
+static void a_destroy_during_a_capture_gives_away_no_memory_in_use() {
+  cudaStream_t raw;
+  CUDA(cudaStreamCreateWithFlags(&raw, cudaStreamNonBlocking));
+  OK(gpurdma_pool_trim(context, GPURDMA_POOL_DEVICE));
+  const gpurdma_status status = destroy_under_a_late_kernel(make_vector(), raw);
+  gpurdma_exchange *next = make_vector();
+  OK(gpurdma_exchange_to_device(next, 0, GPURDMA_TIMEOUT_DEFAULT));
+  CUDA(cudaStreamSynchronize(raw));
+  check_and_destroy(next, 0);
+  CHECK(status == GPURDMA_OK);
+
+  void *adopted;
+  CUDA(cudaMalloc(&adopted, VALUES * sizeof(int)));
+  CHECK(destroy_under_a_late_kernel(make_vector(nullptr, adopted), raw) == GPURDMA_ERROR_TIMEOUT);
+  CUDA(cudaStreamSynchronize(raw));
+  CUDA(cudaFree(adopted));
+  CUDA(cudaStreamDestroy(raw));
+}
+
 int main(int argc, char **argv) {
   context = context_or_skip();
   const test_case cases[] = {CASE(the_callers_stream_may_end_before_its_loan),
                              CASE(a_stream_handle_leaves_its_contexts_stream_attached),
                              CASE(runtime_memory_can_be_adopted),
-                             CASE(a_capture_survives_calls_on_it_and_beside_it)};
+                             CASE(a_capture_survives_calls_on_it_and_beside_it),
+                             CASE(a_destroy_during_a_capture_gives_away_no_memory_in_use)};
   run_cases(cases, COUNT(cases), argc, argv);
   OK(gpurdma_context_destroy(context));
 }

@@ -141,6 +141,17 @@ HEAP_CASE(new_threads_with_the_last_bytes) {
     std::thread([&] { WITH_THE_LAST_BYTES(gpurdma_context_synchronize(context, 10000)); }).join();
     OK(gpurdma_exchange_to_host(exchange, 0, 10000));
   }
+  // A destroy either succeeds, or leaves its handle for the next try.
+  for (int round = 0; round < 4; round++) {
+    void *on_device;
+    OK(gpurdma_exchange_create(context, 64, nullptr, 0, nullptr, &exchange));
+    OK(gpurdma_exchange_to_device(exchange, 0, 10000));
+    OK(gpurdma_exchange_lend(exchange, nullptr, GPURDMA_LOAN_MUTABLE, &on_device, nullptr));
+    std::thread([&] { WITH_THE_LAST_BYTES(gpurdma_exchange_destroy(exchange)); }).join();
+    gpurdma_stream *stream;
+    OK(gpurdma_stream_wrap(context, nullptr, &stream));
+    std::thread([&] { WITH_THE_LAST_BYTES(gpurdma_stream_destroy(stream)); }).join();
+  }
 }
 
 HEAP_CASE(a_long_list_of_pieces) {

@@ -64,6 +64,8 @@ pub struct Storage {
     is_listed: AtomicBool,
     is_aliased: AtomicBool,
     is_shared: AtomicBool,
+    /// Whether work on it has gone into a CUDA graph of the caller's.
+    pub(super) was_captured: AtomicBool,
     logs_writes: AtomicBool,
     /// What others have written, for an owner that asks.
     written: Mutex<Ranges>,
@@ -98,6 +100,7 @@ impl Storage {
             is_listed: false.into(),
             is_aliased: false.into(),
             is_shared: false.into(),
+            was_captured: false.into(),
             logs_writes: false.into(),
             written: Mutex::default(),
             is_written: false.into(),

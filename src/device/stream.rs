@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUstream;
 use super::cpu::PlainJob;
 use super::hazard::{Access, Mark, Marks};
 use super::{Device, MemoryKind, Span, Storage, cpu, cuda};
-use crate::error::{Result, Status, bail};
+use crate::error::{Error, Result, Status, bail};
 use crate::os::reserve;
 use crate::sync::wait::Deadline;
 
@@ -113,8 +113,17 @@ impl Stream {
 
     /// Fails where [`Stream::detach`] would lose the order of the work so far, and could later keep it.
     pub fn check_detachable(&self) -> Result<()> {
-        self.check_uncaptured()
-            .or_else(|cause| if cause.status() == Status::Unsupported { Err(cause) } else { Ok(()) })
+        let tried = match &self.backend {
+            // The event then lies spare for the detach.
+            Backend::Cuda { stream, .. } if stream.is_callers() => stream.record().map(drop),
+            _ => self.check_uncaptured(),
+        };
+        tried.or_else(|cause| if Self::may_accept_later(&cause) { Err(cause) } else { Ok(()) })
+    }
+
+    /// Whether a stream refused a call for a reason that passes: a capture, or no room for the driver.
+    pub(super) fn may_accept_later(cause: &Error) -> bool {
+        matches!(cause.status(), Status::Unsupported | Status::OutOfMemory)
     }
 
     /// Fails while the stream is being captured into a CUDA graph.
@@ -223,6 +232,7 @@ impl Stream {
                 let (_beside, attached) = (stream.gpu().make_current_beside_captures()?, stream.attached());
                 let (own, kept) =
                     (Arc::clone(self), Vec::from_iter(uses.map(|(storage, _)| Arc::clone(storage))));
+                kept.iter().for_each(|storage| storage.was_captured.store(true, Ordering::Relaxed));
                 // Freeing may call CUDA, which the driver's own thread must not.
                 cuda::when_graph_is_gone(
                     attached.raw(),
@@ -271,10 +281,7 @@ impl Stream {
         // Even a launch that fails may have enqueued a part. The ticket is drawn afterwards, so
         // that a concurrent synchronize cannot count the work as done before it is enqueued.
         let launched = launch(queue);
-        let ticket = match &self.backend {
-            Backend::Cpu(queue) => queue.last_ticket(),
-            Backend::Cuda { submitted, .. } => submitted.fetch_add(1, Ordering::AcqRel) + 1,
-        };
+        let ticket = self.draw_ticket();
         let fence = fenced
             .then(|| match &attached {
                 Some(stream) => stream.record().map(Fence::Cuda),
@@ -286,6 +293,20 @@ impl Stream {
         let awaited = if self.device.gpu().is_some() { &others[..] } else { &[] };
         uses.for_each(|(storage, access)| storage.hazards.lock().record(access, &work, awaited));
         launched.and(fence).map(|_| work)
+    }
+
+    /// Counts all that is enqueued by now, the caller's own work included, as a use of `storages`. It orders nothing
+    /// and asks nothing of the device, so it cannot fail.
+    pub fn note_use<'a>(self: &Arc<Self>, storages: impl Iterator<Item = &'a Storage>, access: Access) {
+        let work = Mark { stream: Arc::clone(self), ticket: self.draw_ticket(), fence: None };
+        storages.for_each(|storage| storage.hazards.lock().record(access, &work, &[]));
+    }
+
+    fn draw_ticket(&self) -> u64 {
+        match &self.backend {
+            Backend::Cpu(queue) => queue.last_ticket(),
+            Backend::Cuda { submitted, .. } => submitted.fetch_add(1, Ordering::AcqRel) + 1,
+        }
     }
 
     fn queue(&self) -> Result<(Queue<'_>, Option<cuda::Attached<'_>>)> {

@@ -270,7 +270,7 @@ impl ExchangeMemory {
             let announced = block.announce(Access::Write);
             let why = "it belonged to the caller, and its exchange has been destroyed";
             block.storage.revoke(0..block.storage.len(), why);
-            block.storage.wait_for_streams(Access::Write, deadline).and(announced)
+            block.storage.wait_until_unused(deadline).and(announced)
         };
         adopted.map(release).fold(Ok(()), Result::and)
     }

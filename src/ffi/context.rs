@@ -108,8 +108,8 @@ pub unsafe extern "C" fn gpurdma_context_create(
 ///
 /// Launches deferred assignments, but does not wait for enqueued work.
 ///
-/// Errors: INVALID_HANDLE, DEVICE; UNSUPPORTED while your stream is being captured, and the handle then stays
-/// valid.
+/// Errors: INVALID_HANDLE, DEVICE; UNSUPPORTED while your stream is being captured, or OUT_OF_MEMORY if
+/// the CUDA driver has no room, and the handle then stays valid.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_context_destroy(context: *mut gpurdma_context) -> gpurdma_status {
     guard(|| {

@@ -74,7 +74,8 @@ pub extern "C" fn gpurdma_context_stream(
 /// Destroys the handle, and stops using your CUDA stream if it wraps one. Enqueued work still runs. Never
 /// blocks.
 ///
-/// Errors: INVALID_HANDLE, DEVICE; UNSUPPORTED during a capture, and then the handle stays valid.
+/// Errors: INVALID_HANDLE, DEVICE; UNSUPPORTED during a capture, or OUT_OF_MEMORY if the CUDA driver has no
+/// room, and then the handle stays valid.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_stream_destroy(stream: *mut gpurdma_stream) -> gpurdma_status {
     guard(|| {

@@ -20,7 +20,7 @@ pub fn returning_imports<T>(destroy: impl FnOnce() -> Result<T>) -> Result<T> {
     ensure!(
         !IS_STILL_IN_USE.get(),
         Timeout,
-        "timed out waiting for enqueued work on imported or exported memory; keep that memory, and do not write it, until the context has synchronised"
+        "work on imported or exported memory timed out, or could not be waited for, as during a capture; keep that memory, and do not write it, until the context has synchronised"
     );
     Ok(outcome)
 }
@@ -73,7 +73,7 @@ fn let_go(context: &Context, span: &Span) {
         watch.readers(bytes).iter().for_each(|reader| reader.lose(&cause));
     }
     // Any other failure is the stream's, and its next wait reports it.
-    let waited = storage.wait_for_streams(Access::Write, &context.stream().deadline());
+    let waited = storage.wait_until_unused(&context.stream().deadline());
     if waited.is_err_and(|cause| cause.status() == Status::Timeout) {
         IS_STILL_IN_USE.set(true);
     }

@@ -99,6 +99,10 @@ impl Stream {
         *self.active.read_recursive() as CUstream
     }
 
+    pub fn is_callers(&self) -> bool {
+        self.raw() as usize != self.own
+    }
+
     pub fn detach(&self) -> Result<()> {
         let mut active = self.active.write();
         let (callers, own) = (std::mem::replace(&mut *active, self.own) as CUstream, self.own as CUstream);

@@ -137,7 +137,7 @@ pub unsafe extern "C" fn gpurdma_exchange_create(
 /// whole GPU, with no timeout, when it unpins such memory or frees memory that exceeds a pool's cache limit.
 ///
 /// Errors: INVALID_HANDLE, DEVICE; TIMEOUT, after which the handle is destroyed but adopted memory may still
-/// be in use.
+/// be in use. That also comes at once if it cannot wait, as when the work's stream is being captured.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_exchange_destroy(exchange: *mut gpurdma_exchange) -> gpurdma_status {
     guard(|| handle::destroy_with(exchange, |exchange| exchange.close()))

@@ -57,7 +57,8 @@ pub extern "C" fn gpurdma_tensor_retain(
 /// until the library has finished with that memory.
 ///
 /// Errors: INVALID_HANDLE; TIMEOUT, after which the handle is gone but you must keep that memory unchanged
-/// until the context has synchronised. An import's `release` is then called when the work ends.
+/// until the context has synchronised. An import's `release` is then called when the work ends. TIMEOUT also
+/// comes at once if it cannot wait, as when the work's stream is being captured.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpurdma_tensor_destroy(tensor: *mut gpurdma_tensor) -> gpurdma_status {
     quick_guard(|| returning_imports(|| handle::destroy(tensor)))
