@@ -121,6 +121,12 @@ impl Stream {
         tried.or_else(|cause| if Self::may_accept_later(&cause) { Err(cause) } else { Ok(()) })
     }
 
+    /// Fails if the GPU has faulted or been reset. A stream that only refuses calls for now is not broken.
+    pub fn check_unbroken(&self) -> Result<()> {
+        self.check_uncaptured()
+            .or_else(|cause| if Self::may_accept_later(&cause) { Ok(()) } else { Err(cause) })
+    }
+
     /// Whether a stream refused a call for a reason that passes: a capture, or no room for the driver.
     pub(super) fn may_accept_later(cause: &Error) -> bool {
         matches!(cause.status(), Status::Unsupported | Status::OutOfMemory)

@@ -129,15 +129,18 @@ impl Exchange {
     /// Ends all use of the caller's memory. The library's own lives on in spans and unfinished work.
     pub fn close(&self) -> Result<()> {
         let Some(mut inner) = self.inner.lock().take() else { return Ok(()) };
+        let mut outcome = Ok(());
         for (stream, access) in std::mem::take(&mut inner.loans) {
             stream.note_use(inner.contents.blocks(Side::Device).map(|block| &*block.storage), access);
+            outcome = outcome.and(stream.check_unbroken());
         }
         // Spans outlive the exchange, and from here on streams alone order their use.
         inner.pending = None;
         inner.set_gates();
         let gone = Gate::Closed("its exchange was destroyed while the other side owned it");
         inner.contents.blocks(inner.owner.other()).for_each(|block| block.storage.set_gate(gone));
-        inner.contents.release_foreign(&self.stream.deadline())
+        // A timeout comes first, since it tells the caller to keep adopted memory.
+        inner.contents.release_foreign(&self.stream.deadline()).and(outcome)
     }
 
     /// Blocks until the move that is pending now, if any, has ended.
