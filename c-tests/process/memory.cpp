@@ -1,5 +1,7 @@
 // Host memory: it costs about its size, what is freed goes back, and running out is an error.
+#include <dlfcn.h>
 #include <malloc.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 
 #include <atomic>
@@ -97,6 +99,24 @@ static void a_kernel_without_working_memory_leaves_its_context_usable() {
 #endif
 }
 
+// In a child, since the lock lasts. Looking for a GPU first checks for the 128 MiB that its driver would
+// take.
+static void a_check_for_room_takes_no_memory_after_mlockall() {
+  if (pid_t child = fork()) {
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    return;
+  }
+  if (dlopen("libcuda.so.1", RTLD_LAZY) || mlockall(MCL_FUTURE)) {
+    fputs("  left out: it needs mlockall, and no CUDA driver\n", stderr);
+    _exit(0);
+  }
+  const size_t peak = status_bytes("VmHWM");
+  THROWS_WITH(Context::cuda(), UNAVAILABLE, "libcuda.so.1 was not found");
+  CHECK(status_bytes("VmHWM") < peak + (64 << 20));
+  _exit(0);
+}
+
 static void regions_cost_their_size_and_give_it_back() {
   Nic nic;
   Domain domain(nic);
@@ -160,6 +180,7 @@ int main(int argc, char **argv) {
   if (RUNNING_ON_VALGRIND) skip("rlimit", "valgrind's own memory counts too");
   const test_case cases[] = {CASE(a_full_address_space_is_an_error_until_something_is_freed),
                              CASE(a_kernel_without_working_memory_leaves_its_context_usable),
+                             CASE(a_check_for_room_takes_no_memory_after_mlockall),
                              CASE(regions_cost_their_size_and_give_it_back),
                              CASE(a_file_size_limit_caps_only_what_is_shared_at_once),
                              CASE(a_busy_block_past_the_cache_limit_is_trimmed_when_its_work_ends)};
