@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::Side;
 use super::block::Allocation;
 use super::dirty::Dirty;
@@ -15,6 +17,9 @@ const MAX_BUFFERS: usize = 1 << 20;
 const LARGEST_STRUCT: usize = 1 << 30;
 /// So that the sizes of all buffers add up without overflow.
 const LARGEST_BUFFER: usize = 1 << 43;
+
+/// A list with an entry for each buffer. Most structs have few, and then it allocates nothing.
+pub type PerBuffer<T> = SmallVec<[T; 4]>;
 
 /// In the order of the slabs, which makes what moves either way one run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -136,7 +141,7 @@ impl Declaration {
             }
             extent.check(index, direction)?;
         }
-        let mut offsets: Vec<_> = buffers.iter().map(|buffer| buffer.offset).zip(0..).collect();
+        let mut offsets: PerBuffer<_> = buffers.iter().map(|buffer| buffer.offset).zip(0..).collect();
         offsets.sort_unstable();
         match offsets.windows(2).find(|pair| pair[0].0 == pair[1].0) {
             Some(&[(offset, first), (_, second)]) => Err(Invalid::Overlap { first, second, offset }.into()),

@@ -12,7 +12,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::block::Allocation;
 use super::buffer::{
-    ALIGNMENT, BufferLocation, BufferSpec, Declaration, ExchangeBuffer, Invalid, MoveDirection,
+    ALIGNMENT, BufferLocation, BufferSpec, Declaration, ExchangeBuffer, Invalid, MoveDirection, PerBuffer,
 };
 use super::dirty::Dirty;
 use super::{Side, bulk};
@@ -34,7 +34,7 @@ pub struct ExchangeMemory {
     pub struct_bytes: usize,
     pub(super) buffers: Vec<ExchangeBuffer>,
     /// The buffers' indices, in the order of the slabs.
-    pub order: Vec<usize>,
+    pub order: PerBuffer<usize>,
     /// For each side its slab, and then the blocks of buffers outside that.
     pub(super) blocks: [Blocks; 2],
     host_struct_start: usize,
@@ -47,8 +47,13 @@ fn padded(len: usize) -> usize {
 }
 
 /// The offset in the side's slab of each buffer that lies there, and the end of the last.
-fn pack(declared: &[Declaration], order: &[usize], side: Side, start: usize) -> (Vec<Option<usize>>, usize) {
-    let (mut starts, mut end) = (vec![None; declared.len()], start);
+fn pack(
+    declared: &[Declaration],
+    order: &[usize],
+    side: Side,
+    start: usize,
+) -> (PerBuffer<Option<usize>>, usize) {
+    let (mut starts, mut end) = (smallvec![None; declared.len()], start);
     for &index in order {
         let Declaration { direction, extent, .. } = declared[index];
         if extent.adopts(side).is_none() && (side == Side::Device || direction != MoveDirection::Scratch) {
@@ -69,7 +74,7 @@ impl ExchangeMemory {
         options: ExchangeOptions,
     ) -> Result<Self> {
         Declaration::check_all(struct_bytes, declared)?;
-        let mut order: Vec<_> = (0..declared.len()).collect();
+        let mut order: PerBuffer<_> = (0..declared.len()).collect();
         order.sort_by_key(|&index| declared[index].direction);
         let (host_starts, host_struct_start) = pack(declared, &order, Side::Host, padded(struct_bytes));
         let (device_starts, device_len) = pack(declared, &order, Side::Device, padded(struct_bytes));

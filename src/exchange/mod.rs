@@ -19,7 +19,7 @@ use std::sync::Arc;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-pub use buffer::{BufferSpec, Declaration, MoveDirection};
+pub use buffer::{BufferSpec, Declaration, MoveDirection, PerBuffer};
 pub use contents::ExchangeOptions;
 pub use state::{ExchangeState, Side};
 

@@ -4,7 +4,9 @@ use std::ffi::c_void;
 
 use crate::device::heap;
 use crate::error::{Result, bail};
-use crate::exchange::{BufferSpec, Declaration, Exchange, ExchangeOptions, ExchangeState, MoveDirection};
+use crate::exchange::{
+    BufferSpec, Declaration, Exchange, ExchangeOptions, ExchangeState, MoveDirection, PerBuffer,
+};
 use crate::ffi::args;
 use crate::ffi::args::Growable;
 use crate::ffi::context::gpurdma_context;
@@ -124,7 +126,7 @@ pub unsafe extern "C" fn gpurdma_exchange_create(
                 || settings::flag("GPURDMA_EXCHANGE_GUARD")? == Some(true),
         };
         heap::check_room(buffer_count, Declaration::BOOKKEEPING_BYTES)?;
-        let buffers = buffers.iter().enumerate().map(declaration).collect::<Result<Vec<_>>>()?;
+        let buffers = buffers.iter().enumerate().map(declaration).collect::<Result<PerBuffer<_>>>()?;
         // SAFETY: the header asks that adopted memory outlive its use, and destroy closes the exchange.
         unsafe { Exchange::new(context.stream(), struct_bytes, &buffers, options) }
     })
