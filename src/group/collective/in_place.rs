@@ -113,7 +113,14 @@ impl CollectiveRun<'_> {
             if whole.len() * self.size < NON_TEMPORAL_FROM { Stores::Cached } else { Stores::NonTemporal };
         let [shares] = self.map_all([(&memory.offer, memory.bytes.part(0..len))])?;
         let own = memory.bytes.clipped(0, whole.clipped(self.rank * len, len).len());
-        self.reduce_share(reduction, len, own, stores)?;
+        // Peers' caches still hold the last call's result. From a core on another die, clearing takes those lines
+        // back several times as fast as the stores of the reduction would.
+        let reclaim = |piece: Bytes| {
+            if stores == Stores::Cached {
+                piece.clear();
+            }
+        };
+        self.reduce_share(reduction, len, own, stores, reclaim)?;
         self.count_as_sent(|_| own.len());
         if let Err(cause) = self.confirm_reads() {
             return self.break_off(cause, memory, false);

@@ -142,19 +142,23 @@ impl CollectiveRun<'_> {
         self.gather_last(rounds)
     }
 
-    /// Reduces this rank's share into `target`. Each rank's has `len` bytes, as far as the input goes.
+    /// Reduces this rank's share into `target`. Each rank's has `len` bytes, as far as the input goes. Each
+    /// piece of the target goes to `prepare` just before it is written.
     pub(super) fn reduce_share(
         &mut self,
         reduction: ReduceOp,
         len: usize,
         target: Bytes,
         stores: Stores,
+        prepare: impl Fn(Bytes),
     ) -> Result<()> {
         let rounds = self.rounds(len);
         self.scatter(rounds, 0)?;
         for round in 0..rounds.count {
             self.scatter(rounds, round + 1)?;
-            self.reduce_piece(reduction, rounds, round, rounds.piece(target, 0, round), stores)?;
+            let piece = rounds.piece(target, 0, round);
+            prepare(piece);
+            self.reduce_piece(reduction, rounds, round, piece, stores)?;
         }
         Ok(())
     }
@@ -164,7 +168,7 @@ impl CollectiveRun<'_> {
         if self.rounds(output.len()).count > 1 {
             self.back_up(output);
         }
-        self.reduce_share(reduction, output.len(), output, Stores::Cached)
+        self.reduce_share(reduction, output.len(), output, Stores::Cached, |_| ())
     }
 
     pub(super) fn all_gather(&mut self) -> Result<()> {
