@@ -27,40 +27,43 @@ static size_t count_mappings() {
   return count;
 }
 
+template <class Body>
+static void in_a_child(Body body) {
+  const pid_t child = fork();
+  if (!child) body(), fflush(stdout), _exit(0);
+  int status;
+  CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
 // In a child, whose heap has no free memory from earlier cases. So it comes before the first handle.
 static void a_full_address_space_is_an_error_until_something_is_freed() {
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
   for (size_t bytes : {64, 100000, 4 << 20})
-    for (bool is_region : {false, true}) {
-      int status;
-      if (pid_t child = fork()) {
-        CHECK(waitpid(child, &status, 0) == child && status == 0);
-        continue;
-      }
-      // Or the library's thread reserves a heap of its own, perhaps just after the size has been read.
-      CHECK(mallopt(M_ARENA_MAX, 1));
-      Nic nic;
-      Domain domain(nic);
-      Context context = Context::cpu();
-      gpurdma_scope *s;
-      OK(gpurdma_scope_create_unmanaged(context.get(), &s));
-      std::vector<void *> made;
-      made.reserve(1 << 20);
-      auto make = [&]() -> void * {
-        gpurdma_region *region;
-        int64_t count = bytes;
-        if (!is_region) return gpurdma_op_empty(s, GPURDMA_U8, &count, 1);
-        return gpurdma_region_allocate(domain.get(), nullptr, bytes, 0, &region), region;
-      };
-      Limit limit(RLIMIT_AS, status_bytes("VmSize") + (48 << 20));
-      while (void *object = make()) made.push_back(object);
-      CHECK(made.size() > 4 && gpurdma_last_status() == GPURDMA_ERROR_OUT_OF_MEMORY);
-      for (void *object : made)
-        OK(is_region ? gpurdma_region_destroy(static_cast<gpurdma_region *>(object))
-                     : gpurdma_tensor_destroy(static_cast<gpurdma_tensor *>(object)));
-      CHECK(make());
-      _exit(0);
-    }
+    for (bool is_region : {false, true})
+      in_a_child([&] {
+        // Or the library's thread reserves a heap of its own, perhaps just after the size has been read.
+        CHECK(mallopt(M_ARENA_MAX, 1));
+        Nic nic;
+        Domain domain(nic);
+        Context context = Context::cpu();
+        gpurdma_scope *s;
+        OK(gpurdma_scope_create_unmanaged(context.get(), &s));
+        std::vector<void *> made;
+        made.reserve(1 << 20);
+        auto make = [&]() -> void * {
+          gpurdma_region *region;
+          int64_t count = bytes;
+          if (!is_region) return gpurdma_op_empty(s, GPURDMA_U8, &count, 1);
+          return gpurdma_region_allocate(domain.get(), nullptr, bytes, 0, &region), region;
+        };
+        Limit limit(RLIMIT_AS, status_bytes("VmSize") + (48 << 20));
+        while (void *object = make()) made.push_back(object);
+        CHECK(made.size() > 4 && gpurdma_last_status() == GPURDMA_ERROR_OUT_OF_MEMORY);
+        for (void *object : made)
+          OK(is_region ? gpurdma_region_destroy(static_cast<gpurdma_region *>(object))
+                       : gpurdma_tensor_destroy(static_cast<gpurdma_tensor *>(object)));
+        CHECK(make());
+      });
 #else
   puts("  left out: a sanitizer needs the address space");
 #endif
@@ -69,31 +72,27 @@ static void a_full_address_space_is_an_error_until_something_is_freed() {
 // In a child, for the same reason.
 static void a_kernel_without_working_memory_leaves_its_context_usable() {
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-  if (pid_t child = fork()) {
-    int status;
-    CHECK(waitpid(child, &status, 0) == child && status == 0);
-    return;
-  }
-  CHECK(mallopt(M_ARENA_MAX, 1));
-  // One of each size of reservation: one that lasts, and one that is given back.
-  for (int64_t count : {12 << 20, 20 << 20}) {
-    const Context context = Context::cpu();
-    const Tensor x = parameter(zeros(context, count)), w = parameter(ones(context, {16, 1}));
-    // The exponentials are computed once for all rows, in working memory as large as x.
-    auto work = [&] { return maximum(exp(x), w).max().item(); };
-    auto with_room = [&](size_t bytes, auto call) {
-      Limit limit(RLIMIT_AS, status_bytes("VmSize") + bytes);
-      call();
-    };
-    context.synchronize();
-    with_room(12 << 20, [&] { THROWS_WITH(work(), OUT_OF_MEMORY, "working memory"); });
-    CHECK(w.sum().item() == 16);
-    // There is room for the memory that is set aside, and not for a thread's own as well.
-    const size_t before = status_bytes("VmSize");
-    with_room(4 * count + (12 << 20), [&] { CHECK(work() == 1); });
-    if (4 * count > 64 << 20) EVENTUALLY(status_bytes("VmSize") < before + (40 << 20), 5000);
-  }
-  _exit(0);
+  in_a_child([] {
+    CHECK(mallopt(M_ARENA_MAX, 1));
+    // One of each size of reservation: one that lasts, and one that is given back.
+    for (int64_t count : {12 << 20, 20 << 20}) {
+      const Context context = Context::cpu();
+      const Tensor x = parameter(zeros(context, count)), w = parameter(ones(context, {16, 1}));
+      // The exponentials are computed once for all rows, in working memory as large as x.
+      auto work = [&] { return maximum(exp(x), w).max().item(); };
+      auto with_room = [&](size_t bytes, auto call) {
+        Limit limit(RLIMIT_AS, status_bytes("VmSize") + bytes);
+        call();
+      };
+      context.synchronize();
+      with_room(12 << 20, [&] { THROWS_WITH(work(), OUT_OF_MEMORY, "working memory"); });
+      CHECK(w.sum().item() == 16);
+      // There is room for the memory that is set aside, and not for a thread's own as well.
+      const size_t before = status_bytes("VmSize");
+      with_room(4 * count + (12 << 20), [&] { CHECK(work() == 1); });
+      if (4 * count > 64 << 20) EVENTUALLY(status_bytes("VmSize") < before + (40 << 20), 5000);
+    }
+  });
 #else
   puts("  left out: a sanitizer needs the address space");
 #endif
@@ -102,19 +101,13 @@ static void a_kernel_without_working_memory_leaves_its_context_usable() {
 // In a child, since the lock lasts. Looking for a GPU first checks for the 128 MiB that its driver would
 // take.
 static void a_check_for_room_takes_no_memory_after_mlockall() {
-  if (pid_t child = fork()) {
-    int status;
-    CHECK(waitpid(child, &status, 0) == child && status == 0);
-    return;
-  }
-  if (dlopen("libcuda.so.1", RTLD_LAZY) || mlockall(MCL_FUTURE)) {
-    fputs("  left out: it needs mlockall, and no CUDA driver\n", stderr);
-    _exit(0);
-  }
-  const size_t peak = status_bytes("VmHWM");
-  THROWS_WITH(Context::cuda(), UNAVAILABLE, "libcuda.so.1 was not found");
-  CHECK(status_bytes("VmHWM") < peak + (64 << 20));
-  _exit(0);
+  in_a_child([] {
+    if (dlopen("libcuda.so.1", RTLD_LAZY) || mlockall(MCL_FUTURE))
+      return (void)puts("  left out: it needs mlockall, and no CUDA driver");
+    const size_t peak = status_bytes("VmHWM");
+    THROWS_WITH(Context::cuda(), UNAVAILABLE, "libcuda.so.1 was not found");
+    CHECK(status_bytes("VmHWM") < peak + (64 << 20));
+  });
 }
 
 static void regions_cost_their_size_and_give_it_back() {
