@@ -328,6 +328,10 @@ impl BackwardPass<'_> {
             visits[at].scatter_lookups(own_evaluator)?;
             let Some(gradient) = visits[at].total() else { continue };
             let gradient = settled(gradient, own_evaluator)?;
+            if step.is_none() {
+                visits[at].gradient = visits[at].is_goal.then_some(gradient);
+                continue;
+            }
             if visits[at].is_goal {
                 visits[at].gradient = Some(gradient.clone());
             }

@@ -194,6 +194,9 @@ impl Capture {
 
     /// Numbers `root` and all that it needs, inputs first.
     pub fn visit(&mut self, root: &Arc<Node>) -> Result<usize> {
+        if let Some(number) = self.number(root) {
+            return Ok(number);
+        }
         self.unnumbered.clear();
         let mut next = Some(Arc::clone(root));
         while let Some(node) = next {
@@ -233,8 +236,8 @@ impl Capture {
             op.hash(&mut self.words);
             self.needs_memory.push(op.needs_memory());
         })?;
-        self.words.write_usize(inputs.len() << u8::BITS | node.dtype as usize);
-        node.shape.hash(&mut self.words);
+        self.words.write_usize(inputs.len() << 16 | node.shape.len() << 8 | node.dtype as usize);
+        self.words.0.extend(node.shape.iter().map(|&size| size as u64));
         for &number in &numbers {
             self.words.write_u32(number);
             self.inputs.push(number);

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use parking_lot::ReentrantMutex;
+use smallvec::SmallVec;
 
 use super::handle::{Base, Notes};
 use super::{Context, Tensor};
@@ -234,7 +235,10 @@ impl Tensor {
         keep_graph: bool,
         differentiable: bool,
     ) -> Result<Vec<Arc<Self>>> {
-        let tapes = inputs.iter().map(|input| input.tape()).collect::<Result<Vec<_>>>()?;
+        let mut tapes = SmallVec::<[_; 8]>::with_capacity(inputs.len());
+        for input in inputs {
+            tapes.push(input.tape()?);
+        }
         let pass = BackwardPass {
             wanted: Wanted::Only(&tapes),
             keep_graph: keep_graph || differentiable,

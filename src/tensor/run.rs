@@ -199,14 +199,14 @@ impl<'a> Evaluation<'a> {
     }
 
     /// Lets nodes and assignments know what the first `started` steps have done for them.
-    fn complete(&mut self, plan: &Plan, started: usize, capture: &Capture, doubts: &NodeDoubts) {
+    fn complete(&mut self, plan: &Plan, started: usize, capture: &mut Capture, doubts: &NodeDoubts) {
         for step in &plan.steps[..started] {
             for &(number, buffer) in &step.completes {
                 let node = &capture.nodes[number];
                 match buffer {
                     PlanBuffer::Node(_) => {
                         let span =
-                            capture.spans[number].clone().expect("a lasting node has memory of its own");
+                            capture.spans[number].take().expect("a lasting node has memory of its own");
                         doubts.pass_on(number, &span, true);
                         node.store(span, true);
                     }

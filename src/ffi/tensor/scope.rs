@@ -2,6 +2,7 @@
 
 use std::ffi::c_char;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::gpurdma_tensor;
 use crate::device::heap;
@@ -36,23 +37,25 @@ pub(crate) struct Scope {
     context: Arc<Context>,
     /// An unmanaged scope has none.
     state: Option<SpinLock<ScopeState>>,
+    /// Whether the state has a failure. It changes under that lock, and spares every call the lock.
+    has_failed: AtomicBool,
 }
 
 impl Scope {
     pub(super) fn new(context: &Arc<Context>) -> Self {
-        Self { context: Arc::clone(context), state: Some(SpinLock::default()) }
+        Self { context: Arc::clone(context), state: Some(SpinLock::default()), has_failed: false.into() }
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        self.state.as_ref().and_then(|state| state.lock().failure.clone()).map_or(Ok(()), Err)
+        let failed = self.state.as_ref().filter(|_| self.has_failed.load(Relaxed));
+        failed.and_then(|state| state.lock().failure.clone()).map_or(Ok(()), Err)
     }
 
     /// Gives the first failure, which this one may be.
     fn remember(&self, failure: Error) -> Error {
-        match &self.state {
-            Some(state) => state.lock().failure.get_or_insert(failure).clone(),
-            None => failure,
-        }
+        let Some(mut state) = self.state.as_ref().map(SpinLock::lock) else { return failure };
+        self.has_failed.store(true, Relaxed);
+        state.failure.get_or_insert(failure).clone()
     }
 
     pub(super) fn own(&self, tensor: Arc<Tensor>) -> Result<*mut gpurdma_tensor> {
@@ -67,7 +70,11 @@ impl Scope {
     /// Destroys its tensors, and gives the failure that it then forgets.
     fn clear(&self) -> Option<Error> {
         let state = self.state.as_ref()?;
-        let ScopeState { mut tensors, failure } = std::mem::take(&mut *state.lock());
+        let ScopeState { mut tensors, failure } = {
+            let mut state = state.lock();
+            self.has_failed.store(false, Relaxed);
+            std::mem::take(&mut *state)
+        };
         // The caller may have destroyed some already.
         tensors.drain(..).rev().for_each(|tensor| drop(handle::destroy(tensor as *mut gpurdma_tensor)));
         let mut state = state.lock();
@@ -170,7 +177,9 @@ pub extern "C" fn gpurdma_scope_create_unmanaged(
     context: *mut gpurdma_context,
     scope: Option<&mut *mut gpurdma_scope>,
 ) -> gpurdma_status {
-    create(scope, || Ok(Scope { context: Arc::clone(&*handle::get(context)?), state: None }))
+    create(scope, || {
+        Ok(Scope { context: Arc::clone(&*handle::get(context)?), state: None, has_failed: false.into() })
+    })
 }
 
 /// Destroys the scope and its tensors. It does not report the scope's failure.
