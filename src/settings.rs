@@ -23,6 +23,7 @@ pub fn number<T: FromStr<Err: Display>>(name: &str) -> Result<Option<T>> {
 }
 
 /// The variable as one of `choices`, whatever its case.
+#[inline(always)]
 pub fn choice<T: Copy>(name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
     let pick = |value: String| {
         let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(&value));
@@ -35,8 +36,9 @@ pub fn choice<T: Copy>(name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
 }
 
 /// The variable as a switch.
+#[inline(always)]
 pub fn flag(name: &str) -> Result<Option<bool>> {
-    let words = [
+    const WORDS: &[(&str, bool)] = &[
         ("1", true),
         ("on", true),
         ("true", true),
@@ -46,7 +48,7 @@ pub fn flag(name: &str) -> Result<Option<bool>> {
         ("false", false),
         ("no", false),
     ];
-    choice(name, &words)
+    choice(name, WORDS)
 }
 
 /// How long a wait lasts when its caller names no time-out.

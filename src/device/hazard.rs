@@ -135,7 +135,12 @@ impl Hazards {
     }
 
     /// Whether `stream`, or with `None` the host, could do `access` without waiting for others.
+    #[inline(always)]
     pub fn is_free_for(&mut self, access: Access, stream: Option<&Stream>) -> bool {
+        self.write.is_none() && self.reads.is_empty() || self.have_conflicts_let_go(access, stream)
+    }
+
+    fn have_conflicts_let_go(&mut self, access: Access, stream: Option<&Stream>) -> bool {
         let reads = if access == Access::Write { &mut self.reads[..] } else { &mut [] };
         (self.write.iter_mut().chain(reads))
             .all(|mark| stream.is_some_and(|own| std::ptr::eq(own, &*mark.stream)) || mark.has_let_go())

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::cpu::Sharing;
 use super::hazard::{Access, Hazards};
-use super::shortage::with_spare_memory;
+use super::shortage::retry_with_spare_memory;
 use super::{Device, MemoryKind, Stream, cpu};
 use crate::diagnostics::fault::{self, FaultSite};
 use crate::error::{Result, Status, bail, error};
@@ -119,9 +119,12 @@ impl Pool {
         if bytes > Self::LARGEST_BLOCK {
             bail!(OutOfMemory, "cannot allocate {bytes} bytes: no memory is that large");
         }
-        with_spare_memory(|| self.try_take(device, bytes, is_for_peers, stream))
+        self.try_take(device, bytes, is_for_peers, stream).or_else(|failure| {
+            retry_with_spare_memory(failure, || self.try_take(device, bytes, is_for_peers, stream))
+        })
     }
 
+    #[inline(always)]
     fn try_take(
         &self,
         device: &Device,

@@ -5,7 +5,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::error::{Result, Status};
+use crate::error::{Error, Result, Status};
 use crate::sync::wait::{self, Deadline};
 
 static KEEPERS: AtomicUsize = AtomicUsize::new(0);
@@ -31,14 +31,15 @@ impl Drop for SpareKeeper {
     }
 }
 
-/// Tries `allocate` again for a while if memory is out and someone may have some to spare.
-#[inline]
-pub(super) fn with_spare_memory<T>(allocate: impl Fn() -> Result<T>) -> Result<T> {
+/// After `allocate` has failed, tries it again for a while if memory is out and someone may have some to spare.
+#[cold]
+#[inline(never)]
+pub(super) fn retry_with_spare_memory<T>(failure: Error, allocate: impl Fn() -> Result<T>) -> Result<T> {
     /// Storage that peers could reach is freed only once they have answered.
     const PATIENCE: Duration = Duration::from_millis(250);
     const PAUSE: Duration = Duration::from_millis(2);
     let is_out = |outcome: &Result<T>| outcome.as_ref().is_err_and(|it| it.status() == Status::OutOfMemory);
-    let mut outcome = allocate();
+    let mut outcome = Err(failure);
     if is_out(&outcome) && KEEPERS.load(Relaxed) > 0 {
         let deadline = Deadline::after(PATIENCE);
         WAITING.fetch_add(1, Relaxed);

@@ -33,6 +33,7 @@ impl Allocation {
         })
     }
 
+    #[inline(always)]
     pub fn allocate(device: &'static Device, side: Side, len: usize, guard: bool) -> Result<Arc<Self>> {
         Ok(match side {
             Side::Device => Self::own(Storage::idle(device, len)?, None),

@@ -58,6 +58,7 @@ pub unsafe fn copy(
 
 /// # Safety
 /// The range is host memory that nothing else uses meanwhile.
+#[inline(always)]
 pub unsafe fn zero(address: usize, len: usize) -> Result<()> {
     in_chunks(len, |part| {
         // SAFETY: the range is host memory that nothing else uses meanwhile.

@@ -47,6 +47,7 @@ fn padded(len: usize) -> usize {
 }
 
 /// The offset in the side's slab of each buffer that lies there, and the end of the last.
+#[inline(always)]
 fn pack(
     declared: &[Declaration],
     order: &[usize],
@@ -65,6 +66,9 @@ fn pack(
 }
 
 impl ExchangeMemory {
+    /// It often runs from a cold cache, where each function out of line costs more than its work. So its steps
+    /// are inlined.
+    ///
     /// # Safety
     /// Adopted memory is valid until it is replaced or [`ExchangeMemory::release_foreign`] returns.
     pub unsafe fn new(

@@ -61,7 +61,7 @@ pub(super) fn extent(bytes: usize, host: *mut c_void, device: *mut c_void) -> Bu
     BufferSpec { len: bytes, host: given(host), device: given(device) }
 }
 
-fn declaration((index, buffer): (usize, &gpurdma_buffer)) -> Result<Declaration> {
+fn declaration(index: usize, buffer: &gpurdma_buffer) -> Result<Declaration> {
     let Some(&(_, direction)) = DIRECTIONS.iter().find(|&&(code, _)| code == buffer.direction) else {
         bail!(
             InvalidArgument,
@@ -126,9 +126,12 @@ pub unsafe extern "C" fn gpurdma_exchange_create(
                 || settings::flag("GPURDMA_EXCHANGE_GUARD")? == Some(true),
         };
         heap::check_room(buffer_count, Declaration::BOOKKEEPING_BYTES)?;
-        let buffers = buffers.iter().enumerate().map(declaration).collect::<Result<PerBuffer<_>>>()?;
+        let mut declared = PerBuffer::with_capacity(buffer_count);
+        for (index, buffer) in buffers.iter().enumerate() {
+            declared.push(declaration(index, buffer)?);
+        }
         // SAFETY: the header asks that adopted memory outlive its use, and destroy closes the exchange.
-        unsafe { Exchange::new(context.stream(), struct_bytes, &buffers, options) }
+        unsafe { Exchange::new(context.stream(), struct_bytes, &declared, options) }
     })
 }
 
