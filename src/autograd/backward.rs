@@ -329,6 +329,7 @@ impl BackwardPass<'_> {
             let Some(gradient) = visits[at].total() else { continue };
             let gradient = settled(gradient, own_evaluator)?;
             if step.is_none() {
+                // Nothing else needs a leaf's gradient, so it is moved and not cloned.
                 visits[at].gradient = visits[at].is_goal.then_some(gradient);
                 continue;
             }

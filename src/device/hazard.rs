@@ -137,6 +137,7 @@ impl Hazards {
     /// Whether `stream`, or with `None` the host, could do `access` without waiting for others.
     #[inline(always)]
     pub fn is_free_for(&mut self, access: Access, stream: Option<&Stream>) -> bool {
+        // Idle memory is the usual case in a pool, and needs no call.
         self.write.is_none() && self.reads.is_empty() || self.have_conflicts_let_go(access, stream)
     }
 

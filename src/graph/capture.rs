@@ -236,6 +236,7 @@ impl Capture {
             op.hash(&mut self.words);
             self.needs_memory.push(op.needs_memory());
         })?;
+        // The shape's own hash would spend a word on the rank, and check for room at each size.
         self.words.write_usize(inputs.len() << 16 | node.shape.len() << 8 | node.dtype as usize);
         self.words.0.extend(node.shape.iter().map(|&size| size as u64));
         for &number in &numbers {

@@ -91,7 +91,7 @@ impl Dims {
     }
 }
 
-// These run for every node of every step, and the derived ones call out of line.
+// These run many times in every step, and the derived ones call out of line.
 impl PartialEq for Dims {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
